@@ -1,0 +1,98 @@
+//! Allocation that fails with an error.
+
+use std::{alloc, fmt};
+
+use tilewise_simd::LINE;
+
+use super::{cast, cast_mut, error};
+use crate::{Element, Error, ErrorKind, Result};
+
+/// Zeroed bytes that start on a cache line. The system maps large ones as they are first touched.
+#[derive(Default)]
+pub struct Buffer {
+    storage: Vec<u32>,
+    len: usize,
+}
+
+impl Buffer {
+    /// `len` zero bytes.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        // Asking the allocator for the alignment would make it write the zeros itself.
+        let words = len / 4 + LINE / 4 + 1;
+        let layout = alloc::Layout::array::<u32>(words).map_err(|_| out_of_memory(len))?;
+        // SAFETY: the layout is not empty.
+        let start = unsafe { alloc::alloc_zeroed(layout) };
+        if start.is_null() {
+            return Err(out_of_memory(len));
+        }
+        // SAFETY: the global allocator made `words` initialised `u32` with this layout.
+        Ok(Self { storage: unsafe { Vec::from_raw_parts(start.cast(), words, words) }, len })
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The first `count` elements, growing first if need be. Their values are left over from earlier use.
+    pub fn at_least<T: Element>(&mut self, count: usize) -> Result<&mut [T]> {
+        let len = count.saturating_mul(size_of::<T>());
+        if self.len < len {
+            *self = Self::zeroed(len)?;
+        }
+        Ok(&mut self.as_mut_slice()[..count])
+    }
+
+    /// The contents.
+    #[inline]
+    pub fn as_slice<T: Element>(&self) -> &[T] {
+        if self.len == 0 {
+            return &[];
+        }
+        // SAFETY: the words are initialised, and `zeroed` made room for the padding and `len` bytes.
+        cast::<u8, T>(unsafe {
+            std::slice::from_raw_parts(
+                self.storage.as_ptr().cast::<u8>().add(self.padding()),
+                self.len,
+            )
+        })
+    }
+
+    /// The contents.
+    #[inline]
+    pub fn as_mut_slice<T: Element>(&mut self) -> &mut [T] {
+        if self.len == 0 {
+            return &mut [];
+        }
+        let padding = self.padding();
+        // SAFETY: the words are initialised, and `zeroed` made room for the padding and `len` bytes.
+        cast_mut::<u8, T>(unsafe {
+            std::slice::from_raw_parts_mut(
+                self.storage.as_mut_ptr().cast::<u8>().add(padding),
+                self.len,
+            )
+        })
+    }
+
+    #[inline]
+    fn padding(&self) -> usize {
+        self.storage.as_ptr().addr().wrapping_neg() % LINE
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.len)
+    }
+}
+
+/// Makes room in `list` for `total` items in all.
+pub fn reserve<T>(list: &mut Vec<T>, total: usize) -> Result<()> {
+    list.try_reserve(total.saturating_sub(list.len()))
+        .map_err(|_| out_of_memory(total.saturating_mul(size_of::<T>())))
+}
+
+fn out_of_memory(bytes: usize) -> Error {
+    error(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes"))
+}

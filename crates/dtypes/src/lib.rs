@@ -1,0 +1,24 @@
+#![doc = include_str!("../README.md")]
+
+mod convert;
+mod element;
+mod error;
+#[doc(hidden)]
+pub mod internal;
+mod layout;
+mod view;
+
+pub use convert::convert;
+pub use element::{Element, Float};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use layout::MAX_RANK;
+pub use view::{View, ViewMut};
+
+/// The instruction set that the kernels use: `"avx512"`, `"avx2"` or `"portable"`.
+///
+/// It is the best that the CPU has. The environment variable `TILEWISE_TIER`, read once, can name
+/// a lower one; any other value is ignored.
+pub fn simd_tier() -> &'static str {
+    tilewise_simd::Tier::current().name()
+}

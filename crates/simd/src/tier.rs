@@ -1,0 +1,112 @@
+//! Choosing a tier at run time.
+
+use std::sync::OnceLock;
+
+use crate::tiers::Portable;
+#[cfg(target_arch = "x86_64")]
+use crate::tiers::{Avx2, Avx512};
+
+/// A tier that this CPU can run, with its token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// Whatever the build's target has: SSE2, NEON or wasm SIMD.
+    Portable(Portable),
+    /// AVX2 with FMA and F16C.
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    /// AVX-512 F, BW, DQ and VL.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+}
+
+impl Tier {
+    /// The best tier, or a lower one if `TILEWISE_TIER` names it. Fixed at the first call.
+    #[inline]
+    pub fn current() -> Self {
+        static CURRENT: OnceLock<Tier> = OnceLock::new();
+        *CURRENT.get_or_init(|| Self::at_most(&std::env::var("TILEWISE_TIER").unwrap_or_default()))
+    }
+
+    /// Every tier that this CPU can run, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            Some(Self::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    /// The tier's name in `TILEWISE_TIER`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+        }
+    }
+
+    fn at_most(name: &str) -> Self {
+        let named = Self::available().find(|tier| tier.name() == name);
+        named.or_else(|| Self::available().last()).unwrap_or(Self::Portable(Portable))
+    }
+}
+
+/// Evaluates `body` with `s` bound to the token of the current tier, or of a given one.
+#[macro_export]
+macro_rules! dispatch {
+    (|$s:ident| $body:expr) => {
+        $crate::dispatch!($crate::Tier::current(), |$s| $body)
+    };
+    ($tier:expr, |$s:ident| $body:expr) => {
+        match $tier {
+            $crate::Tier::Portable($s) => $crate::outline!($s, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Tier::Avx2($s) => $crate::outline!($s, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Tier::Avx512($s) => $crate::outline!($s, $body),
+        }
+    };
+}
+
+/// Evaluates `body` in a function of its own that has the features of the token `s`.
+#[macro_export]
+macro_rules! outline {
+    ($s:expr, $body:expr) => {
+        $crate::Simd::enter(
+            $s,
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Tier;
+
+    #[test]
+    fn the_variable_lowers_the_tier_and_never_raises_it() {
+        let best = Tier::available().last().unwrap();
+        for tier in Tier::available() {
+            assert_eq!(Tier::at_most(tier.name()), tier);
+        }
+        for name in ["avx512", "", "amx"] {
+            assert_eq!(Tier::at_most(name), best);
+        }
+    }
+
+    /// `cargo xtask cross` names the tier that each emulated CPU must get.
+    #[test]
+    fn detection_picks_the_expected_tier() {
+        match std::env::var("TILEWISE_EXPECT_TIER") {
+            Ok(expected) => assert_eq!(Tier::current().name(), expected),
+            Err(_) => assert!(Tier::available().any(|tier| tier == Tier::current())),
+        }
+    }
+}

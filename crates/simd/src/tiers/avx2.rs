@@ -1,0 +1,95 @@
+//! 256-bit vectors. Tails go through the stack: masked loads may fault on some CPUs and emulators.
+
+use std::arch::x86_64::*;
+
+use super::x86::resize;
+use crate::{MAX_LANES, Simd};
+
+token! {
+    /// Proof of AVX2 as Haswell has it.
+    Avx2: "avx2", "fma", "f16c"
+}
+vector!(F(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+vector!(I(__m256i): Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32,
+    BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    const HAS_FMA: bool = true;
+    type F32 = F;
+    type I32 = I;
+    type Mask = F;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` exists only after `detect` found the features.
+        unsafe { Self::with_features(kernel) }
+    }
+
+    operations! {
+        fn vector(self, values: &[f32; MAX_LANES]) -> F { F(resize(*values)) }
+        fn lanes(self, x: F) -> [f32; MAX_LANES] { resize(x.0) }
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> F { F(_mm256_set1_ps(value)) }
+        fn mul_add(self, a: F, b: F, c: F) -> F { F(_mm256_fmadd_ps(a.0, b.0, c.0)) }
+        fn max(self, a: F, b: F) -> F { F(_mm256_max_ps(a.0, b.0)) }
+        fn min(self, a: F, b: F) -> F { F(_mm256_min_ps(a.0, b.0)) }
+        fn sum_lanes(self, x: F) -> f32 {
+            let x = _mm_add_ps(_mm256_castps256_ps128(x.0), _mm256_extractf128_ps::<1>(x.0));
+            let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
+        }
+        fn max_lanes(self, x: F) -> f32 {
+            let x = _mm_max_ps(_mm256_castps256_ps128(x.0), _mm256_extractf128_ps::<1>(x.0));
+            let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
+        }
+        fn lt(self, a: F, b: F) -> F { F(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) }
+        fn eq(self, a: F, b: F) -> F { F(_mm256_cmp_ps::<_CMP_EQ_OQ>(a.0, b.0)) }
+        fn lt_int(self, a: I, b: I) -> F { self.as_floats(I(_mm256_cmpgt_epi32(b.0, a.0))) }
+        fn select(self, mask: F, yes: F, no: F) -> F { F(_mm256_blendv_ps(no.0, yes.0, mask.0)) }
+        fn bits_to_mask(self, bits: u32) -> F {
+            let own_bit = I(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128));
+            self.as_floats(I(_mm256_cmpeq_epi32((self.splat_int(bits.cast_signed()) & own_bit).0, own_bit.0)))
+        }
+        fn mask_to_bits(self, mask: F) -> u32 { _mm256_movemask_ps(mask.0).cast_unsigned() }
+        fn as_ints(self, x: F) -> I { I(_mm256_castps_si256(x.0)) }
+        fn as_floats(self, x: I) -> F { F(_mm256_castsi256_ps(x.0)) }
+        fn to_float(self, x: I) -> F { F(_mm256_cvtepi32_ps(x.0)) }
+        fn shl(self, x: I, count: i32) -> I { I(_mm256_sllv_epi32(x.0, _mm256_set1_epi32(count))) }
+        fn shr(self, x: I, count: i32) -> I { I(_mm256_srav_epi32(x.0, _mm256_set1_epi32(count))) }
+        fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
+        fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }
+        fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm256_cvtepi16_epi32(resize(*values))) }
+        fn widen_i8(self, values: &[i8; MAX_LANES]) -> I { I(_mm256_cvtepi8_epi32(resize(*values))) }
+        fn narrow_f16(self, x: F) -> [i16; MAX_LANES] { resize(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }
+        fn narrow_i16(self, x: I) -> [i16; MAX_LANES] {
+            resize(_mm_packs_epi32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0)))
+        }
+        fn narrow_i8(self, x: I) -> [i8; MAX_LANES] {
+            let halves = resize(self.narrow_i16(x));
+            resize(_mm_packs_epi16(halves, halves))
+        }
+
+        fn transpose(self, rows: &mut [F; MAX_LANES]) {
+            // Four-by-four within each 128-bit half, then two-by-two of the halves.
+            let mut halves = *rows;
+            for group in [0, 4] {
+                let (a, b, c, d) = (rows[group].0, rows[group + 1].0, rows[group + 2].0, rows[group + 3].0);
+                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                halves[group] = F(_mm256_shuffle_ps::<0x44>(ab_low, cd_low));
+                halves[group + 1] = F(_mm256_shuffle_ps::<0xEE>(ab_low, cd_low));
+                halves[group + 2] = F(_mm256_shuffle_ps::<0x44>(ab_high, cd_high));
+                halves[group + 3] = F(_mm256_shuffle_ps::<0xEE>(ab_high, cd_high));
+            }
+            for row in 0..4 {
+                rows[row] = F(_mm256_permute2f128_ps::<0x20>(halves[row].0, halves[row + 4].0));
+                rows[row + 4] = F(_mm256_permute2f128_ps::<0x31>(halves[row].0, halves[row + 4].0));
+            }
+        }
+    }
+}

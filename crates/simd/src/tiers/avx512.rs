@@ -1,0 +1,124 @@
+//! 512-bit vectors, with masked tails.
+
+use std::arch::x86_64::*;
+use std::mem::{transmute, transmute_copy};
+
+use super::x86::resize;
+use crate::{Lane, MAX_LANES, Simd};
+
+token! {
+    /// Proof of AVX-512 as Skylake has it.
+    Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"
+}
+vector!(F(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+vector!(I(__m512i): Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32,
+    BitAnd bitand _mm512_and_epi32, BitOr bitor _mm512_or_epi32, BitXor bitxor _mm512_xor_epi32);
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    const HAS_FMA: bool = true;
+    type F32 = F;
+    type I32 = I;
+    type Mask = __mmask16;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` exists only after `detect` found the features.
+        unsafe { Self::with_features(kernel) }
+    }
+
+    operations! {
+        fn bits_to_mask(self, bits: u32) -> __mmask16 { bits as u16 }
+        fn mask_to_bits(self, mask: __mmask16) -> u32 { mask.into() }
+        fn scale_normal(self, x: F, n: F) -> F { self.scale(x, n) }
+        fn vector(self, values: &[f32; MAX_LANES]) -> F { F(resize(*values)) }
+        fn lanes(self, x: F) -> [f32; MAX_LANES] { resize(x.0) }
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> F { F(_mm512_set1_ps(value)) }
+        fn mul_add(self, a: F, b: F, c: F) -> F { F(_mm512_fmadd_ps(a.0, b.0, c.0)) }
+        fn max(self, a: F, b: F) -> F { F(_mm512_max_ps(a.0, b.0)) }
+        fn min(self, a: F, b: F) -> F { F(_mm512_min_ps(a.0, b.0)) }
+        fn scale(self, x: F, n: F) -> F { F(_mm512_scalef_ps(x.0, n.0)) }
+        fn sum_lanes(self, x: F) -> f32 {
+            let x = _mm256_add_ps(_mm512_castps512_ps256(x.0), _mm512_extractf32x8_ps::<1>(x.0));
+            let x = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
+            let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
+        }
+        fn max_lanes(self, x: F) -> f32 {
+            let x = _mm512_max_ps(x.0, _mm512_shuffle_f32x4::<0x4E>(x.0, x.0));
+            let x = _mm512_max_ps(x, _mm512_shuffle_f32x4::<0xB1>(x, x));
+            let x = _mm512_max_ps(x, _mm512_permute_ps::<0x4E>(x));
+            _mm512_cvtss_f32(_mm512_max_ps(x, _mm512_permute_ps::<0xB1>(x)))
+        }
+        fn lt(self, a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a.0, b.0) }
+        fn eq(self, a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a.0, b.0) }
+        fn lt_int(self, a: I, b: I) -> __mmask16 { _mm512_cmplt_epi32_mask(a.0, b.0) }
+        fn select(self, mask: __mmask16, yes: F, no: F) -> F { F(_mm512_mask_blend_ps(mask, no.0, yes.0)) }
+        fn as_ints(self, x: F) -> I { I(_mm512_castps_si512(x.0)) }
+        fn as_floats(self, x: I) -> F { F(_mm512_castsi512_ps(x.0)) }
+        fn to_float(self, x: I) -> F { F(_mm512_cvtepi32_ps(x.0)) }
+        fn shl(self, x: I, count: i32) -> I { I(_mm512_sllv_epi32(x.0, _mm512_set1_epi32(count))) }
+        fn shr(self, x: I, count: i32) -> I { I(_mm512_srav_epi32(x.0, _mm512_set1_epi32(count))) }
+        fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
+        fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm512_cvtph_ps(resize(*bits))) }
+        fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm512_cvtepi16_epi32(resize(*values))) }
+        fn widen_i8(self, values: &[i8; MAX_LANES]) -> I { I(_mm512_cvtepi8_epi32(resize(*values))) }
+        fn narrow_f16(self, x: F) -> [i16; MAX_LANES] { resize(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }
+        fn narrow_i16(self, x: I) -> [i16; MAX_LANES] { resize(_mm512_cvtepi32_epi16(x.0)) }
+        fn narrow_i8(self, x: I) -> [i8; MAX_LANES] { resize(_mm512_cvtepi32_epi8(x.0)) }
+
+        fn transpose(self, rows: &mut [F; MAX_LANES]) {
+            // Four-by-four within each 128-bit quarter, then four-by-four of the quarters.
+            let mut quarters = *rows;
+            for group in [0, 4, 8, 12] {
+                let (a, b, c, d) = (rows[group].0, rows[group + 1].0, rows[group + 2].0, rows[group + 3].0);
+                let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+                quarters[group] = F(_mm512_shuffle_ps::<0x44>(ab_low, cd_low));
+                quarters[group + 1] = F(_mm512_shuffle_ps::<0xEE>(ab_low, cd_low));
+                quarters[group + 2] = F(_mm512_shuffle_ps::<0x44>(ab_high, cd_high));
+                quarters[group + 3] = F(_mm512_shuffle_ps::<0xEE>(ab_high, cd_high));
+            }
+            for row in 0..4 {
+                let (a, b, c, d) = (quarters[row].0, quarters[row + 4].0, quarters[row + 8].0, quarters[row + 12].0);
+                let (ab_even, ab_odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xDD>(a, b));
+                let (cd_even, cd_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xDD>(c, d));
+                rows[row] = F(_mm512_shuffle_f32x4::<0x88>(ab_even, cd_even));
+                rows[row + 4] = F(_mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd));
+                rows[row + 8] = F(_mm512_shuffle_f32x4::<0xDD>(ab_even, cd_even));
+                rows[row + 12] = F(_mm512_shuffle_f32x4::<0xDD>(ab_odd, cd_odd));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn pad<T: Lane>(self, values: &[T]) -> [T; MAX_LANES] {
+        // SAFETY: the token proves the features, and the mask covers only bytes of `values`.
+        // A `Lane` is at most four bytes and accepts any bits, so the vector covers the array.
+        unsafe {
+            transmute_copy(&_mm512_maskz_loadu_epi8(byte_mask(values), values.as_ptr().cast()))
+        }
+    }
+
+    #[inline(always)]
+    fn trim<T: Lane>(self, out: &mut [T], values: [T; MAX_LANES]) {
+        let mut bytes = [0_u8; 64];
+        // SAFETY: the token proves the features. A `Lane` is at most four bytes with no padding,
+        // so `values` fits in `bytes`, and the mask covers only bytes of `out`.
+        unsafe {
+            bytes.as_mut_ptr().cast::<[T; MAX_LANES]>().write_unaligned(values);
+            let vector = transmute::<[u8; 64], __m512i>(bytes);
+            _mm512_mask_storeu_epi8(out.as_mut_ptr().cast(), byte_mask(out), vector);
+        }
+    }
+}
+
+/// One bit for each byte of `values`, up to 63 of them.
+#[inline(always)]
+fn byte_mask<T>(values: &[T]) -> __mmask64 {
+    (1 << (size_of_val(values) % 64)) - 1
+}

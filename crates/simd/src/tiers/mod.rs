@@ -1,0 +1,25 @@
+//! The tiers. Each file holds operations, never algorithms.
+
+/// Defines methods that are forced inline.
+macro_rules! operations {
+    ($(fn $name:ident($s:ident $(, $arg:ident: $type:ty)*) $(-> $out:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($s $(, $arg: $type)*) $(-> $out)? $body
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+#[macro_use]
+mod x86;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+/// Keeps other crates from adding a tier.
+pub trait Sealed {}

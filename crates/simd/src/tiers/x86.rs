@@ -1,0 +1,58 @@
+//! What the x86 tiers share: how a token and its vectors are declared.
+
+/// Declares a token. One list of features feeds both detection and code generation.
+macro_rules! token {
+    ($(#[$doc:meta])* $name:ident: $($feature:tt),+) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct $name(());
+
+        impl super::Sealed for $name {}
+
+        impl $name {
+            pub(crate) fn detect() -> Option<Self> {
+                ($(is_x86_feature_detected!($feature))&&+).then_some(Self(()))
+            }
+
+            $(#[target_feature(enable = $feature)])+
+            #[inline]
+            fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
+                kernel()
+            }
+        }
+    };
+}
+
+/// Like `operations!`, for bodies made of register-only intrinsics of the token's features.
+macro_rules! intrinsics {
+    ($(fn $name:ident($s:ident $(, $arg:ident: $type:ty)*) $(-> $out:ty)? $body:block)*) => {
+        operations! {$(
+            fn $name($s $(, $arg: $type)*) $(-> $out)? {
+                // SAFETY: `self` exists only after `detect` found the features.
+                unsafe { $body }
+            }
+        )*}
+    };
+}
+
+/// Declares a vector with operators. Only a token makes one, so it is proof of the features too.
+macro_rules! vector {
+    ($name:ident($raw:ty): $($trait:ident $method:ident $intrinsic:ident),+) => {
+        #[derive(Clone, Copy, Debug)]
+        pub struct $name($raw);
+        $(impl std::ops::$trait for $name {
+            type Output = Self;
+            intrinsics! { fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) } }
+        })+
+    };
+}
+
+/// The first bytes of `value` as a `U`, or `value` followed by zeros if `U` is larger.
+#[inline(always)]
+pub(super) fn resize<T: wide::bytemuck::Pod, U: wide::bytemuck::Pod>(value: T) -> U {
+    use wide::bytemuck::{bytes_of, bytes_of_mut};
+    let mut out = U::zeroed();
+    let common = size_of::<T>().min(size_of::<U>());
+    bytes_of_mut(&mut out)[..common].copy_from_slice(&bytes_of(&value)[..common]);
+    out
+}

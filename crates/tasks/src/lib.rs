@@ -1,0 +1,138 @@
+//! Runs independent tasks on the caller's rayon pool, or inline without the `rayon` feature.
+//!
+//! **This crate is internal** to Tilewise and changes in any release.
+//!
+//! Workers take tasks from one counter, so a slow core never holds up a fixed share of the work.
+//! Nothing here allocates. Which worker runs a task varies, so a result must not depend on it.
+//!
+//! ```
+//! let mut squares = [0; 100];
+//! tilewise_tasks::for_each(&mut squares, |index, square| *square = index * index);
+//! assert_eq!(squares[9], 81);
+//! ```
+#![forbid(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::thread::LocalKey;
+
+#[cfg(feature = "rayon")]
+use rayon::join;
+
+#[cfg(not(feature = "rayon"))]
+fn join(first: impl FnOnce(), second: impl FnOnce()) {
+    first();
+    second();
+}
+
+/// How many workers a job is worth, if each should get at least `grain` of its `work`.
+///
+/// A small job does not touch rayon, so it never starts the global pool.
+#[inline]
+pub fn workers(work: usize, grain: usize) -> usize {
+    if work / 2 < grain { 1 } else { threads().min(work / grain) }
+}
+
+/// The threads in the current pool.
+pub fn threads() -> usize {
+    #[cfg(feature = "rayon")]
+    return rayon::current_num_threads();
+    #[cfg(not(feature = "rayon"))]
+    1
+}
+
+/// Calls `task` once for each index below `count`, on up to `workers` threads.
+pub fn run(workers: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    run_with_scratch::<()>(workers, count, &mut [], &|_, index| task(index));
+}
+
+/// Like [`run`], lending each worker an equal part of `scratch`.
+pub fn run_with_scratch<T: Send>(
+    workers: usize,
+    count: usize,
+    scratch: &mut [T],
+    task: &(dyn Fn(&mut [T], usize) + Sync),
+) {
+    let share = scratch.len() / workers.max(1);
+    if workers <= 1 || count <= 1 {
+        return (0..count).for_each(|index| task(&mut scratch[..share], index));
+    }
+    let next = AtomicUsize::new(0);
+    let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < count);
+    fork(workers.min(count), share, scratch, &|scratch| {
+        while let Some(index) = take() {
+            task(scratch, index);
+        }
+    });
+}
+
+/// Calls `task` on each item, with its index, on every thread.
+pub fn for_each<T: Send>(items: &mut [T], task: impl Fn(usize, &mut T) + Sync) {
+    let count = items.len();
+    let items = Mutex::new(items.iter_mut().enumerate());
+    run(workers(count, 1), count, &|_| {
+        let next = items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        if let Some((index, item)) = next {
+            task(index, item);
+        }
+    });
+}
+
+/// Lends `job` this thread's spare value, such as a scratch buffer, and keeps it for the next call.
+///
+/// The value is moved out, not borrowed: while `job` waits in rayon this thread may run another
+/// call, which then starts from the default.
+pub fn with_spare<T: Default, R>(
+    spare: &'static LocalKey<Cell<T>>,
+    job: impl FnOnce(&mut T) -> R,
+) -> R {
+    let mut value = spare.try_with(Cell::take).unwrap_or_default();
+    let result = job(&mut value);
+    // A thread that is shutting down has nowhere to keep it.
+    let _ = spare.try_with(|cell| cell.set(value));
+    result
+}
+
+fn fork<T: Send>(
+    workers: usize,
+    share: usize,
+    scratch: &mut [T],
+    work: &(dyn Fn(&mut [T]) + Sync),
+) {
+    if workers == 1 {
+        return work(&mut scratch[..share]);
+    }
+    let half = workers / 2;
+    let (first, second) = scratch.split_at_mut(half * share);
+    join(|| fork(half, share, first, work), || fork(workers - half, share, second, work));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_task_runs_once_with_its_own_scratch() {
+        for (workers, count) in [(1, 5), (2, 0), (3, 2), (7, 1000)] {
+            let mut scratch = vec![0; workers * 2];
+            tilewise_testkit::on_threads(workers, || {
+                run_with_scratch(workers, count, &mut scratch, &|own, index| {
+                    assert_eq!(own.len(), 2);
+                    own[0] += index + 1;
+                });
+            });
+            assert_eq!(scratch.iter().sum::<usize>(), count * (count + 1) / 2);
+        }
+    }
+
+    #[test]
+    fn a_spare_survives_nested_use() {
+        thread_local!(static SPARE: Cell<u32> = const { Cell::new(0) });
+        with_spare(&SPARE, |outer| {
+            *outer = 7;
+            with_spare(&SPARE, |inner| assert_eq!(*inner, 0));
+        });
+        assert_eq!(SPARE.get(), 7);
+    }
+}

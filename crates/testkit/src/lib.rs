@@ -1,0 +1,74 @@
+//! Helpers for the tests and benchmarks of the Tilewise crates.
+
+mod allocator;
+mod guarded;
+mod tensor;
+
+pub use allocator::CountingAllocator;
+pub use fastrand::Rng;
+pub use guarded::Guarded;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+pub use tensor::{Number, Tensor, indices, random};
+
+/// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs.
+pub fn config(cases: u32) -> ProptestConfig {
+    let mut config =
+        ProptestConfig { cases, failure_persistence: None, ..ProptestConfig::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    config
+}
+
+/// Lengths at and round the edges of vectors, tiles and panels.
+pub fn edge_len() -> impl Strategy<Value = usize> {
+    let near = |edge: usize| edge - 1..edge + 2;
+    prop_oneof![3 => 0..20_usize, 1 => near(32), 1 => near(48), 2 => near(64), 1 => near(128), 1 => near(256), 1 => 20..300_usize]
+}
+
+/// Mostly small sizes, and some that overflow whatever they are multiplied by.
+pub fn wild_size() -> impl Strategy<Value = usize> {
+    prop_oneof![12 => 0..5_usize, 2 => 5..70_usize, 1 => Just(usize::MAX), 1 => Just(usize::MAX / 2), 1 => Just(usize::MAX / 8 + 1)]
+}
+
+/// Runs `job` inside a new pool of `threads` threads.
+pub fn on_threads<R: Send>(threads: usize, job: impl FnOnce() -> R + Send) -> R {
+    rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .build()
+        .expect("a thread pool")
+        .install(job)
+}
+
+/// Asserts that `job` gives the same bits on 1, 2 and 7 threads, and returns its result.
+#[track_caller]
+pub fn same_on_any_threads(job: impl Fn() -> Vec<f32> + Sync) -> Vec<f32> {
+    let alone = on_threads(1, &job);
+    for threads in [2, 7] {
+        assert_same_bits(&on_threads(threads, &job), &alone);
+    }
+    alone
+}
+
+/// Asserts that two slices have the same bits.
+#[track_caller]
+pub fn assert_same_bits(got: &[f32], want: &[f32]) {
+    assert_eq!(got.len(), want.len());
+    if let Some(i) = (0..got.len()).find(|&i| got[i].to_bits() != want[i].to_bits()) {
+        panic!("element {i} is {:e}, not {:e}", got[i], want[i]);
+    }
+}
+
+/// Asserts `|got - want| <= tolerance * (1 + |want|)`. NaN must meet NaN, and an infinity itself.
+#[track_caller]
+pub fn assert_close<T: Number>(got: &[T], want: &[f64], tolerance: f64) {
+    assert_eq!(got.len(), want.len());
+    for (i, (got, &want)) in got.iter().map(|x| x.to_f64()).zip(want).enumerate() {
+        let near = want.is_finite() && (got - want).abs() <= tolerance * (1.0 + want.abs());
+        assert!(
+            near || got == want || (got.is_nan() && want.is_nan()),
+            "element {i} is {got:e}, not {want:e}"
+        );
+    }
+}
