@@ -1,0 +1,364 @@
+//! The paged cache.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tilewise_dtypes::internal::{Buffer, Raw, RawMut, error, reserve, same_shape};
+use tilewise_dtypes::{ErrorKind, Float, Result, View, ViewMut, ensure};
+
+use crate::page::{Half, PAGE_TOKENS, PageLayout, by_page};
+use crate::pool::Pool;
+use crate::sequence::Sequence;
+use crate::{CacheConfig, Window};
+
+/// A handle to one sequence of a [`KvCache`]. It is never valid again once freed, nor in another cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SequenceId {
+    slot: usize,
+    serial: u64,
+}
+
+/// The keys and values of many sequences, in pages that each span all layers.
+///
+/// A call that fails leaves the cache as it was. Every call that takes a [`SequenceId`] fails with
+/// [`ErrorKind::StaleHandle`] if the handle was freed or belongs to another cache.
+pub struct KvCache {
+    pub(crate) layout: PageLayout,
+    pub(crate) pool: Pool,
+    sequences: Sequences,
+    scratch: Buffer,
+    /// The pages that a planned step lets go of. Kept for its capacity.
+    leaving: Vec<usize>,
+}
+
+#[derive(Default)]
+struct Sequences {
+    slots: Vec<Option<(SequenceId, Sequence)>>,
+}
+
+impl KvCache {
+    /// An empty cache.
+    ///
+    /// # Errors
+    ///
+    /// If there are no layers, or the size of a page overflows.
+    pub fn new(config: CacheConfig) -> Result<Self> {
+        let layout = PageLayout::new(config)?;
+        let pool = Pool::new(layout.page_bytes, config.capacity_bytes);
+        let scratch = Buffer::zeroed(layout.write_scratch() * size_of::<f32>())?;
+        Ok(Self {
+            layout,
+            pool,
+            sequences: Sequences::default(),
+            scratch,
+            leaving: Vec::with_capacity(16),
+        })
+    }
+
+    /// Starts a sequence that keeps all of its tokens.
+    ///
+    /// # Errors
+    ///
+    /// If memory runs out.
+    pub fn create(&mut self) -> Result<SequenceId> {
+        self.sequences.insert(|_| Sequence::new(self.layout.config.layers, None))
+    }
+
+    /// Starts a sequence that frees the pages behind `window` at the start of each step.
+    ///
+    /// # Errors
+    ///
+    /// If memory runs out.
+    pub fn create_windowed(&mut self, window: Window) -> Result<SequenceId> {
+        self.sequences.insert(|_| Sequence::new(self.layout.config.layers, Some(window)))
+    }
+
+    /// Starts a sequence with the same tokens and window. The two share pages until one writes.
+    ///
+    /// # Errors
+    ///
+    /// In the middle of a step, when the layers have different lengths.
+    pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId> {
+        self.sequences.insert(|sequences| sequences.get(sequence)?.fork(&mut self.pool))
+    }
+
+    /// Ends a sequence. Its pages are kept for reuse.
+    ///
+    /// # Errors
+    ///
+    /// If the handle is stale.
+    pub fn free(&mut self, sequence: SequenceId) -> Result<()> {
+        self.truncate(sequence, 0)?;
+        self.sequences.slots[sequence.slot] = None;
+        Ok(())
+    }
+
+    /// Rolls every layer back to `len` tokens, and gives up any reserved room.
+    ///
+    /// # Errors
+    ///
+    /// If the sequence is shorter, or if the window of a query at `len` would reach a dropped key.
+    pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
+        self.sequences.get_mut(sequence)?.truncate(len, &mut self.pool)
+    }
+
+    /// Makes room in all layers for each sequence to gain its number of tokens: for all, or for none.
+    ///
+    /// Appends within that room neither allocate nor find the cache full, unless a fork intervenes.
+    ///
+    /// # Errors
+    ///
+    /// If the cache is full, or a sequence is named twice.
+    pub fn reserve(&mut self, steps: &[(SequenceId, usize)]) -> Result<()> {
+        let mut added = 0_usize;
+        self.leaving.clear();
+        for (i, &(id, tokens)) in steps.iter().enumerate() {
+            let sequence = self.sequences.get_mut(id)?;
+            ensure!(
+                steps[..i].iter().all(|(other, _)| *other != id),
+                Parameter,
+                "steps names one sequence twice, again at {i}"
+            );
+            let growth = sequence.growth(sequence.len().saturating_add(tokens));
+            added = added.saturating_add(sequence.prepare(growth)?);
+            self.leaving.extend_from_slice(sequence.behind(growth));
+        }
+
+        // Count what the two passes below will free and copy, so that they cannot fail.
+        self.leaving.sort_unstable();
+        let freed = self
+            .leaving
+            .chunk_by(PartialEq::eq)
+            .filter(|run| run.len() == self.pool.owners(run[0]))
+            .count();
+        for &(id, tokens) in steps {
+            let sequence = self.sequences.get(id)?;
+            let Some(page) =
+                sequence.written(sequence.growth(sequence.len().saturating_add(tokens)))
+            else {
+                continue;
+            };
+            let owners = self.pool.owners(page);
+            if owners > 1 && owners - self.leaving.iter().filter(|&&left| left == page).count() > 1
+            {
+                self.leaving.push(page);
+                added = added.saturating_add(1);
+            }
+        }
+        self.pool.provide(added.saturating_sub(freed))?;
+
+        for pass in [Sequence::drop_behind, Sequence::grow] {
+            for &(id, tokens) in steps {
+                let sequence = self.sequences.get_mut(id)?;
+                pass(sequence, sequence.growth(sequence.len() + tokens), &mut self.pool);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds tokens to one layer. `keys` is `[tokens, kv_heads, head_dim]` and `values` is
+    /// `[tokens, kv_heads, value_dim]`.
+    ///
+    /// The first layer to append reserves room for all, so only it can find the cache full.
+    ///
+    /// # Errors
+    ///
+    /// If the cache is full, or the layer or a shape is wrong.
+    pub fn append<K: Float, V: Float>(
+        &mut self,
+        sequence: SequenceId,
+        layer: usize,
+        keys: View<'_, K>,
+        values: View<'_, V>,
+    ) -> Result<()> {
+        self.append_raw(sequence, layer, &Raw::new(keys), &Raw::new(values))
+    }
+
+    fn append_raw(
+        &mut self,
+        id: SequenceId,
+        layer: usize,
+        keys: &Raw<'_>,
+        values: &Raw<'_>,
+    ) -> Result<()> {
+        let sequence = self.sequences.get(id)?;
+        let (start, tokens) =
+            (sequence.kept(layer)?.end, self.tokens_in(keys.shape(), values.shape())?);
+        self.reserve(&[(id, start - sequence.len() + tokens)])?;
+        let sequence = self.sequences.get_mut(id)?;
+        for (page, first, part) in by_page(start..start + tokens) {
+            let page = self.pool.bytes_mut(sequence.page(page));
+            for head in 0..self.layout.config.kv_heads {
+                for (half, tensor) in [(Half::Keys, keys), (Half::Values, values)] {
+                    let strides = tensor.layout.strides();
+                    let rows = tensor.block(
+                        part.start * strides[0] + head * strides[1],
+                        [part.len(), self.layout.dim(half)],
+                        [strides[0], strides[2]],
+                    );
+                    self.layout.write(
+                        &mut page[self.layout.record(layer, head)],
+                        half,
+                        first,
+                        rows,
+                        self.scratch.as_mut_slice(),
+                    );
+                }
+            }
+        }
+        sequence.advance(layer, tokens);
+        Ok(())
+    }
+
+    /// Copies one layer's tokens from `start` into plain rows, shaped as for [`append`](Self::append).
+    ///
+    /// # Errors
+    ///
+    /// If a token is dropped or past the end, or the layer or a shape is wrong.
+    pub fn export<K: Float, V: Float>(
+        &self,
+        sequence: SequenceId,
+        layer: usize,
+        start: usize,
+        keys: ViewMut<'_, K>,
+        values: ViewMut<'_, V>,
+    ) -> Result<()> {
+        self.export_raw(
+            self.sequence(sequence)?,
+            layer,
+            start,
+            [RawMut::new(keys), RawMut::new(values)],
+        )
+    }
+
+    fn export_raw(
+        &self,
+        sequence: &Sequence,
+        layer: usize,
+        start: usize,
+        mut tensors: [RawMut<'_>; 2],
+    ) -> Result<()> {
+        let kept = sequence.kept(layer)?;
+        let tokens =
+            start..start.saturating_add(self.tokens_in(tensors[0].shape(), tensors[1].shape())?);
+        ensure!(
+            tokens.end <= kept.end,
+            Index,
+            "tokens {tokens:?} are asked for, but the layer has {}",
+            kept.end
+        );
+        ensure!(
+            start >= kept.start,
+            DroppedKeys,
+            "start is {start}, but keys before {} are dropped",
+            kept.start
+        );
+        for (page, first, part) in by_page(tokens) {
+            let page = self.pool.bytes(sequence.page(page));
+            for head in 0..self.layout.config.kv_heads {
+                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(&mut tensors) {
+                    let layout = *tensor.layout();
+                    let strides = layout.strides();
+                    let rows = tensor.own_block(
+                        part.start * strides[0] + head * strides[1],
+                        [part.len(), self.layout.dim(half)],
+                        [strides[0], strides[2]],
+                    );
+                    self.layout.read(&page[self.layout.record(layer, head)], half, first, rows);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn tokens_in(&self, keys: &[usize], values: &[usize]) -> Result<usize> {
+        let (config, tokens) = (&self.layout.config, keys.first().copied().unwrap_or(0));
+        same_shape("keys", keys, &[tokens, config.kv_heads, config.head_dim])?;
+        same_shape("values", values, &[tokens, config.kv_heads, config.value_dim])?;
+        Ok(tokens)
+    }
+
+    /// The positions that every layer holds. The end is the sequence's length, and the start is 0
+    /// until a window drops a page.
+    ///
+    /// # Errors
+    ///
+    /// If the handle is stale.
+    pub fn positions(&self, sequence: SequenceId) -> Result<Range<usize>> {
+        self.sequence(sequence).map(|sequence| sequence.first_kept()..sequence.len())
+    }
+
+    /// The tokens in a page. Memory is taken, shared and freed a page at a time.
+    pub fn page_tokens(&self) -> usize {
+        PAGE_TOKENS
+    }
+
+    /// The bytes in a page.
+    pub fn page_bytes(&self) -> usize {
+        self.layout.page_bytes
+    }
+
+    /// The bytes in pages that sequences hold or have reserved. A shared page counts once.
+    pub fn used_bytes(&self) -> usize {
+        self.pool.used() * self.page_bytes()
+    }
+
+    /// [`used_bytes`](Self::used_bytes), plus the pages kept for reuse.
+    pub fn allocated_bytes(&self) -> usize {
+        self.pool.allocated() * self.page_bytes()
+    }
+
+    /// Returns the pages kept for reuse to the allocator.
+    pub fn shrink_to_fit(&mut self) {
+        self.pool.free_spare();
+    }
+
+    pub(crate) fn sequence(&self, id: SequenceId) -> Result<&Sequence> {
+        self.sequences.get(id)
+    }
+}
+
+impl fmt::Debug for KvCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KvCache")
+            .field("config", &self.layout.config)
+            .field("used_bytes", &self.used_bytes())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Sequences {
+    fn insert(&mut self, make: impl FnOnce(&Self) -> Result<Sequence>) -> Result<SequenceId> {
+        // One counter for all caches, so that a handle means nothing in another.
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        reserve(&mut self.slots, slot + 1)?;
+        let sequence = make(self)?;
+        let id = SequenceId { slot, serial: SERIAL.fetch_add(1, Ordering::Relaxed) };
+        self.slots.resize_with(self.slots.len().max(slot + 1), || None);
+        self.slots[slot] = Some((id, sequence));
+        Ok(id)
+    }
+
+    fn get(&self, id: SequenceId) -> Result<&Sequence> {
+        match self.slots.get(id.slot) {
+            Some(Some((owner, sequence))) if *owner == id => Ok(sequence),
+            _ => Err(stale()),
+        }
+    }
+
+    fn get_mut(&mut self, id: SequenceId) -> Result<&mut Sequence> {
+        match self.slots.get_mut(id.slot) {
+            Some(Some((owner, sequence))) if *owner == id => Ok(sequence),
+            _ => Err(stale()),
+        }
+    }
+}
+
+fn stale() -> tilewise_dtypes::Error {
+    error(
+        ErrorKind::StaleHandle,
+        format_args!("the sequence was freed, or belongs to another cache"),
+    )
+}

@@ -1,0 +1,80 @@
+//! The options of a cache and of a sequence.
+
+/// How a cache stores keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Storage {
+    /// Exactly.
+    F32,
+    /// With 11 significant bits. Values beyond ±65504 become infinite.
+    #[default]
+    F16,
+    /// With 8 significant bits, and the range of `f32`.
+    Bf16,
+    /// As integers within ±127, with one `f32` scale for each token and head. A row that holds a
+    /// NaN or an infinity becomes all NaN.
+    Int8,
+}
+
+/// The shape, storage and capacity of a [`KvCache`](crate::KvCache).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct CacheConfig {
+    pub(crate) layers: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_dim: usize,
+    pub(crate) value_dim: usize,
+    pub(crate) storage: Storage,
+    pub(crate) capacity_bytes: usize,
+}
+
+impl CacheConfig {
+    /// An f16 cache with no capacity limit, whose values have the size of its keys.
+    pub fn new(layers: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            layers,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            storage: Storage::default(),
+            capacity_bytes: usize::MAX,
+        }
+    }
+
+    /// Gives values a head size of their own.
+    pub fn value_dim(self, value_dim: usize) -> Self {
+        Self { value_dim, ..self }
+    }
+
+    /// Sets the element type.
+    pub fn storage(self, storage: Storage) -> Self {
+        Self { storage, ..self }
+    }
+
+    /// Limits the memory in pages. Nothing is allocated until it is needed.
+    pub fn capacity_bytes(self, capacity_bytes: usize) -> Self {
+        Self { capacity_bytes, ..self }
+    }
+}
+
+/// How much of its past a sliding-window sequence keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Window {
+    pub(crate) left: usize,
+    pub(crate) margin: usize,
+}
+
+impl Window {
+    /// For queries that see their own key and the `left` before it.
+    ///
+    /// A model whose `sliding_window` is 4096 has a `left` of 4095.
+    pub fn new(left: usize) -> Self {
+        Self { left, margin: 0 }
+    }
+
+    /// Keeps enough more that `tokens` can be rolled back, besides those of the latest step.
+    pub fn margin(self, tokens: usize) -> Self {
+        Self { margin: tokens, ..self }
+    }
+}

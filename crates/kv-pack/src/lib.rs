@@ -1,0 +1,15 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod cache;
+mod config;
+#[doc(hidden)]
+pub mod internal;
+pub mod ipu;
+mod page;
+mod pool;
+mod sequence;
+
+pub use cache::{KvCache, SequenceId};
+pub use config::{CacheConfig, Storage, Window};
+pub use tilewise_dtypes::{Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16};
