@@ -1,0 +1,121 @@
+//! Merging the results of steps along a fixed tree.
+
+use tilewise_simd::tile::{COLUMN_GROUP, PANEL};
+use tilewise_simd::{Simd, dispatch};
+
+use super::Rows;
+use crate::online::merge_lanes;
+
+/// The online softmax state of each row of a strip, with its weighted values in panels.
+pub(super) struct State<'a> {
+    pub(super) max: &'a mut [f32],
+    pub(super) sum: &'a mut [f32],
+    pub(super) values: &'a mut [f32],
+}
+
+impl<'a> State<'a> {
+    pub(super) fn len(rows: usize, value_dim: usize) -> usize {
+        2 * rows.next_multiple_of(COLUMN_GROUP) + rows * value_dim.next_multiple_of(PANEL)
+    }
+
+    #[inline]
+    pub(super) fn new(memory: &'a mut [f32], rows: usize) -> Self {
+        let (max, memory) = memory.split_at_mut(rows.next_multiple_of(COLUMN_GROUP));
+        let (sum, values) = memory.split_at_mut(max.len());
+        Self { max: &mut max[..rows], sum: &mut sum[..rows], values }
+    }
+}
+
+/// A stack of finished subtrees, as in a binary counter over the steps' absolute indices.
+///
+/// An empty state merges without changing a bit, so it makes no difference to a row whether a step
+/// that it cannot see is skipped or is run for the sake of other rows.
+pub(super) struct Fold<'a> {
+    memory: &'a mut [f32],
+    rows: usize,
+    value_dim: usize,
+    state_len: usize,
+    /// The first step in each state on the stack.
+    steps: [usize; usize::BITS as usize],
+    depth: usize,
+}
+
+impl<'a> Fold<'a> {
+    pub(super) fn new(rows: &Rows<'_>, memory: &'a mut [f32]) -> Self {
+        let (rows, value_dim) = (rows.len(), rows.job.schedule.heads.value_dim);
+        Self {
+            memory,
+            rows,
+            value_dim,
+            state_len: State::len(rows, value_dim),
+            steps: [0; _],
+            depth: 0,
+        }
+    }
+
+    /// Room for the state of `step`, which comes after all earlier ones. The caller fills it.
+    pub(super) fn push(&mut self, step: usize) -> &mut [f32] {
+        // The highest bit in which two indices differ is the height at which their subtrees meet.
+        while let [.., below, top] = self.steps[..self.depth]
+            && below ^ top < top ^ step
+        {
+            self.merge_top();
+        }
+        self.steps[self.depth] = step;
+        self.depth += 1;
+        &mut self.memory[(self.depth - 1) * self.state_len..][..self.state_len]
+    }
+
+    pub(super) fn finish(mut self) -> &'a mut [f32] {
+        while self.depth > 1 {
+            self.merge_top();
+        }
+        let memory = &mut self.memory[..self.state_len];
+        if self.depth == 0 {
+            memory.fill(0.0);
+            State::new(memory, self.rows).max.fill(f32::NEG_INFINITY);
+        }
+        memory
+    }
+
+    fn merge_top(&mut self) {
+        self.depth -= 1;
+        let (below, top) =
+            self.memory[(self.depth - 1) * self.state_len..].split_at_mut(self.state_len);
+        let (below, top) = (State::new(below, self.rows), State::new(top, self.rows));
+        let width = self.value_dim.next_multiple_of(COLUMN_GROUP);
+        dispatch!(|s| merge(s, below, &top, width));
+    }
+}
+
+#[inline(always)]
+fn merge<S: Simd>(s: S, into: State<'_>, from: &State<'_>, width: usize) {
+    let rows = into.max.len();
+    for first in (0..rows).step_by(S::LANES) {
+        let merged = merge_lanes(
+            s,
+            [s.load(&into.max[first..]), s.load(&from.max[first..])],
+            [s.load(&into.sum[first..]), s.load(&from.sum[first..])],
+        );
+        s.store(&mut into.max[first..], merged.max);
+        s.store(&mut into.sum[first..], merged.sum);
+        let factors = [s.lanes(merged.factors[0]), s.lanes(merged.factors[1])];
+        for column in (0..width).step_by(PANEL) {
+            let columns = PANEL.min(width - column);
+            for row in first..rows.min(first + S::LANES) {
+                let (keep, take) =
+                    (s.splat(factors[0][row - first]), s.splat(factors[1][row - first]));
+                let start = column * rows + row * PANEL;
+                let (ours, theirs) =
+                    (&mut into.values[start..][..PANEL], &from.values[start..][..PANEL]);
+                for lane in (0..PANEL).step_by(S::LANES) {
+                    if lane < columns {
+                        let sum =
+                            s.mul_add(s.load(&theirs[lane..]), take, s.load(&ours[lane..]) * keep);
+                        s.store(&mut ours[lane..], sum);
+                    }
+                }
+            }
+        }
+    }
+}

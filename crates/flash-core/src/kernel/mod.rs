@@ -1,0 +1,126 @@
+//! Running a plan's tasks.
+//!
+//! Every buffer is a stack of panels, `[panel][row][64]`, which is what the register tile reads and
+//! writes. A step's scores are the only part of the score matrix that ever exists.
+
+mod fold;
+mod rows;
+mod softmax;
+mod source;
+mod step;
+mod visible;
+
+use fold::{Fold, State};
+use rows::Rows;
+use source::Source;
+use step::Step;
+use tilewise_dtypes::Result;
+use tilewise_dtypes::internal::{RawMut, STAGING, element_count};
+use tilewise_simd::tile::PANEL;
+
+use crate::job::Job;
+use crate::plan::{STEP_KEYS, Schedule, Task};
+
+/// The pages in one softmax step.
+const STEP_PAGES: usize = STEP_KEYS / PANEL;
+
+/// Strips this short are decoding, and get scratch for more keys than they have yet.
+const DECODE_ROWS: usize = 64;
+/// Enough states for 2^15 steps, or eight million keys.
+const DECODE_DEPTH: usize = 17;
+/// The elements of partial results that make another thread worth waking to merge them.
+const MERGE_GRAIN: usize = 1 << 15;
+
+/// How the scratch is divided, in `f32` elements: the workers' shares, then the split tasks' slots.
+#[derive(Debug, Default)]
+pub(crate) struct ScratchSizes {
+    queries: usize,
+    scores: usize,
+    state: usize,
+    worker: usize,
+    pub(crate) total: usize,
+}
+
+impl ScratchSizes {
+    pub(crate) fn new(schedule: &Schedule) -> Result<Self> {
+        let rows = schedule.strips.iter().map(|strip| strip.rows.len()).max().unwrap_or(0);
+        let keys = schedule.strips.iter().map(|strip| strip.keys.end).max().unwrap_or(0);
+        let depth = (keys / STEP_KEYS + 1).ilog2() as usize + 2;
+        let (depth, workers, slots) = if rows <= DECODE_ROWS {
+            (depth.max(DECODE_DEPTH), schedule.threads, schedule.slot_limit().max(schedule.slots))
+        } else {
+            (depth, schedule.workers, schedule.slots)
+        };
+        let (queries, scores) =
+            (rows * schedule.heads.dim.next_multiple_of(PANEL), rows * STEP_KEYS);
+        let state = State::len(rows, schedule.heads.value_dim);
+        let worker = STAGING + queries + scores + element_count("scratch", &[depth, state])?;
+        let total = element_count("scratch", &[workers, worker])?
+            + element_count("scratch", &[slots, state])?;
+        Ok(Self { queries, scores, state, worker, total })
+    }
+}
+
+pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
+    let Schedule { tasks, strips, slots, workers, .. } = job.schedule;
+    let (shares, slot_memory) = scratch.split_at_mut(workers * sizes.worker);
+    let shared_slots = RawMut::slice(slot_memory);
+    tilewise_tasks::run_with_scratch(*workers, tasks.len(), shares, &|share, index| {
+        let task = &tasks[index];
+        let rows = Rows::new(job, &strips[task.strip]);
+        let state = attend(&rows, task, sizes, share);
+        match task.slot {
+            // SAFETY: the schedule gives each slot to one task, and each task runs once.
+            Some(slot) => {
+                unsafe { shared_slots.run(slot * sizes.state, state.len()) }.copy_from_slice(state)
+            }
+            None => rows.finish(state),
+        }
+    });
+    if *slots == 0 {
+        return;
+    }
+
+    let (slot_memory, mergers) =
+        (&*slot_memory, tilewise_tasks::workers(slots * sizes.state, MERGE_GRAIN).min(*workers));
+    tilewise_tasks::run_with_scratch(
+        mergers,
+        strips.len(),
+        &mut shares[..mergers * sizes.worker],
+        &|share, index| {
+            let splits = &tasks[strips[index].tasks.clone()];
+            if splits.len() > 1 {
+                let rows = Rows::new(job, &strips[index]);
+                let mut fold = Fold::new(&rows, share);
+                for (task, slot) in splits.iter().filter_map(|task| Some((task, task.slot?))) {
+                    let state = fold.push(task.keys.start / STEP_KEYS);
+                    state.copy_from_slice(&slot_memory[slot * sizes.state..][..state.len()]);
+                }
+                rows.finish(fold.finish());
+            }
+        },
+    );
+}
+
+/// Takes a strip through one task's keys, and returns its state.
+fn attend<'s>(
+    rows: &Rows<'_>,
+    task: &Task,
+    sizes: &ScratchSizes,
+    share: &'s mut [f32],
+) -> &'s mut [f32] {
+    let (staging, share) = share.split_at_mut(STAGING);
+    let (queries, share) = share.split_at_mut(sizes.queries);
+    let (scores, states) = share.split_at_mut(sizes.scores);
+    let source = Source::new(rows.job, rows.strip);
+    rows.load_queries(queries);
+    let mut step = Step::new(rows, &source, queries, scores, staging);
+    let mut fold = Fold::new(rows, states);
+    let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
+    for index in steps.clone() {
+        if step.select(index) {
+            step.run(fold.push(index), index + 1 < steps.end);
+        }
+    }
+    fold.finish()
+}

@@ -1,0 +1,142 @@
+//! Which of a step's keys each row sees, as one bit a key.
+//!
+//! Ranges, masks and biases all end up here, so one rule skips hidden blocks, trims edge blocks
+//! and hides scores.
+
+use std::ops::Range;
+
+use tilewise_dtypes::internal::{BlockMut, Raw, copy};
+use tilewise_simd::tile::PANEL;
+use tilewise_simd::{LINE, Simd, dispatch, prefetch};
+
+use super::{Rows, STEP_PAGES};
+use crate::Row;
+use crate::plan::STEP_KEYS;
+
+/// One word for each page of a step.
+pub(super) type Bits = [u64; STEP_PAGES];
+
+/// Fills `visible` for the step that starts at `first_key`.
+pub(super) fn find(rows: &Rows<'_>, first_key: usize, visible: &mut [Bits]) {
+    for (bits, row) in visible.iter_mut().zip(rows.iter()) {
+        if row.keys.start <= first_key && first_key + STEP_KEYS <= row.keys.end {
+            *bits = [u64::MAX; _];
+        } else {
+            let below =
+                |key: usize, page: usize| low_bits(key.saturating_sub(first_key + page * PANEL));
+            *bits = std::array::from_fn(|page| {
+                below(row.keys.end, page) & !below(row.keys.start, page)
+            });
+        }
+    }
+    let keys = first_key..rows.segment.keys.len().min(first_key + STEP_KEYS);
+    if let Some((keep, layout)) = &rows.job.scoring.mask {
+        let stride = layout.strides()[3];
+        restrict(rows, layout.strides(), visible, |_, offset| {
+            kept(&keep[offset + first_key * stride..], stride, keys.len())
+        });
+    }
+    if let Some(bias) = &rows.job.scoring.bias {
+        let mut buffer = [0.0; STEP_KEYS];
+        restrict(rows, bias.layout.strides(), visible, |row, _| {
+            let values = bias_row(rows, bias, row, first_key, &mut buffer);
+            dispatch!(|s| above_negative_infinity(s, values))
+        });
+    }
+}
+
+/// The keys from the first set bit to the last.
+#[inline]
+pub(super) fn extent(bits: u64) -> Range<usize> {
+    bits.trailing_zeros() as usize..PANEL - bits.leading_zeros() as usize
+}
+
+/// A row's bias for the step that starts at `first_key`. Entries past the last key are unspecified.
+#[inline]
+pub(super) fn bias_row<'a>(
+    rows: &Rows<'_>,
+    bias: &Raw<'a>,
+    row: &Row,
+    first_key: usize,
+    buffer: &'a mut [f32; STEP_KEYS],
+) -> &'a [f32; STEP_KEYS] {
+    let (strides, count) =
+        (bias.layout.strides(), STEP_KEYS.min(rows.segment.keys.len() - first_key));
+    let block = bias.block(
+        rows.mask_offset(row, strides) + first_key * strides[3],
+        [1, count],
+        [0, strides[3]],
+    );
+    if let Some(whole) = block.as_row(0).and_then(|values: &[f32]| values.try_into().ok()) {
+        return whole;
+    }
+    copy(block, BlockMut::row(&mut buffer[..count]));
+    buffer
+}
+
+/// Fetches a row's bias for the step that starts at `first_key`: rows are too far apart, and too
+/// many, for the hardware to follow.
+#[inline]
+pub(super) fn prefetch_bias(rows: &Rows<'_>, bias: &Raw<'_>, row: &Row, first_key: usize) {
+    let (strides, size) = (bias.layout.strides(), bias.format.size());
+    if strides[3] == 1 && first_key < row.keys.end {
+        let start =
+            bias.bytes.as_ptr().wrapping_add((rows.mask_offset(row, strides) + first_key) * size);
+        (0..STEP_KEYS * size).step_by(LINE).for_each(|line| prefetch(start.wrapping_add(line)));
+    }
+}
+
+/// Clears the bits that `allowed` does not set. Rows that share a mask's entries share the work.
+fn restrict(
+    rows: &Rows<'_>,
+    strides: &[usize],
+    visible: &mut [Bits],
+    mut allowed: impl FnMut(&Row, usize) -> Bits,
+) {
+    let mut last = None;
+    for (bits, row) in visible.iter_mut().zip(rows.iter()).filter(|(bits, _)| **bits != [0; _]) {
+        let offset = rows.mask_offset(row, strides);
+        let mask = match last {
+            Some((same, mask)) if same == offset => mask,
+            _ => allowed(row, offset),
+        };
+        last = Some((offset, mask));
+        *bits = std::array::from_fn(|page| bits[page] & mask[page]);
+    }
+}
+
+fn low_bits(count: usize) -> u64 {
+    if count >= PANEL { u64::MAX } else { (1 << count) - 1 }
+}
+
+fn kept(keep: &[bool], stride: usize, count: usize) -> Bits {
+    let (mut bits, mut done) = ([0; STEP_PAGES], 0);
+    if stride == 0 {
+        return [if keep[0] { u64::MAX } else { 0 }; _];
+    }
+    if stride == 1 {
+        for eight in keep[..count].as_chunks::<8>().0 {
+            // The multiplication gathers the low bit of each byte into the top byte.
+            let gathered =
+                u64::from_le_bytes(eight.map(u8::from)).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+            bits[done / PANEL] |= gathered << (done % PANEL);
+            done += 8;
+        }
+    }
+    for key in done..count {
+        bits[key / PANEL] |= u64::from(keep[key * stride]) << (key % PANEL);
+    }
+    bits
+}
+
+#[inline(always)]
+fn above_negative_infinity<S: Simd>(s: S, bias: &[f32; STEP_KEYS]) -> Bits {
+    let mut bits = [u64::MAX; STEP_PAGES];
+    for page in 0..STEP_PAGES {
+        for lane in (0..PANEL).step_by(S::LANES) {
+            let hidden = s.eq(s.load(&bias[page * PANEL + lane..]), s.splat(f32::NEG_INFINITY));
+            bits[page] ^= u64::from(s.mask_to_bits(hidden)) << lane;
+        }
+    }
+    bits
+}

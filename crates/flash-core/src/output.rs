@@ -1,0 +1,37 @@
+//! Where results go.
+
+use tilewise_dtypes::internal::{RawMut, same_shape};
+use tilewise_dtypes::{Float, Result, ViewMut};
+
+/// The caller's buffers for a result. A [`ViewMut`] converts into one.
+#[derive(Debug)]
+#[must_use]
+pub struct Output<'a> {
+    pub(crate) values: RawMut<'a>,
+    pub(crate) log_sum_exp: Option<RawMut<'a>>,
+}
+
+impl<'a> Output<'a> {
+    /// `values` is shaped like the queries, with the values' head size last. A row that sees no
+    /// key gets zeros.
+    pub fn new<T: Float>(values: ViewMut<'a, T>) -> Self {
+        Self { values: RawMut::new(values), log_sum_exp: None }
+    }
+
+    /// Also writes the natural log of each row's sum of exponentials, which [`merge`](crate::merge)
+    /// needs. Its shape is that of the values without their last axis. A row that sees no key gets
+    /// -inf, or its sink.
+    pub fn log_sum_exp(self, log_sum_exp: ViewMut<'a, f32>) -> Self {
+        Self { log_sum_exp: Some(RawMut::new(log_sum_exp)), ..self }
+    }
+
+    pub(crate) fn check_log_sum_exp(&self, rows: &[usize]) -> Result<()> {
+        self.log_sum_exp.as_ref().map_or(Ok(()), |out| same_shape("log_sum_exp", out.shape(), rows))
+    }
+}
+
+impl<'a, T: Float> From<ViewMut<'a, T>> for Output<'a> {
+    fn from(values: ViewMut<'a, T>) -> Self {
+        Self::new(values)
+    }
+}
