@@ -1,0 +1,139 @@
+//! Products with float results.
+
+use tilewise_dtypes::internal::{Block, Raw, RawMut, same_len, same_shape};
+use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use tilewise_simd::Format;
+
+use super::epilogue::Epilogue;
+use super::product::{Form, Product};
+use super::{Matrix, PackedMatrix, driver, integer};
+use crate::Function;
+
+/// `c = activation(alpha * a * b + beta * c + bias) + residual`, with `f32` sums.
+///
+/// `a` is `[m, k]`, `b` is `[k, n]` and `c` is `[m, n]`. Transposes and leading dimensions are the
+/// views' strides. Further leading axes of `c` are a batch, to which `a` and `b` broadcast.
+///
+/// A row's bits do not depend on the other rows, on the threads, or on whether `b` is packed. Scratch
+/// is kept for the calling thread, so a repeated call does not allocate.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Gemm<'a> {
+    pub(super) alpha: f32,
+    pub(super) beta: f32,
+    pub(super) bias: Option<Block<'a>>,
+    pub(super) activation: Option<Function>,
+    residual: Option<Raw<'a>>,
+}
+
+impl Default for Gemm<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<'a> Gemm<'a> {
+    /// The plain product `c = a * b`.
+    pub const fn new() -> Self {
+        Self { alpha: 1.0, beta: 0.0, bias: None, activation: None, residual: None }
+    }
+
+    /// Scales the product.
+    pub const fn alpha(self, alpha: f32) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Adds a multiple of what `c` held. With 0, `c` is never read.
+    pub const fn beta(self, beta: f32) -> Self {
+        Self { beta, ..self }
+    }
+
+    /// Adds one value to each column.
+    pub fn bias<T: Float>(self, bias: &'a [T]) -> Self {
+        Self { bias: Some(Block::row(bias)), ..self }
+    }
+
+    /// Applies a function after the bias.
+    pub const fn activation(self, function: Function) -> Self {
+        Self { activation: Some(function), ..self }
+    }
+
+    /// Adds a view that broadcasts to `c`, after the activation.
+    pub fn residual<T: Float>(self, residual: View<'a, T>) -> Self {
+        Self { residual: Some(Raw::new(residual)), ..self }
+    }
+
+    /// Multiplies floats by floats, or by [quantised](PackedMatrix::quantized) weights.
+    ///
+    /// # Errors
+    ///
+    /// If the shapes do not fit, or `b` holds plain integers.
+    pub fn run<'b, A: Float, C: Float>(
+        &self,
+        a: View<'_, A>,
+        b: impl Into<Matrix<'b>>,
+        c: ViewMut<'_, C>,
+    ) -> Result<()> {
+        self.run_raw(Raw::new(a), None, b.into().0, &RawMut::new(c))
+    }
+
+    /// A linear layer with both sides quantised: the integer product is exact, and is then scaled.
+    ///
+    /// `a` and `a_scales` come from [`quantize_rows`](crate::quantize_rows), and `b` from
+    /// [`PackedMatrix::quantized`].
+    ///
+    /// # Errors
+    ///
+    /// If the shapes do not fit, `b` is not quantised, or `k` is above 131,071.
+    pub fn run_quantized<C: Float>(
+        &self,
+        a: View<'_, i8>,
+        a_scales: &[f32],
+        b: &PackedMatrix,
+        c: ViewMut<'_, C>,
+    ) -> Result<()> {
+        self.run_raw(Raw::new(a), Some(a_scales), Form::Packed(b), &RawMut::new(c))
+    }
+
+    fn run_raw(
+        &self,
+        a: Raw<'_>,
+        a_scales: Option<&[f32]>,
+        b: Form<'_>,
+        c: &RawMut<'_>,
+    ) -> Result<()> {
+        check_float_weights(b.format(), b.scales())?;
+        let product = Product::new(a, b, c)?;
+        same_len("bias", self.bias.map_or(product.n, |bias| bias.shape()[1]), product.n)?;
+        if let Some(scales) = a_scales {
+            ensure!(
+                b.scales().is_some(),
+                Parameter,
+                "b holds {}, but quantised weights are expected",
+                b.format().name()
+            );
+            same_shape("a", a.shape(), product.a.shape())?;
+            same_len("a_scales", scales.len(), product.batches * product.m)?;
+            integer::check_range(&product)?;
+        }
+        let mut residual = self.residual;
+        if let Some(residual) = &mut residual {
+            residual.layout = residual.layout.broadcast("residual", c.shape())?;
+        }
+        let row_scales = a_scales.map(|scales| (scales, product.m));
+        driver::run(
+            &product,
+            &Epilogue::Float { options: self, residual, row_scales, column_scales: b.scales() },
+        )
+    }
+}
+
+pub(super) fn check_float_weights(format: Format, scales: Option<&[f32]>) -> Result<()> {
+    ensure!(
+        format.is_float() || scales.is_some(),
+        Parameter,
+        "b holds {}, but floats or quantised weights are expected",
+        format.name()
+    );
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! Weights that are packed once.
+
+use tilewise_dtypes::internal::{
+    Block, BlockMut, Buffer, Raw, RawMut, copy, element_count, panel_range, quantize_row, reserve,
+    same_shape,
+};
+use tilewise_dtypes::{Element, Float, Result, View, ViewMut};
+use tilewise_simd::Format;
+use tilewise_simd::tile::{COLUMN_GROUP, PANEL};
+
+use super::integer::largest_magnitude;
+use crate::copy::{check_ids, matrix_shape};
+use crate::work::{Batches, pieces};
+
+/// A `[k, n]` matrix in the order that the kernels read it: panels of 64 columns, one after another.
+///
+/// It keeps its element type, so narrow weights stay narrow. For a linear layer's `[n, k]` weights,
+/// pass the [`transposed`](View::transposed) view.
+#[derive(Debug)]
+pub struct PackedMatrix {
+    data: Buffer,
+    shape: [usize; 2],
+    pub(super) format: Format,
+    pub(super) scales: Option<Vec<f32>>,
+    /// Known for `i16` alone, whose products can overflow at any depth.
+    pub(super) largest_magnitude: u64,
+}
+
+impl PackedMatrix {
+    /// Packs `b`.
+    ///
+    /// # Errors
+    ///
+    /// Unless `b` has two axes, or if memory runs out.
+    pub fn new<T: Element>(b: View<'_, T>) -> Result<Self> {
+        Self::pack(&Raw::new(b))
+    }
+
+    /// Packs `b` as `i8` with a scale for each column, as [`quantize_rows`](crate::quantize_rows)
+    /// does for rows.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new).
+    pub fn quantized<T: Float>(b: View<'_, T>) -> Result<Self> {
+        Self::quantize(&Raw::new(b))
+    }
+
+    fn zeroed(b: &Raw<'_>, format: Format) -> Result<Self> {
+        let [k, n] = matrix_shape("b", b.shape())?;
+        let data = Buffer::zeroed(element_count(
+            "b",
+            &[k, n.next_multiple_of(COLUMN_GROUP), format.size()],
+        )?)?;
+        Ok(Self { data, shape: [k, n], format, scales: None, largest_magnitude: 0 })
+    }
+
+    fn pack(b: &Raw<'_>) -> Result<Self> {
+        let mut packed = Self::zeroed(b, b.format)?;
+        packed.largest_magnitude = largest_magnitude(b)?;
+        packed.fill_panels(b, 0, &|_, _, columns, mut panel| {
+            for rows in pieces(0..columns.shape()[0], PANEL) {
+                copy(
+                    columns.part(rows.clone(), 0..columns.shape()[1]),
+                    panel.part(rows, 0..columns.shape()[1]),
+                );
+            }
+        })?;
+        Ok(packed)
+    }
+
+    fn quantize(b: &Raw<'_>) -> Result<Self> {
+        let mut packed = Self::zeroed(b, Format::I8)?;
+        let ([k, n], mut scales) = (packed.shape, Vec::new());
+        reserve(&mut scales, n)?;
+        scales.resize(n, 1.0);
+        let shared = RawMut::slice(&mut scales);
+        packed.fill_panels(b, k, &|scratch, first, columns, mut panel| {
+            for column in 0..columns.shape()[1] {
+                copy(
+                    columns.part(0..k, column..column + 1).transposed(),
+                    BlockMut::row(&mut scratch[..k]),
+                );
+                let scale = quantize_row(
+                    &mut scratch[..k],
+                    panel.part(0..k, column..column + 1).transposed(),
+                );
+                // SAFETY: each column is in one panel, which is filled once.
+                unsafe { shared.run(first + column, 1)[0] = scale };
+            }
+        })?;
+        Ok(Self { scales: Some(scales), ..packed })
+    }
+
+    /// Calls `fill` with scratch, a panel's first column, its columns of `b`, and the panel.
+    #[expect(clippy::type_complexity, reason = "used in this file alone")]
+    fn fill_panels(
+        &mut self,
+        b: &Raw<'_>,
+        scratch: usize,
+        fill: &(dyn Fn(&mut [f32], usize, Block<'_>, BlockMut<'_>) + Sync),
+    ) -> Result<()> {
+        let (shape @ [k, n], format) = (self.shape, self.format);
+        let whole = b.block(0, shape, [b.layout.strides()[0], b.layout.strides()[1]]);
+        let shared = tilewise_dtypes::with_element!(format, |T| RawMut::slice(
+            self.data.as_mut_slice::<T>()
+        ));
+        Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k * PANEL).run_with_scratch(
+            scratch,
+            &|scratch, panels| {
+                for panel in panels {
+                    let (offset, padded, strides) = place(shape, panel);
+                    // SAFETY: each panel is in one batch, and panels do not overlap.
+                    fill(scratch, panel * PANEL, whole.part(0..k, panel_range(panel, n)), unsafe {
+                        shared.block(offset, padded, strides)
+                    });
+                }
+            },
+        )
+    }
+
+    /// The rows `k` and the columns `n`.
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// The memory that the elements and scales take.
+    pub fn size_bytes(&self) -> usize {
+        self.data.size() + self.scales.as_deref().map_or(0, size_of_val)
+    }
+
+    /// Copies column `ids[i]` to row `i` of `out`, so that a tied embedding is held only once.
+    ///
+    /// # Errors
+    ///
+    /// If an id is out of range, `out` is not `[ids.len(), k]`, or the matrix holds plain integers.
+    pub fn gather_columns<T: Float>(&self, ids: &[u32], out: ViewMut<'_, T>) -> Result<()> {
+        self.gather_raw(ids, &RawMut::new(out))
+    }
+
+    fn gather_raw(&self, ids: &[u32], out: &RawMut<'_>) -> Result<()> {
+        let [k, n] = self.shape;
+        super::float::check_float_weights(self.format, self.scales.as_deref())?;
+        same_shape("out", out.shape(), &[ids.len(), k])?;
+        check_ids("ids", ids, n)?;
+        Batches::new(ids.len(), k).run_with_scratch(k, &|scratch, rows| {
+            for row in rows {
+                let (id, wide) = (ids[row] as usize, &mut scratch[..k]);
+                copy(
+                    self.panel(id / PANEL).part(0..k, id % PANEL..id % PANEL + 1).transposed(),
+                    BlockMut::row(wide),
+                );
+                if let Some(scales) = &self.scales {
+                    wide.iter_mut().for_each(|x| *x *= scales[id]);
+                }
+                // SAFETY: each row is in one batch, and the view does not overlap itself.
+                copy(Block::row(wide), unsafe { crate::rows::write_row(out, row) });
+            }
+        })
+    }
+
+    /// One panel, with its padding columns.
+    #[inline]
+    pub(super) fn panel(&self, panel: usize) -> Block<'_> {
+        let (offset, shape, strides) = place(self.shape, panel);
+        Block::new(self.data.as_slice(), self.format, offset, shape, strides)
+    }
+}
+
+#[inline]
+fn place([k, n]: [usize; 2], panel: usize) -> (usize, [usize; 2], [usize; 2]) {
+    let width = panel_range(panel, n).len().next_multiple_of(COLUMN_GROUP);
+    (panel * PANEL * k, [k, width], [width, 1])
+}

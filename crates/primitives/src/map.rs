@@ -1,0 +1,78 @@
+//! Applying a function to each element.
+
+use tilewise_dtypes::internal::{Block, Raw, RawMut, same_len, same_shape};
+use tilewise_dtypes::{Float, Result, View, ViewMut};
+use tilewise_simd::{Format, dispatch};
+
+use crate::Function;
+use crate::rows::{Companion, InOut, for_each_row, through_f32};
+use crate::work::{Batches, pieces};
+
+/// Narrow types are widened this many elements at a time, which stay in the first-level cache.
+const PIECE: usize = 512;
+
+/// `out[i] = function(x[i])`.
+///
+/// # Errors
+///
+/// If the lengths differ.
+pub fn map<T: Float, U: Float>(function: Function, x: &[T], out: &mut [U]) -> Result<()> {
+    same_len("out", out.len(), x.len())?;
+    map_raw(function, Some(Block::row(x)), &RawMut::slice(out));
+    Ok(())
+}
+
+/// `x[i] = function(x[i])`.
+pub fn map_in_place<T: Float>(function: Function, x: &mut [T]) {
+    map_raw(function, None, &RawMut::slice(x));
+}
+
+fn map_raw(function: Function, x: Option<Block<'_>>, out: &RawMut<'_>) {
+    let narrow = out.format() != Format::F32 || x.is_some_and(|x| x.format() != Format::F32);
+    Batches::new(out.layout().count(), 1).run(&|batch| {
+        let mut scratch = [0.0; PIECE];
+        for piece in pieces(batch.clone(), if narrow { PIECE } else { batch.len() }) {
+            // SAFETY: batches, and pieces of them, do not overlap.
+            let output = unsafe { out.block(piece.start, [1, piece.len()], [0, 1]) };
+            through_f32(x.map(|x| x.part(0..1, piece)), output, &mut scratch, |data| {
+                function.apply(data)
+            });
+        }
+    });
+}
+
+/// `out = function(gate) * up`: SwiGLU with [`Function::Swish`], GeGLU with a GELU.
+///
+/// `gate` and `up` can be the two halves of one fused projection.
+///
+/// # Errors
+///
+/// Unless the three views have one shape, with at least one axis.
+pub fn gated<T: Float, U: Float>(
+    function: Function,
+    gate: View<'_, T>,
+    up: View<'_, T>,
+    out: ViewMut<'_, U>,
+) -> Result<()> {
+    gated_raw(function, &Raw::new(gate), &Raw::new(up), &RawMut::new(out))
+}
+
+fn gated_raw(function: Function, gate: &Raw<'_>, up: &Raw<'_>, out: &RawMut<'_>) -> Result<()> {
+    same_shape("up", up.shape(), gate.shape())?;
+    for_each_row(
+        Some(gate),
+        out,
+        [Companion::PerRow(up), Companion::None],
+        &|_, mut data, [up, _]| {
+            function.apply(data.reborrow());
+            dispatch!(|_s| multiply(data, up));
+        },
+    )
+}
+
+#[inline(always)]
+fn multiply(mut data: InOut<'_>, factors: &[f32]) {
+    for (y, factor) in data.output().iter_mut().zip(factors) {
+        *y *= factor;
+    }
+}

@@ -1,0 +1,103 @@
+//! Layer norm and RMS norm.
+
+use tilewise_dtypes::internal::{Block, Raw, RawMut, same_len};
+use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use tilewise_simd::{Simd, dispatch, each_vector};
+
+use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
+
+/// A normalisation along the last axis. A row's bits do not depend on the other rows.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Norm<'a> {
+    centred: bool,
+    epsilon: f32,
+    weight: Block<'a>,
+    weight_offset: f32,
+    bias: Option<Block<'a>>,
+}
+
+impl<'a> Norm<'a> {
+    /// `x / sqrt(mean(x²) + epsilon) * weight`.
+    pub fn rms<W: Float>(weight: &'a [W], epsilon: f32) -> Self {
+        Self { centred: false, epsilon, weight: Block::row(weight), weight_offset: 0.0, bias: None }
+    }
+
+    /// `(x - mean) / sqrt(variance + epsilon) * weight`. It stays accurate when the mean is far
+    /// above the spread.
+    pub fn layer<W: Float>(weight: &'a [W], epsilon: f32) -> Self {
+        Self { centred: true, ..Self::rms(weight, epsilon) }
+    }
+
+    /// Multiplies by `1 + weight` instead, as Gemma does.
+    pub fn one_plus_weight(self) -> Self {
+        Self { weight_offset: 1.0, ..self }
+    }
+
+    /// Adds `bias` at the end.
+    pub fn bias<W: Float>(self, bias: &'a [W]) -> Self {
+        Self { bias: Some(Block::row(bias)), ..self }
+    }
+
+    /// Reads `x` and writes `out`.
+    ///
+    /// # Errors
+    ///
+    /// If the shapes differ, the weight or bias is not as long as a row, or epsilon is negative or NaN.
+    pub fn run<T: Float, U: Float>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
+        self.run_raw(Some(&Raw::new(x)), &RawMut::new(out))
+    }
+
+    /// Replaces `x`.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run).
+    pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>) -> Result<()> {
+        self.run_raw(None, &RawMut::new(x))
+    }
+
+    fn run_raw(&self, x: Option<&Raw<'_>>, out: &RawMut<'_>) -> Result<()> {
+        let len = RowShape::new("out", out.shape())?.len;
+        ensure!(
+            self.epsilon >= 0.0,
+            Parameter,
+            "epsilon is {}, but it must be at least 0",
+            self.epsilon
+        );
+        same_len("weight", self.weight.shape()[1], len)?;
+        same_len("bias", self.bias.map_or(len, |bias| bias.shape()[1]), len)?;
+        let companions =
+            [Companion::Shared(self.weight), self.bias.map_or(Companion::None, Companion::Shared)];
+        for_each_row(x, out, companions, &|_, data, [weight, bias]| {
+            dispatch!(|s| self.row(s, data, weight, bias))
+        })
+    }
+
+    #[inline(always)]
+    fn row<S: Simd>(&self, s: S, mut data: InOut<'_>, weight: &[f32], bias: &[f32]) {
+        let (x, len) = (data.input(), data.len());
+        let (weight, per_element) = (&weight[..len], 1.0 / len as f64);
+        // The mean is kept in two parts: its rounding error alone could exceed the spread.
+        let (mut rough, mut rest) = (s.splat(0.0), 0.0);
+        if self.centred {
+            rough = s.splat((sum_of!(s, len, |lanes| s.load(&x[lanes()])) * per_element) as f32);
+            rest = sum_of!(s, len, |lanes| s.load(&x[lanes()]) - rough) * per_element;
+        }
+        let rest = s.splat(rest as f32);
+        let squares = sum_of!(s, len, |lanes| {
+            let centred = (s.load(&x[lanes()]) - rough) - rest;
+            centred * centred
+        });
+        let scale = s.splat(1.0 / ((squares * per_element) as f32 + self.epsilon).sqrt());
+        let offset = s.splat(self.weight_offset);
+        each_vector!(S, len, |lanes| {
+            let normal = ((s.load(&data.input()[lanes()]) - rough) - rest) * scale;
+            let y = normal * (s.load(&weight[lanes()]) + offset);
+            s.store(
+                &mut data.output()[lanes()],
+                if bias.is_empty() { y } else { y + s.load(&bias[lanes()]) },
+            );
+        });
+    }
+}

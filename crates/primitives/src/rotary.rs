@@ -1,0 +1,144 @@
+//! Rotary position embeddings.
+
+use tilewise_dtypes::internal::{Block, BlockMut, RawMut, copy, reserve, same_len};
+use tilewise_dtypes::{Float, Result, ViewMut, ensure};
+use tilewise_simd::math::sin_cos_of_product;
+use tilewise_simd::{MAX_LANES, Simd, dispatch, each_vector};
+
+use crate::work::Batches;
+
+/// Rotates pairs of each head's dimensions by `position * frequency`.
+///
+/// Angles are formed and reduced in `f64`, so a far position is as accurate as a near one. There is
+/// no table and no longest position. Dimensions beyond the pairs are left alone.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Rotary {
+    frequencies: Vec<f64>,
+    interleaved: bool,
+}
+
+impl Rotary {
+    /// Rotates the first `dims` dimensions, with the frequencies `base^(-2i / dims)`. Pair `i` is
+    /// `(i, i + dims / 2)`, as in Llama and GPT-NeoX.
+    ///
+    /// # Errors
+    ///
+    /// If `dims` is odd, or `base` is not positive and finite.
+    pub fn new(dims: usize, base: f64) -> Result<Self> {
+        ensure!(dims.is_multiple_of(2), Shape, "dims is {dims}, but it must be even");
+        ensure!(
+            base > 0.0 && base.is_finite(),
+            Parameter,
+            "base is {base}, but it must be positive and finite"
+        );
+        let mut frequencies = Vec::new();
+        reserve(&mut frequencies, dims / 2)?;
+        frequencies.extend((0..dims / 2).map(|pair| base.powf(-2.0 * pair as f64 / dims as f64)));
+        Self::from_frequencies(frequencies)
+    }
+
+    /// Rotates one pair for each frequency, in radians a position. This is how to scale a context.
+    ///
+    /// # Errors
+    ///
+    /// If a frequency is not finite.
+    pub fn from_frequencies(frequencies: Vec<f64>) -> Result<Self> {
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            ensure!(
+                frequency.is_finite(),
+                Parameter,
+                "frequencies[{pair}] is {frequency}, but it must be finite"
+            );
+        }
+        Ok(Self { frequencies, interleaved: false })
+    }
+
+    /// Makes pair `i` the neighbours `(2i, 2i + 1)`, as in GPT-J.
+    pub fn interleaved(self) -> Self {
+        Self { interleaved: true, ..self }
+    }
+
+    /// The frequency of each pair.
+    pub fn frequencies(&self) -> &[f64] {
+        &self.frequencies
+    }
+
+    /// Rotates `x`, which is `[tokens, heads, head_dim]`, with a position for each token.
+    ///
+    /// # Errors
+    ///
+    /// If `x` has another rank or too few dimensions, or `positions` has another length.
+    pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>, positions: &[usize]) -> Result<()> {
+        self.run_raw(&RawMut::new(x), positions)
+    }
+
+    fn run_raw(&self, x: &RawMut<'_>, positions: &[usize]) -> Result<()> {
+        let (shape, strides, dims) = (x.shape(), x.layout().strides(), 2 * self.frequencies.len());
+        ensure!(
+            shape.len() == 3 && shape[2] >= dims,
+            Shape,
+            "x has shape {shape:?}, but [tokens, heads, at least {dims}] is expected"
+        );
+        same_len("positions", positions.len(), shape[0])?;
+        let (heads, padded) = (shape[1], dims + 2 * MAX_LANES);
+        if dims == 0 {
+            return Ok(());
+        }
+        Batches::new(shape[0], heads * dims).run_with_scratch(3 * padded, &|scratch, tokens| {
+            let (cosines, scratch) = scratch.split_at_mut(padded);
+            let (sines, wide) = scratch.split_at_mut(padded);
+            for token in tokens {
+                dispatch!(|s| self.angles(s, positions[token], cosines, sines));
+                // SAFETY: each token is in one batch, and the view does not overlap itself.
+                let mut rows =
+                    unsafe { x.block(token * strides[0], [heads, dims], [strides[1], strides[2]]) };
+                for head in 0..heads {
+                    if let Some(row) = rows.as_row(head) {
+                        self.rotate(row, cosines, sines);
+                    } else {
+                        let wide = &mut wide[..dims];
+                        copy(rows.as_block().part(head..head + 1, 0..dims), BlockMut::row(wide));
+                        self.rotate(wide, cosines, sines);
+                        copy(Block::row(wide), rows.part(head..head + 1, 0..dims));
+                    }
+                }
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn angles<S: Simd>(&self, s: S, position: usize, cosines: &mut [f32], sines: &mut [f32]) {
+        for (vector, frequencies) in self.frequencies.chunks(S::LANES).enumerate() {
+            let mut padded = [0.0; MAX_LANES];
+            padded[..frequencies.len()].copy_from_slice(frequencies);
+            let (sine, cosine) = sin_cos_of_product(s, position as f64, &padded);
+            s.store(&mut sines[vector * S::LANES..], sine);
+            s.store(&mut cosines[vector * S::LANES..], cosine);
+        }
+    }
+
+    fn rotate(&self, row: &mut [f32], cosines: &[f32], sines: &[f32]) {
+        if self.interleaved {
+            dispatch!(|_s| {
+                for (([u, v], cos), sin) in row.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines)
+                {
+                    (*u, *v) = (*u * cos - *v * sin, *v * cos + *u * sin);
+                }
+            });
+        } else {
+            dispatch!(|s| rotate_halves(s, row, cosines, sines));
+        }
+    }
+}
+
+#[inline(always)]
+fn rotate_halves<S: Simd>(s: S, row: &mut [f32], cosines: &[f32], sines: &[f32]) {
+    let (first, second) = row.split_at_mut(row.len() / 2);
+    each_vector!(S, first.len(), |lanes| {
+        let (u, v) = (s.load(&first[lanes()]), s.load(&second[lanes()]));
+        let (cos, sin) = (s.load(&cosines[lanes()]), s.load(&sines[lanes()]));
+        s.store(&mut first[lanes()], u * cos - v * sin);
+        s.store(&mut second[lanes()], v * cos + u * sin);
+    });
+}

@@ -1,0 +1,208 @@
+//! Presenting the rows of any float view to a kernel as contiguous `f32`.
+
+use std::marker::PhantomData;
+
+use tilewise_dtypes::internal::{Block, BlockMut, Layout, Raw, RawMut, copy, same_shape};
+use tilewise_dtypes::{Result, ensure};
+use tilewise_simd::MAX_LANES;
+
+use crate::work::Batches;
+
+/// A kernel's input and output, which may be the same memory.
+pub(crate) struct InOut<'a> {
+    input: *const f32,
+    output: *mut f32,
+    len: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+impl<'a> InOut<'a> {
+    /// With no `input`, the kernel works in place.
+    #[inline]
+    pub(crate) fn new(input: Option<&'a [f32]>, output: &'a mut [f32]) -> Self {
+        let (len, output) = (output.len(), output.as_mut_ptr());
+        Self {
+            input: input.map_or(output.cast_const(), |input| input[..len].as_ptr()),
+            output,
+            len,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn reborrow(&mut self) -> InOut<'_> {
+        InOut { ..*self }
+    }
+
+    /// Leaves out everything from `len` on.
+    #[inline(always)]
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    #[inline(always)]
+    pub(crate) fn input(&self) -> &[f32] {
+        // SAFETY: `new` checked the length, and this borrow of `self` excludes `output`.
+        unsafe { std::slice::from_raw_parts(self.input, self.len) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn output(&mut self) -> &mut [f32] {
+        // SAFETY: `new` took the length from this slice, and this borrow of `self` excludes `input`.
+        unsafe { std::slice::from_raw_parts_mut(self.output, self.len) }
+    }
+}
+
+/// The rows of a view, along its last axis.
+#[derive(Clone, Copy)]
+pub(crate) struct RowShape {
+    pub(crate) count: usize,
+    pub(crate) len: usize,
+}
+
+impl RowShape {
+    pub(crate) fn new(argument: &str, shape: &[usize]) -> Result<Self> {
+        let rank = shape.len();
+        ensure!(rank > 0, Shape, "{argument} has 0 axes, but at least 1 is expected");
+        Ok(Self { count: shape[..rank - 1].iter().product(), len: shape[rank - 1] })
+    }
+}
+
+/// One row's offset, shape and strides.
+#[inline]
+fn place(layout: &Layout, row: usize) -> (usize, [usize; 2], [usize; 2]) {
+    let last = layout.shape().len() - 1;
+    (layout.offset_of(last, row), [1, layout.shape()[last]], [0, layout.strides()[last]])
+}
+
+#[inline]
+pub(crate) fn read_row<'a>(view: &Raw<'a>, row: usize) -> Block<'a> {
+    let (offset, shape, strides) = place(&view.layout, row);
+    view.block(offset, shape, strides)
+}
+
+/// # Safety
+///
+/// Nothing else may touch this row while the block lives.
+#[inline]
+pub(crate) unsafe fn write_row<'a>(view: &'a RawMut<'_>, row: usize) -> BlockMut<'a> {
+    let (offset, shape, strides) = place(view.layout(), row);
+    // SAFETY: the caller vouches for exclusivity.
+    unsafe { view.block(offset, shape, strides) }
+}
+
+/// A row as contiguous `f32`: where it lies, or widened into `scratch`.
+#[inline]
+pub(crate) fn widened<'a>(row: Block<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
+    row.as_row(0).unwrap_or_else(|| {
+        let scratch = &mut scratch[..row.shape()[1]];
+        copy(row, BlockMut::row(scratch));
+        scratch
+    })
+}
+
+/// Runs `kernel` on one row in `f32`, going through `scratch` where types or strides need it.
+#[inline]
+pub(crate) fn through_f32(
+    input: Option<Block<'_>>,
+    mut output: BlockMut<'_>,
+    scratch: &mut [f32],
+    kernel: impl FnOnce(InOut<'_>),
+) {
+    if let Some(out) = output.as_row::<f32>(0) {
+        return kernel(InOut::new(input.map(|input| widened(input, scratch)), out));
+    }
+    let row = &mut scratch[..output.as_block().shape()[1]];
+    copy(input.unwrap_or(output.as_block()), BlockMut::row(row));
+    kernel(InOut::new(None, row));
+    copy(Block::row(row), output);
+}
+
+/// Takes a row's index, its data, and its companions.
+type RowKernel<'a> = &'a (dyn Fn(usize, InOut<'_>, [&[f32]; 2]) + Sync);
+
+/// Something that a kernel reads beside each row.
+#[derive(Clone, Copy)]
+pub(crate) enum Companion<'a> {
+    None,
+    /// The same values for every row, such as weights.
+    Shared(Block<'a>),
+    /// A view with the shape of the output.
+    PerRow(&'a Raw<'a>),
+}
+
+impl<'a> Companion<'a> {
+    /// Unless `fresh`, `scratch` is as the call for the previous row left it.
+    #[inline]
+    fn row(self, row: usize, fresh: bool, scratch: &'a mut [f32]) -> &'a [f32] {
+        match self {
+            Self::None => &[],
+            Self::Shared(values) if fresh => widened(values, scratch),
+            Self::Shared(values) => values.as_row(0).unwrap_or(&scratch[..values.shape()[1]]),
+            Self::PerRow(view) => widened(read_row(view, row), scratch),
+        }
+    }
+}
+
+/// Runs `kernel` on each row of `out`, reading `x`, or `out` itself if there is none.
+pub(crate) fn for_each_row(
+    x: Option<&Raw<'_>>,
+    out: &RawMut<'_>,
+    companions: [Companion<'_>; 2],
+    kernel: RowKernel<'_>,
+) -> Result<()> {
+    let rows = RowShape::new("out", out.shape())?;
+    same_shape("out", out.shape(), x.map_or(out.shape(), Raw::shape))?;
+    if out.layout().count() == 0 {
+        return Ok(());
+    }
+    let padded = rows.len.next_multiple_of(MAX_LANES);
+    Batches::new(rows.count, rows.len).run_with_scratch(
+        padded.saturating_mul(3),
+        &|scratch, batch| {
+            let (scratch, spare) = scratch.split_at_mut(padded);
+            let (first, second) = spare.split_at_mut(padded);
+            for row in batch.clone() {
+                let fresh = row == batch.start;
+                let beside =
+                    [companions[0].row(row, fresh, first), companions[1].row(row, fresh, second)];
+                // SAFETY: each row is in one batch, and the view does not overlap itself.
+                let output = unsafe { write_row(out, row) };
+                through_f32(x.map(|x| read_row(x, row)), output, scratch, |data| {
+                    kernel(row, data, beside)
+                });
+            }
+        },
+    )
+}
+
+/// Adds up the vectors that `term` makes for `0..len`, in blocks, as an `f64`. Lanes past the end
+/// are left out. Four sums run side by side to hide the latency of addition.
+macro_rules! sum_of {
+    ($s:ident, $len:expr, |$lanes:ident| $term:expr) => {{
+        let (len, mut total) = ($len, 0.0_f64);
+        for block in $crate::work::pieces(0..len, 64 * S::LANES) {
+            let (mut sums, mut start) = ([$s.splat(0.0); 4], block.start);
+            while start + 4 * S::LANES <= block.end {
+                for vector in 0..4 {
+                    let $lanes = || start + vector * S::LANES..start + (vector + 1) * S::LANES;
+                    sums[vector] = sums[vector] + $term;
+                }
+                start += 4 * S::LANES;
+            }
+            while start < block.end {
+                let $lanes = || start..block.end.min(start + S::LANES);
+                sums[0] = sums[0] + $s.select($s.first(block.end - start), $term, $s.splat(0.0));
+                start += S::LANES;
+            }
+            total += f64::from($s.sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])));
+        }
+        total
+    }};
+}
+pub(crate) use sum_of;

@@ -1,0 +1,122 @@
+//! Softmax and log-softmax along rows.
+
+use tilewise_dtypes::internal::{Raw, RawMut, same_len};
+use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use tilewise_simd::math::softmax_weight;
+use tilewise_simd::{Simd, dispatch, each_vector};
+
+use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
+
+/// Softmax along the last axis. A row's bits do not depend on the other rows.
+///
+/// Probabilities below `e^-69` of the largest are flushed to zero. A row that holds a NaN or +inf,
+/// or nothing but -inf, becomes NaN.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Softmax<'a> {
+    log: bool,
+    lengths: Option<&'a [usize]>,
+}
+
+impl<'a> Softmax<'a> {
+    /// Probabilities, over whole rows.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives the natural logs of the probabilities.
+    pub fn log(self) -> Self {
+        Self { log: true, ..self }
+    }
+
+    /// Uses only the first `lengths[row]` entries of each row. The rest get a probability of 0, whose
+    /// log is -inf.
+    pub fn lengths(self, lengths: &'a [usize]) -> Self {
+        Self { lengths: Some(lengths), ..self }
+    }
+
+    /// Reads `x` and writes `out`.
+    ///
+    /// # Errors
+    ///
+    /// If the shapes differ, or the lengths do not fit the rows.
+    pub fn run<T: Float, U: Float>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
+        self.run_raw(Some(&Raw::new(x)), &RawMut::new(out))
+    }
+
+    /// Replaces `x`.
+    ///
+    /// # Errors
+    ///
+    /// If the lengths do not fit the rows.
+    pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>) -> Result<()> {
+        self.run_raw(None, &RawMut::new(x))
+    }
+
+    fn run_raw(&self, x: Option<&Raw<'_>>, out: &RawMut<'_>) -> Result<()> {
+        let rows = RowShape::new("out", out.shape())?;
+        if let Some(lengths) = self.lengths {
+            same_len("lengths", lengths.len(), rows.count)?;
+            for (row, &len) in lengths.iter().enumerate() {
+                ensure!(
+                    len <= rows.len,
+                    Index,
+                    "lengths[{row}] is {len}, but a row has {} elements",
+                    rows.len
+                );
+            }
+        }
+        for_each_row(x, out, [Companion::None; 2], &|row, mut data, _| {
+            if let Some(lengths) = self.lengths {
+                data.output()[lengths[row]..].fill(if self.log { f32::NEG_INFINITY } else { 0.0 });
+                data.truncate(lengths[row]);
+            }
+            softmax_row(data, self.log);
+        })
+    }
+}
+
+pub(crate) fn softmax_row(data: InOut<'_>, log: bool) {
+    dispatch!(|s| on_lanes(s, data, log));
+}
+
+#[inline(always)]
+fn on_lanes<S: Simd>(s: S, mut data: InOut<'_>, log: bool) {
+    let max = s.splat(row_max(s, data.input()));
+    if log {
+        let sum =
+            sum_of!(s, data.len(), |lanes| softmax_weight(s, s.load(&data.input()[lanes()]) - max));
+        let log_sum = s.splat(sum.ln() as f32);
+        each_vector!(S, data.len(), |lanes| {
+            let y = (s.load(&data.input()[lanes()]) - max) - log_sum;
+            s.store(&mut data.output()[lanes()], y);
+        });
+        return;
+    }
+    let sum = sum_of!(s, data.len(), |lanes| {
+        let weights = softmax_weight(s, s.load(&data.input()[lanes()]) - max);
+        s.store(&mut data.output()[lanes()], weights);
+        weights
+    });
+    let (inverse, out) = (s.splat(1.0 / sum as f32), data.output());
+    each_vector!(S, out.len(), |lanes| {
+        let y = s.load(&out[lanes()]) * inverse;
+        s.store(&mut out[lanes()], y);
+    });
+}
+
+/// A NaN may be lost here, but not in the exponentials.
+#[inline(always)]
+fn row_max<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let mut maxima = [s.splat(f32::NEG_INFINITY); 4];
+    let groups = values.chunks_exact(4 * S::LANES);
+    for lanes in groups.remainder().chunks(S::LANES) {
+        maxima[0] = s.max(maxima[0], s.select(s.first(lanes.len()), s.load(lanes), maxima[0]));
+    }
+    for group in groups {
+        for vector in 0..4 {
+            maxima[vector] = s.max(maxima[vector], s.load(&group[vector * S::LANES..]));
+        }
+    }
+    s.max_lanes(s.max(s.max(maxima[0], maxima[1]), s.max(maxima[2], maxima[3])))
+}

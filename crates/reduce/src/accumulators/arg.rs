@@ -1,0 +1,91 @@
+//! argmin and argmax.
+
+use std::marker::PhantomData;
+
+use tilewise_dtypes::internal::Ordered;
+use tilewise_simd::dispatch;
+
+use super::exact::Monoid;
+use super::{Accumulator, Exact, Extreme, Indices, Resume, Rows};
+
+const GROUP: usize = 64;
+
+pub(crate) struct Arg<T, const LEAST: bool>(PhantomData<T>);
+
+impl<T: Ordered, const LEAST: bool> Arg<T, LEAST> {
+    /// A key on which equal numbers tie, as do all NaNs, so that the first of them wins.
+    #[inline(always)]
+    fn rank(x: T) -> T::Key {
+        T::tied(Extreme::<T, LEAST>::lift(x))
+    }
+
+    #[inline(always)]
+    fn position(values: &[T], rank: T::Key) -> usize {
+        let mut first = 0;
+        for group in values.as_chunks::<GROUP>().0 {
+            let mut found = false;
+            for &x in group {
+                found |= Self::rank(x) == rank;
+            }
+            if found {
+                break;
+            }
+            first += GROUP;
+        }
+        first + values[first..].iter().take_while(|&&x| Self::rank(x) != rank).count()
+    }
+
+    #[inline(always)]
+    fn sweep(rows: Rows<'_, T>, indices: Indices, totals: &mut [(T::Key, usize)]) {
+        for (group, totals) in totals.chunks_mut(GROUP).enumerate() {
+            let (mut best, mut at) = ([T::LEAST_KEY; GROUP], [0_u8; GROUP]);
+            for row in 0..rows.count {
+                for ((best, at), &x) in
+                    best.iter_mut().zip(&mut at).zip(rows.run(row, group * GROUP, totals.len()))
+                {
+                    let rank = Self::rank(x);
+                    *at = if rank > *best { row as u8 } else { *at };
+                    *best = rank.max(*best);
+                }
+            }
+            for (i, total) in totals.iter_mut().enumerate() {
+                *total = Self::merge(
+                    *total,
+                    (best[i], indices.first + usize::from(at[i]) * indices.step),
+                );
+            }
+        }
+    }
+}
+
+impl<T: Ordered, const LEAST: bool> Accumulator for Arg<T, LEAST> {
+    type Input = T;
+    type Total = (T::Key, usize);
+    type Output = usize;
+    const IDENTITY: Self::Total = (T::LEAST_KEY, usize::MAX);
+    const RESUME: Resume<usize, Self::Total> = None;
+    const INDEXED: bool = true;
+
+    #[inline(always)]
+    fn merge(a: Self::Total, b: Self::Total) -> Self::Total {
+        if b.0 > a.0 || (b.0 == a.0 && b.1 < a.1) { b } else { a }
+    }
+
+    /// Finds the extreme without indices, and looks for it only in a chunk that can win.
+    fn row(total: Self::Total, values: &[T], indices: Indices) -> Self::Total {
+        let rank = T::tied(Exact::<Extreme<T, LEAST>>::row(T::LEAST_KEY, values, indices));
+        if Self::merge(total, (rank, indices.first)) == total {
+            return total;
+        }
+        let position = dispatch!(|_s| Self::position(values, rank));
+        Self::merge(total, (rank, indices.first + position * indices.step))
+    }
+
+    fn columns(rows: Rows<'_, T>, indices: Indices, totals: &mut [Self::Total]) {
+        dispatch!(|_s| Self::sweep(rows, indices, totals));
+    }
+
+    fn finish((_, index): Self::Total, _: usize) -> usize {
+        index
+    }
+}

@@ -1,0 +1,175 @@
+//! Float sums with the same bits on every tier.
+//!
+//! Elements go to 64 fixed lanes, whatever the vector width. A lane adds at most 16 of them in
+//! `f32`, and those blocks are added in `f64`, so the error does not grow with the length.
+
+use std::marker::PhantomData;
+
+use tilewise_dtypes::Float;
+use tilewise_dtypes::internal::lanes_of;
+use tilewise_simd::{LINE, Lane, MAX_LANES, Simd, dispatch, prefetch, with_float};
+
+use super::{Accumulator, Indices, Resume, Rows};
+
+const LANES: usize = 64;
+const BLOCK: usize = 16 * LANES;
+/// Vectors enough for `LANES` on the narrowest tier.
+const VECTORS: usize = 16;
+const PREFETCH_BYTES: usize = 4096;
+
+pub(crate) struct FloatSum<T, const SQUARED: bool>(PhantomData<T>);
+
+impl<T: Float, const SQUARED: bool> Accumulator for FloatSum<T, SQUARED> {
+    type Input = T;
+    type Total = f64;
+    type Output = f32;
+    const IDENTITY: f64 = 0.0;
+    const RESUME: Resume<f32, f64> = Some(f64::from);
+
+    fn merge(a: f64, b: f64) -> f64 {
+        a + b
+    }
+
+    fn row(total: f64, values: &[T], _: Indices) -> f64 {
+        with_float!(T::FORMAT, |L| row::<L, SQUARED>(total, lanes_of(values)))
+    }
+
+    fn columns(Rows { data, stride, count }: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
+        with_float!(T::FORMAT, |L| columns::<L, SQUARED>(
+            Rows { data: lanes_of(data), stride, count },
+            totals
+        ));
+    }
+
+    fn finish(total: f64, _: usize) -> f32 {
+        total as f32
+    }
+}
+
+pub(crate) struct Mean<T>(PhantomData<T>);
+
+impl<T: Float> Accumulator for Mean<T> {
+    type Input = T;
+    type Total = f64;
+    type Output = f32;
+    const IDENTITY: f64 = 0.0;
+    const RESUME: Resume<f32, f64> = None;
+
+    fn merge(a: f64, b: f64) -> f64 {
+        a + b
+    }
+
+    fn row(total: f64, values: &[T], indices: Indices) -> f64 {
+        FloatSum::<T, false>::row(total, values, indices)
+    }
+
+    fn columns(rows: Rows<'_, T>, indices: Indices, totals: &mut [f64]) {
+        FloatSum::<T, false>::columns(rows, indices, totals);
+    }
+
+    fn finish(total: f64, count: usize) -> f32 {
+        (total / count as f64) as f32
+    }
+}
+
+fn row<T: Lane, const SQUARED: bool>(total: f64, values: &[T]) -> f64 {
+    dispatch!(|s| row_on::<_, T, SQUARED>(s, total, values))
+}
+
+fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) {
+    dispatch!(|s| columns_on::<_, T, SQUARED>(s, rows, totals));
+}
+
+#[inline(always)]
+fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &[T]) -> f64 {
+    for block in values.chunks(BLOCK) {
+        let mut sums = [s.splat(0.0); VECTORS];
+        let (whole, tail) = block.as_chunks::<LANES>();
+        for run in whole {
+            for line in (0..size_of_val(run)).step_by(LINE) {
+                prefetch(run.as_ptr().wrapping_byte_add(PREFETCH_BYTES + line));
+            }
+            add::<S, T, SQUARED>(s, &mut sums, run);
+        }
+        add::<S, T, SQUARED>(s, &mut sums, tail);
+
+        // Halve the lanes again and again: across vectors first, and then within one.
+        for level in 0..(LANES / S::LANES).ilog2() {
+            let half = (LANES / S::LANES) >> (level + 1);
+            for vector in 0..half {
+                sums[vector] = sums[vector] + sums[vector + half];
+            }
+        }
+        total += f64::from(s.sum_lanes(sums[0]));
+    }
+    total
+}
+
+#[inline(always)]
+fn columns_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, rows: Rows<'_, T>, totals: &mut [f64]) {
+    let done = totals.len() / LANES * LANES;
+    let (whole, tail) = totals.as_chunks_mut::<LANES>();
+    for (index, totals) in whole.iter_mut().enumerate() {
+        column_group::<S, T, SQUARED>(s, rows, index * LANES, totals);
+    }
+    if !tail.is_empty() {
+        column_group::<S, T, SQUARED>(s, rows, done, tail);
+    }
+}
+
+#[inline(always)]
+fn column_group<S: Simd, T: Lane, const SQUARED: bool>(
+    s: S,
+    rows: Rows<'_, T>,
+    first: usize,
+    totals: &mut [f64],
+) {
+    let mut sums = [s.splat(0.0); VECTORS];
+    for row in 0..rows.count {
+        add::<S, T, SQUARED>(s, &mut sums, rows.run(row, first, totals.len()));
+    }
+    for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
+        let block: [f32; MAX_LANES] = s.lanes(sums[vector]);
+        for (total, sum) in totals.iter_mut().zip(block) {
+            *total += f64::from(sum);
+        }
+    }
+}
+
+/// Adds up to `LANES` values, one to each lane.
+#[inline(always)]
+fn add<S: Simd, T: Lane, const SQUARED: bool>(s: S, sums: &mut [S::F32; VECTORS], values: &[T]) {
+    for vector in 0..LANES / S::LANES {
+        if vector * S::LANES < values.len() {
+            let x = s.load(&values[vector * S::LANES..]);
+            sums[vector] = sums[vector] + if SQUARED { x * x } else { x };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tilewise_simd::Tier;
+
+    use super::*;
+
+    #[test]
+    fn every_tier_gives_the_same_bits() {
+        let values = tilewise_testkit::random::<f32>(1, 5000);
+        for len in (0..200).chain([1023, 1025, 4096]) {
+            let on = |tier: Tier| {
+                let (row, rows) = (&values[..len], Rows { data: &values, stride: 7, count: 16 });
+                let mut totals = vec![0.0; len];
+                dispatch!(tier, |s| {
+                    columns_on::<_, f32, true>(s, rows, &mut totals);
+                    totals.extend([
+                        row_on::<_, f32, false>(s, 0.0, row),
+                        row_on::<_, f32, true>(s, 0.0, row),
+                    ]);
+                });
+                totals
+            };
+            assert!(Tier::available().all(|tier| on(tier) == on(Tier::current())), "length {len}");
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Running a plan with an accumulator.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use tilewise_dtypes::internal::{Block, BlockMut, Layout, bytes, copy, parts, parts_mut, reserve};
+use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
+
+use crate::Reduction;
+use crate::accumulators::{Accumulator, Indices, Rows};
+use crate::plan::{GRAIN, MIN_TASKS, Plan, ROW_CHUNK, STREAM_COLUMNS, STREAM_ROWS};
+
+pub(crate) fn reduce<A: Accumulator>(
+    how: &Reduction<'_>,
+    x: View<'_, A::Input>,
+    out: ViewMut<'_, A::Output>,
+) -> Result<()> {
+    let (out, layout) = parts_mut(out);
+    let out = Shared::new(out);
+    // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+    run::<A>(how, x, [&layout; 2], |[offset, _], finish| unsafe { out.update(offset, finish) })
+}
+
+pub(crate) fn reduce_to_pair<A, T>(
+    how: &Reduction<'_>,
+    x: View<'_, T>,
+    first: ViewMut<'_, T>,
+    second: ViewMut<'_, T>,
+) -> Result<()>
+where
+    A: Accumulator<Input = T, Output = (T, T)>,
+    T: Element,
+{
+    let ((first, first_layout), (second, second_layout)) = (parts_mut(first), parts_mut(second));
+    let (first, second) = (Shared::new(first), Shared::new(second));
+    run::<A>(how, x, [&first_layout, &second_layout], |offsets, finish| {
+        // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+        let (first, second) =
+            unsafe { (&mut first.run(offsets[0], 1)[0], &mut second.run(offsets[1], 1)[0]) };
+        (*first, *second) = finish.apply((*first, *second));
+    })
+}
+
+/// A finished total, ready to replace or to continue an output.
+struct Finish<A: Accumulator> {
+    total: A::Total,
+    count: usize,
+    accumulate: bool,
+}
+
+impl<A: Accumulator> Finish<A> {
+    #[inline]
+    fn apply(self, old: A::Output) -> A::Output {
+        let earlier = A::RESUME.filter(|_| self.accumulate).map(|resume| resume(old));
+        A::finish(earlier.map_or(self.total, |earlier| A::merge(earlier, self.total)), self.count)
+    }
+}
+
+fn run<A: Accumulator>(
+    how: &Reduction<'_>,
+    x: View<'_, A::Input>,
+    outputs: [&Layout; 2],
+    write: impl Fn([usize; 2], Finish<A>) + Sync,
+) -> Result<()> {
+    ensure!(
+        !how.accumulate || A::RESUME.is_some(),
+        Parameter,
+        "a mean, argmin or argmax cannot accumulate"
+    );
+    let (data, layout) = parts(&x);
+    let plan = Plan::new(how.axes, &layout, outputs, A::INDEXED)?;
+    let (count, accumulate, across) =
+        (plan.reduced.count(), how.accumulate, plan.kept.inner().strides);
+    ensure!(
+        count > 0 || !A::INDEXED,
+        Shape,
+        "x has shape {:?}, so there is nothing to choose from along {:?}",
+        x.shape(),
+        how.axes
+    );
+
+    let workers = tilewise_tasks::workers(layout.count(), GRAIN);
+    let finish = |tile: usize, first: usize, totals: &[A::Total]| {
+        let (offsets, _) = plan.tile(tile);
+        for (i, &total) in totals.iter().enumerate() {
+            write(
+                [1, 2].map(|out| offsets[out] + (first + i) * across[out]),
+                Finish { total, count, accumulate },
+            );
+        }
+    };
+    if plan.parts == 1 {
+        tilewise_tasks::run(workers, plan.tiles, &|tile| {
+            tile_totals::<A>(&plan, data, tile, plan.part(0), &|first, totals| {
+                finish(tile, first, totals)
+            })
+        });
+        return Ok(());
+    }
+
+    let (width, tasks) = (plan.width.min(plan.kept.inner().extent), plan.tiles * plan.parts);
+    let (mut few, mut many) = ([A::IDENTITY; MIN_TASKS], Vec::new());
+    if width > 1 {
+        reserve(&mut many, tasks * width)?;
+        many.resize(tasks * width, A::IDENTITY);
+    }
+    let partials = if width > 1 { &mut many[..] } else { &mut few[..tasks] };
+    let shared = Shared::new(partials);
+    tilewise_tasks::run(workers, tasks, &|task| {
+        tile_totals::<A>(
+            &plan,
+            data,
+            task / plan.parts,
+            plan.part(task % plan.parts),
+            &|first, totals| {
+                // SAFETY: each task has `width` totals of its own, and a tile has no more outputs.
+                unsafe { shared.run(task * width + first, totals.len()) }.copy_from_slice(totals);
+            },
+        );
+    });
+    for (tile, parts) in partials.chunks_exact_mut(plan.parts * width).enumerate() {
+        let (totals, later) = parts.split_at_mut(width);
+        for part in later.chunks_exact(width) {
+            totals.iter_mut().zip(part).for_each(|(total, &more)| *total = A::merge(*total, more));
+        }
+        finish(tile, 0, &totals[..plan.tile(tile).1]);
+    }
+    Ok(())
+}
+
+/// Takes the place of some outputs within their tile, and their totals.
+type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
+
+fn tile_totals<A: Accumulator>(
+    plan: &Plan,
+    data: &[A::Input],
+    tile: usize,
+    chunks: Range<usize>,
+    emit: Emit<'_, A::Total>,
+) {
+    let ([start, ..], outputs) = plan.tile(tile);
+    let (across, [along, step, _]) = (plan.kept.inner().strides[0], plan.reduced.inner().strides);
+    let contiguous = if plan.streaming { across == 1 } else { along == 1 };
+    // Strided data is gathered first, a buffer at a time.
+    let mut buffer = (!contiguous).then(|| [A::Input::default(); ROW_CHUNK]);
+    if plan.streaming {
+        let totals = &mut [A::IDENTITY; STREAM_COLUMNS][..outputs];
+        let run = if contiguous { STREAM_COLUMNS } else { ROW_CHUNK / STREAM_ROWS };
+        for (offset, first, rows) in chunks.map(|chunk| plan.chunk(chunk)) {
+            for (i, totals) in totals.chunks_mut(run).enumerate() {
+                let from = &data[start + offset + i * run * across..];
+                let (data, stride) =
+                    gathered(from, [rows, totals.len()], [along, across], &mut buffer);
+                A::columns(Rows { data, stride, count: rows }, Indices { first, step }, totals);
+            }
+        }
+        return emit(0, totals);
+    }
+    const BATCH: usize = 32;
+    for first_output in (0..outputs).step_by(BATCH) {
+        let totals = &mut [A::IDENTITY; BATCH][..BATCH.min(outputs - first_output)];
+        for (output, total) in (first_output..).zip(totals.iter_mut()) {
+            for (offset, first, len) in chunks.clone().map(|chunk| plan.chunk(chunk)) {
+                let (row, _) = gathered(
+                    &data[start + output * across + offset..],
+                    [1, len],
+                    [0, along],
+                    &mut buffer,
+                );
+                *total = A::row(*total, &row[..len], Indices { first, step });
+            }
+        }
+        emit(first_output, totals);
+    }
+}
+
+/// A matrix with contiguous rows, and their stride: where it lies, or copied if there is a buffer.
+#[inline]
+fn gathered<'a, T: Element>(
+    data: &'a [T],
+    shape: [usize; 2],
+    strides: [usize; 2],
+    buffer: &'a mut Option<[T; ROW_CHUNK]>,
+) -> (&'a [T], usize) {
+    let Some(buffer) = buffer else { return (data, strides[0]) };
+    copy(
+        Block::new(bytes(data), T::FORMAT, 0, shape, strides),
+        BlockMut::rows(buffer, shape, shape[1]),
+    );
+    (buffer, shape[1])
+}
+
+/// A slice of which tasks write disjoint parts.
+struct Shared<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: all access is `unsafe`, and its callers keep their parts disjoint.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<'a, T: Copy> Shared<'a, T> {
+    fn new(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may touch these elements while the slice lives.
+    #[inline]
+    #[expect(clippy::mut_from_ref, reason = "tasks take disjoint parts")]
+    unsafe fn run(&self, offset: usize, len: usize) -> &mut [T] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the assertion covers the bounds, and the caller vouches for exclusivity.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may touch this element meanwhile.
+    #[inline]
+    unsafe fn update<A: Accumulator<Output = T>>(&self, offset: usize, finish: Finish<A>) {
+        // SAFETY: the caller vouches for exclusivity.
+        let cell = unsafe { &mut self.run(offset, 1)[0] };
+        *cell = finish.apply(*cell);
+    }
+}

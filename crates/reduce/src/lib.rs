@@ -1,0 +1,13 @@
+#![doc = include_str!("../README.md")]
+
+mod accumulators;
+mod driver;
+mod kernels;
+mod plan;
+mod reduction;
+mod slices;
+
+pub use kernels::Reducible;
+pub use reduction::Reduction;
+pub use slices::{abs_max, argmax, argmin, log_sum_exp, max, mean, min, min_max, sum, sum_squares};
+pub use tilewise_dtypes::{Element, Error, ErrorKind, Result, View, ViewMut, bf16, f16, simd_tier};

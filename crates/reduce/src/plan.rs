@@ -1,0 +1,188 @@
+//! Mapping any axes of any view on to the two loops.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use tilewise_dtypes::internal::{Layout, same_shape};
+use tilewise_dtypes::{MAX_RANK, Result, ensure};
+
+/// The elements that the tiled loop takes at once.
+pub(crate) const ROW_CHUNK: usize = 4096;
+/// The rows, and the most columns, that the streaming loop takes at once.
+pub(crate) const STREAM_ROWS: usize = 16;
+pub(crate) const STREAM_COLUMNS: usize = 2048;
+/// The elements that make a task, or another thread, worth having.
+pub(crate) const GRAIN: usize = 1 << 17;
+/// A long reduction with few outputs is cut until there are this many tasks. It is a constant so
+/// that the order of additions never depends on the threads.
+pub(crate) const MIN_TASKS: usize = 128;
+
+/// An axis, with its strides in the input and in two more places: the outputs if it is kept, and
+/// the row-major index if it is reduced.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Axis {
+    pub(crate) extent: usize,
+    pub(crate) strides: [usize; 3],
+}
+
+const UNIT: Axis = Axis { extent: 1, strides: [1, 0, 0] };
+
+/// Axes from the innermost outwards. There is always at least one.
+#[derive(Debug)]
+pub(crate) struct Axes {
+    axes: [Axis; MAX_RANK],
+    len: usize,
+}
+
+impl Axes {
+    /// Sorts by stride, drops axes of extent 1, and merges neighbours that form one run.
+    fn new(axes: &mut [Axis]) -> Self {
+        axes.sort_unstable_by_key(|axis| {
+            (axis.strides[0] == 0, axis.strides[0], Reverse(axis.extent))
+        });
+        let mut merged = Self { axes: [UNIT; _], len: 0 };
+        for &axis in axes.iter().filter(|axis| axis.extent != 1) {
+            match merged.axes[..merged.len].last_mut() {
+                Some(inner)
+                    if inner.strides.map(|stride| stride.wrapping_mul(inner.extent))
+                        == axis.strides =>
+                {
+                    inner.extent *= axis.extent
+                }
+                _ => (merged.axes[merged.len], merged.len) = (axis, merged.len + 1),
+            }
+        }
+        merged.len = merged.len.max(1);
+        merged
+    }
+
+    #[inline]
+    pub(crate) fn inner(&self) -> Axis {
+        self.axes[0]
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.axes[..self.len].iter().map(|axis| axis.extent).product()
+    }
+
+    /// How many pieces there are when the inner axis is cut into runs of `run`.
+    fn pieces(&self, run: usize) -> usize {
+        self.inner().extent.div_ceil(run)
+            * self.axes[1..self.len].iter().map(|axis| axis.extent).product::<usize>()
+    }
+
+    /// The offsets of one such piece, and its length.
+    #[inline]
+    fn piece(&self, run: usize, mut index: usize) -> ([usize; 3], usize) {
+        let inner = self.inner();
+        let mut outer = 0;
+        if self.len > 1 {
+            let runs = inner.extent.div_ceil(run);
+            (outer, index) = (index / runs, index % runs);
+        }
+        let mut offsets = inner.strides.map(|stride| stride * index * run);
+        for axis in &self.axes[1..self.len] {
+            offsets = std::array::from_fn(|i| offsets[i] + outer % axis.extent * axis.strides[i]);
+            outer /= axis.extent;
+        }
+        (offsets, run.min(inner.extent - index * run))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) kept: Axes,
+    pub(crate) reduced: Axes,
+    /// Whether lanes are outputs (down columns), rather than parts of one output (along rows).
+    pub(crate) streaming: bool,
+    /// The outputs in a tile, and the number of tiles.
+    pub(crate) width: usize,
+    pub(crate) tiles: usize,
+    /// The number of chunks in one output's reduction, and of tasks that share them.
+    chunks: usize,
+    pub(crate) parts: usize,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        axes: &[usize],
+        input: &Layout,
+        outputs: [&Layout; 2],
+        indexed: bool,
+    ) -> Result<Self> {
+        let rank = input.shape().len();
+        for (i, axis) in axes.iter().enumerate() {
+            ensure!(*axis < rank, Index, "axes names axis {axis}, but x has {rank} axes");
+            ensure!(!axes[..i].contains(axis), Index, "axes names axis {axis} twice");
+        }
+        let out_strides = [
+            strides_at_input_rank(axes, input, outputs[0])?,
+            strides_at_input_rank(axes, input, outputs[1])?,
+        ];
+        let (mut kept, mut reduced, mut index_stride) =
+            ([UNIT; MAX_RANK], [UNIT; MAX_RANK], usize::from(indexed));
+        for axis in (0..rank).rev() {
+            let (extent, stride) = (input.shape()[axis], input.strides()[axis]);
+            if axes.contains(&axis) {
+                reduced[axis] = Axis { extent, strides: [stride, index_stride, 0] };
+                index_stride *= extent;
+            } else {
+                kept[axis] =
+                    Axis { extent, strides: [stride, out_strides[0][axis], out_strides[1][axis]] };
+            }
+        }
+        Ok(Self::cut(Axes::new(&mut kept[..rank]), Axes::new(&mut reduced[..rank])))
+    }
+
+    fn cut(kept: Axes, reduced: Axes) -> Self {
+        let (across, along) = (kept.inner(), reduced.inner());
+        // A short row would spend its time folding lanes, so it is transposed and streamed.
+        let streaming = along.extent < STREAM_ROWS
+            || (across.extent >= 4 && (1..along.strides[0]).contains(&across.strides[0]));
+        let width =
+            if streaming { STREAM_COLUMNS } else { (GRAIN / reduced.count().max(1)).max(1) };
+        let (tiles, chunks) =
+            (kept.pieces(width), reduced.pieces(if streaming { STREAM_ROWS } else { ROW_CHUNK }));
+        let worth = width.min(across.extent) * reduced.count() / GRAIN;
+        let parts = (MIN_TASKS / tiles.max(1)).min(worth).min(chunks / 16).max(1);
+        Self { kept, reduced, streaming, width, tiles, chunks, parts }
+    }
+
+    /// The offsets of a tile's first output, and how many outputs it has.
+    #[inline]
+    pub(crate) fn tile(&self, tile: usize) -> ([usize; 3], usize) {
+        self.kept.piece(self.width, tile)
+    }
+
+    /// The chunks of one part.
+    #[inline]
+    pub(crate) fn part(&self, part: usize) -> Range<usize> {
+        let start =
+            |part: usize| self.chunks / self.parts * part + part.min(self.chunks % self.parts);
+        start(part)..start(part + 1)
+    }
+
+    /// A chunk's offset in the input, its first row-major index, and its length.
+    #[inline]
+    pub(crate) fn chunk(&self, chunk: usize) -> (usize, usize, usize) {
+        let ([offset, index, _], len) =
+            self.reduced.piece(if self.streaming { STREAM_ROWS } else { ROW_CHUNK }, chunk);
+        (offset, index, len)
+    }
+}
+
+fn strides_at_input_rank(
+    axes: &[usize],
+    input: &Layout,
+    out: &Layout,
+) -> Result<[usize; MAX_RANK]> {
+    let keeps_axes = out.shape().len() == input.shape().len();
+    let (mut shape, mut strides, mut rank) = ([1; MAX_RANK], [0; MAX_RANK], 0);
+    for (axis, &extent) in input.shape().iter().enumerate() {
+        if !axes.contains(&axis) {
+            (shape[rank], strides[axis]) = (extent, out.strides().get(rank).copied().unwrap_or(0));
+        }
+        rank += usize::from(keeps_axes || !axes.contains(&axis));
+    }
+    same_shape("out", out.shape(), &shape[..rank]).map(|()| strides)
+}
