@@ -1,0 +1,56 @@
+//! What narrow caches and weights cost, on the default model.
+
+use tilewise_flash_core::Storage;
+use tilewise_primitives::Softmax;
+
+use super::{Llama, Settings};
+use crate::files::{ModelFiles, Weights};
+use crate::generate::DEFAULT_MODEL;
+use crate::linear::Precision;
+
+const TOKENS: usize = 512;
+
+#[test]
+#[ignore = "downloads the model"]
+fn kl_divergence_from_f32_cache_and_stored_weights() {
+    let files = ModelFiles::open(DEFAULT_MODEL).unwrap();
+    let encoding = files
+        .tokenizer()
+        .unwrap()
+        .encode(
+            include_str!("../../LICENSE-APACHE").split_whitespace().collect::<Vec<_>>().join(" "),
+            true,
+        )
+        .unwrap();
+    let log_probabilities = |storage, precision| -> Vec<f32> {
+        let model = Llama::load(
+            Settings::read(&files).unwrap(),
+            &Weights::open(&files).unwrap(),
+            precision,
+        )
+        .unwrap();
+        let mut session = model.start(storage, TOKENS).unwrap();
+        let next = |&id| {
+            session.feed(&[id]).unwrap();
+            let logits = session.logits().unwrap();
+            Softmax::new().log().run_in_place((&mut *logits).into()).unwrap();
+            logits.to_vec()
+        };
+        encoding.get_ids()[..TOKENS].iter().flat_map(next).collect()
+    };
+    let exact = log_probabilities(Storage::F32, Precision::Stored);
+    for (name, storage, precision, limit) in [
+        ("f16 cache", Storage::F16, Precision::Stored, 1e-4),
+        ("bf16 cache", Storage::Bf16, Precision::Stored, 1e-3),
+        ("int8 cache", Storage::Int8, Precision::Stored, 1e-2),
+        ("int8 weights", Storage::F32, Precision::Int8, 5e-2),
+    ] {
+        let terms = exact
+            .iter()
+            .zip(log_probabilities(storage, precision))
+            .map(|(&p, q)| f64::from(p).exp() * f64::from(p - q));
+        let divergence = terms.sum::<f64>() / TOKENS as f64;
+        println!("{name}: {divergence:.1e} nats a token");
+        assert!(divergence < limit);
+    }
+}

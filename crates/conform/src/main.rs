@@ -1,0 +1,63 @@
+//! Runs case files through the public API, on the current tier.
+//!
+//! It prints `ok NAME` or `FAILED NAME`, a tab and the reason, for each case. `cargo xtask conform` runs it once for
+//! each tier and adds up the lines. `docs/contributing.md` describes the format.
+#![forbid(unsafe_code)]
+
+mod attention;
+mod case;
+mod primitives;
+mod reduce;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use case::Case;
+
+fn main() -> Result<()> {
+    println!("tier {}", tilewise_primitives::simd_tier());
+    std::env::args_os().skip(1).try_for_each(|path| visit(Path::new(&path)))
+}
+
+fn visit(path: &Path) -> Result<()> {
+    ensure!(path.exists(), "{} does not exist", path.display());
+    let name = path.display().to_string();
+    if path.is_dir() {
+        let mut entries = path
+            .read_dir()?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<Result<Vec<PathBuf>>>()
+            .context(name)?;
+        entries.sort();
+        // Model outputs and notes lie beside the cases.
+        let is_case = |path: &&PathBuf| {
+            !path.ends_with("models")
+                && path.extension().is_none_or(|end| end != "md" && end != "jsonl")
+        };
+        return entries.iter().filter(is_case).try_for_each(|path| visit(path));
+    }
+    report(&name, || run(&Case::read(path)?));
+    Ok(())
+}
+
+fn report(name: &str, case: impl FnOnce() -> Result<()>) {
+    match catch_unwind(AssertUnwindSafe(case)).unwrap_or_else(|_| Err(anyhow!("panicked"))) {
+        Ok(()) => println!("ok {name}"),
+        Err(error) => println!("FAILED {name}\t{error:#}"),
+    }
+}
+
+fn run(case: &Case) -> Result<()> {
+    match &*case.op {
+        "attention" => attention::run(case),
+        "reduce" => reduce::run(case),
+        "gemm" => primitives::gemm(case),
+        "map" => primitives::map(case),
+        "softmax" | "log_softmax" => primitives::softmax(case),
+        "layer_norm" | "rms_norm" => primitives::norm(case),
+        "transpose" => primitives::transpose(case),
+        other => bail!("unknown operation {other}"),
+    }?;
+    case.check_all_used()
+}

@@ -1,0 +1,47 @@
+//! `cargo xtask conform`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, TIERS, cargo, target_dir};
+
+/// Builds the runner as users build the crates. It links every kernel.
+pub(crate) fn build() -> Result<PathBuf> {
+    cargo("build --locked --release --package tilewise-conform").run()?;
+    Ok(target_dir()
+        .join("release")
+        .join(format!("tilewise-conform{}", std::env::consts::EXE_SUFFIX)))
+}
+
+pub(crate) fn run(paths: &[&str]) -> Result<()> {
+    let (runner, mut passed, mut tiers) = (build()?, BTreeMap::new(), BTreeSet::new());
+    for tier in TIERS {
+        let output = Command::new(&runner).args(paths).env("TILEWISE_TIER", tier).read()?;
+        if !output.starts_with(&format!("tier {tier}\n")) {
+            continue;
+        }
+        tiers.insert(tier);
+        for line in output.lines() {
+            if let Some(name) = line.strip_prefix("ok ") {
+                passed.entry(name.to_owned()).or_insert(true);
+            } else if let Some((name, reason)) =
+                line.strip_prefix("FAILED ").and_then(|rest| rest.split_once('\t'))
+            {
+                println!("{name} fails on {tier}: {reason}");
+                passed.insert(name.to_owned(), false);
+            }
+        }
+    }
+    let failed = passed.values().filter(|&&ok| !ok).count();
+    eprintln!("tiers: {tiers:?}");
+    println!("{} passed, {failed} failed", passed.len() - failed);
+    ensure!(!passed.is_empty(), "no cases were found");
+    if failed > 0 {
+        // The count stays the last line.
+        std::process::exit(1);
+    }
+    Ok(())
+}

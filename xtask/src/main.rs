@@ -1,0 +1,59 @@
+//! Commands for contributors: `cargo xtask COMMAND`.
+
+mod bench;
+mod ci;
+mod codegen;
+mod conform;
+mod cross;
+mod disassembly;
+mod package;
+mod peers;
+mod sanitize;
+mod semver;
+mod shell;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+const USAGE: &str = "usage: cargo xtask COMMAND
+
+  ci [--full]        format, lints, tests on every tier, docs and disassembly; --full tries all
+                     2^32 inputs of each maths function
+  bench [FILTER]     the criterion benchmarks
+  codegen            refit the polynomials of the vector maths
+  conform PATH...    run case files on every tier
+  cross              test on emulated CPUs, and build for wasm32
+  disassembly        check that no kernel calls an intrinsic
+  package            package every crate, and use each from outside the workspace
+  peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
+  sanitize           run the library tests under AddressSanitizer
+  semver REV         compare the public API with an earlier commit";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: &[&str]) -> Result<()> {
+    match arguments {
+        ["bench", rest @ ..] => bench::run(rest),
+        ["ci"] => ci::run(false),
+        ["ci", "--full"] => ci::run(true),
+        ["codegen"] => codegen::write(),
+        ["conform", paths @ ..] if !paths.is_empty() => conform::run(paths),
+        ["cross"] => cross::run(),
+        ["disassembly"] => disassembly::run(),
+        ["package"] => package::run(),
+        ["peers", rest @ ..] => peers::run(rest),
+        ["sanitize"] => sanitize::run(),
+        ["semver", revision] => semver::run(revision),
+        _ => bail!(USAGE),
+    }
+}

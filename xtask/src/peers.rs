@@ -1,0 +1,21 @@
+//! `cargo xtask peers`: builds our side as users do, and hands over to the harness in `benches/peers`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::shell::{Run, cargo, command, root};
+
+fn folder() -> PathBuf {
+    root().join("benches/peers")
+}
+
+pub(crate) fn run(arguments: &[&str]) -> Result<()> {
+    command("python3").arg(folder().join("race.py")).args(arguments).run()
+}
+
+/// Python's linters are left to `.ci/run`, so that contributors need no Python.
+pub(crate) fn lint() -> Result<()> {
+    cargo("fmt --all --check").current_dir(folder()).run()?;
+    cargo("clippy --locked --workspace --all-targets -- -D warnings").current_dir(folder()).run()
+}

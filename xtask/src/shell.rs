@@ -1,0 +1,72 @@
+//! Running other programs from the workspace root.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The folders of the published library crates, in dependency order.
+pub(crate) const LIBRARIES: [&str; 8] =
+    ["simd", "tasks", "dtypes", "reduce", "primitives", "kv-pack", "flash-core", "ipu-sim"];
+
+pub(crate) const TIERS: [&str; 3] = ["avx512", "avx2", "portable"];
+
+pub(crate) fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+pub(crate) fn target_dir() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR")
+        .map_or_else(|| root().join("target"), |dir| root().join(dir))
+}
+
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(root());
+    // `cargo run` describes xtask in these. Build scripts that watch them would rebuild.
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Cargo, with arguments that are split at spaces.
+pub(crate) fn cargo(arguments: &str) -> Command {
+    let mut cargo = command("cargo");
+    cargo.args(arguments.split_whitespace());
+    cargo
+}
+
+/// The arguments that select every library crate.
+pub(crate) fn libraries() -> [String; LIBRARIES.len()] {
+    LIBRARIES.map(|name| format!("--package=tilewise-{name}"))
+}
+
+pub(crate) trait Run {
+    /// Runs to the end, and fails unless the program succeeds.
+    fn run(&mut self) -> Result<()>;
+    /// The same, returning standard output.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        eprintln!("$ {self:?}");
+        let status =
+            self.status().with_context(|| format!("cannot start {:?}", self.get_program()))?;
+        ensure!(status.success(), "{self:?} failed");
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let output = self.stderr(Stdio::inherit()).output();
+        let output = output.with_context(|| format!("cannot start {:?}", self.get_program()))?;
+        ensure!(output.status.success(), "{self:?} failed");
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
