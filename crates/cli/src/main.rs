@@ -6,6 +6,7 @@ mod bert;
 mod embed;
 mod files;
 mod generate;
+mod ipu;
 mod linear;
 mod llama;
 
@@ -33,6 +34,8 @@ enum Command {
     Generate(generate::Options),
     /// Embed texts with a BERT encoder, as sentence-transformers does
     Embed(embed::Options),
+    /// Run attention on a simulated IPU, and print where the cycles go
+    Ipu(ipu::Options),
 }
 
 fn main() -> ExitCode {
@@ -64,6 +67,7 @@ fn run(arguments: Arguments) -> Result<()> {
     pool.build().context("cannot start the threads")?.install(|| match &arguments.command {
         Command::Generate(options) => generate::run(options),
         Command::Embed(options) => embed::run(options),
+        Command::Ipu(options) => ipu::run(options),
     })
 }
 

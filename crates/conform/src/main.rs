@@ -6,6 +6,7 @@
 
 mod attention;
 mod case;
+mod ipu;
 mod primitives;
 mod reduce;
 
@@ -37,7 +38,17 @@ fn visit(path: &Path) -> Result<()> {
         };
         return entries.iter().filter(is_case).try_for_each(|path| visit(path));
     }
-    report(&name, || run(&Case::read(path)?));
+    if path.extension().is_some_and(|end| end == "json") {
+        let entries: Vec<serde_json::Value> =
+            serde_json::from_slice(&std::fs::read(path)?).context(name.clone())?;
+        for (number, entry) in (1..).zip(entries) {
+            report(&format!("{name} entry {number}"), || {
+                serde_json::from_value::<ipu::Case>(entry)?.run()
+            });
+        }
+    } else {
+        report(&name, || run(&Case::read(path)?));
+    }
     Ok(())
 }
 

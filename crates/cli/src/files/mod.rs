@@ -5,6 +5,7 @@ mod hub;
 mod weights;
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 pub(crate) use config::Config;
@@ -56,7 +57,7 @@ impl ModelFiles {
     /// The tokenizer, with its own cutting and padding turned off.
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
         let path = self.require("tokenizer.json")?;
-        let mut tokenizer = Tokenizer::from_bytes(read_text(&path)?)
+        let mut tokenizer = Tokenizer::from_str(&read_text(&path)?)
             .map_err(|error| anyhow!("{} is not a tokenizer: {error}", path.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         Ok(tokenizer)

@@ -70,9 +70,10 @@ pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
         let rows = Rows::new(job, &strips[task.strip]);
         let state = attend(&rows, task, sizes, share);
         match task.slot {
-            // SAFETY: the schedule gives each slot to one task, and each task runs once.
             Some(slot) => {
-                unsafe { shared_slots.run(slot * sizes.state, state.len()) }.copy_from_slice(state)
+                // SAFETY: the schedule gives each slot to one task, and each task runs once.
+                let slot = unsafe { shared_slots.run(slot * sizes.state, state.len()) };
+                slot.copy_from_slice(state);
             }
             None => rows.finish(state),
         }

@@ -1,0 +1,217 @@
+//! Random histories of a cache, against plain vectors.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use tilewise_kv_pack::{
+    CacheConfig, ErrorKind, KvCache, SequenceId, Storage, View, ViewMut, Window, bf16, f16,
+};
+use tilewise_testkit::{Rng, Tensor, assert_close, config, edge_len, wild_size};
+
+const LAYERS: usize = 2;
+const HEADS: usize = 2;
+const STORAGES: [Storage; 4] = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8];
+
+#[derive(Clone, Debug)]
+enum Action {
+    Create(Option<(usize, usize)>),
+    Step(usize),
+    ReserveAll(usize),
+    RollBack(usize),
+    Fork,
+    Free,
+    Shrink,
+}
+
+#[derive(Clone)]
+struct Model {
+    id: SequenceId,
+    live: bool,
+    window: Option<(usize, usize)>,
+    /// The longest that the sequence has been since it was last empty.
+    peak: usize,
+    /// For each token, the keys and values of each layer.
+    tokens: Vec<Vec<[Vec<f64>; 2]>>,
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        1 => proptest::option::of((0..100_usize, 0..20_usize)).prop_map(Action::Create),
+        6 => (0..140_usize).prop_map(Action::Step),
+        2 => wild_size().prop_map(Action::ReserveAll),
+        3 => edge_len().prop_map(Action::RollBack),
+        2 => Just(Action::Fork),
+        1 => Just(Action::Free),
+        1 => Just(Action::Shrink),
+    ]
+}
+
+/// What a row reads back as.
+fn stored(storage: Storage, row: &[f32]) -> Vec<f64> {
+    let scale = row.iter().fold(0.0_f32, |max, x| max.max(x.abs())) / 127.0;
+    let round = |&x: &f32| match storage {
+        Storage::F16 => f16::from_f32(x).to_f32(),
+        Storage::Bf16 => bf16::from_f32(x).to_f32(),
+        Storage::Int8 => (x / scale).round_ties_even() * scale,
+        _ => x,
+    };
+    row.iter().map(round).map(f64::from).collect()
+}
+
+fn check_contents(cache: &KvCache, model: &Model, dims: [usize; 2], rng: &mut Rng) {
+    let kept = cache.positions(model.id).unwrap();
+    assert_eq!(kept.end, model.tokens.len());
+    let promised =
+        model.window.map_or(0, |(left, margin)| model.peak.saturating_sub(left + margin));
+    assert!(kept.start <= promised, "{kept:?} lacks {promised}");
+    for layer in 0..LAYERS {
+        let [mut keys, mut values] =
+            dims.map(|dim| Tensor::<f32>::poisoned(rng, &[kept.len(), HEADS, dim]));
+        cache.export(model.id, layer, kept.start, keys.view_mut(), values.view_mut()).unwrap();
+        for (half, got) in [keys, values].iter().enumerate() {
+            let want: Vec<f64> = model.tokens[kept.clone()]
+                .iter()
+                .flat_map(|token| token[layer][half].clone())
+                .collect();
+            assert_close(&got.to_vec(), &want, 0.0);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(60))]
+
+    #[test]
+    fn a_cache_follows_its_model(
+        actions in vec((action(), 0..100_usize), 1..30), storage in 0..4_usize, pages in 3..14_usize,
+        dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70])], seed: u64,
+    ) {
+        let (storage, rng) = (STORAGES[storage], &mut Rng::with_seed(seed));
+        let shape = CacheConfig::new(LAYERS, HEADS, dims[0]).value_dim(dims[1]).storage(storage);
+        let capacity = pages * KvCache::new(shape)?.page_bytes();
+        let mut cache = KvCache::new(shape.capacity_bytes(capacity))?;
+        let fresh = |id, window| Model { id, live: true, window, peak: 0, tokens: Vec::new() };
+        let mut models = vec![fresh(cache.create()?, None), fresh(cache.create_windowed(Window::new(30).margin(3))?, Some((30, 3)))];
+
+        for (action, pick) in actions {
+            let (before, index) = (cache.used_bytes(), pick % models.len());
+            let everyone: Vec<_> = models.iter().filter(|model| model.live).map(|model| model.id).collect();
+            let model = &mut models[index];
+            let (id, live, len) = (model.id, model.live, model.tokens.len());
+            let outcome = match action {
+                Action::Create(window) => {
+                    let id = match window {
+                        Some((left, margin)) => cache.create_windowed(Window::new(left).margin(margin))?,
+                        None => cache.create()?,
+                    };
+                    models.push(fresh(id, window));
+                    Ok(())
+                }
+                Action::Step(count) => (0..LAYERS).try_for_each(|layer| {
+                    let tensors = dims.map(|dim| Tensor::<f32>::random(rng, &[count, HEADS, dim]));
+                    let appended = cache.append(id, layer, tensors[0].view(), tensors[1].view());
+                    assert!(appended.is_ok() || layer == 0, "only the first layer may fail");
+                    appended?;
+                    model.tokens.resize(len + count, Vec::new());
+                    model.peak = model.peak.max(len + count);
+                    let rows = tensors.map(|tensor| tensor.to_vec());
+                    for (i, token) in model.tokens[len..].iter_mut().enumerate() {
+                        let heads = |half: usize| rows[half].chunks(dims[half]).skip(i * HEADS).take(HEADS);
+                        token.push([0, 1].map(|half| heads(half).flat_map(|row| stored(storage, row)).collect()));
+                    }
+                    Ok(())
+                }),
+                Action::ReserveAll(count) => cache.reserve(&everyone.iter().map(|&id| (id, count)).collect::<Vec<_>>()),
+                Action::RollBack(count) => {
+                    let target = len.saturating_sub(count);
+                    let first = cache.positions(id).map_or(0, |kept| kept.start);
+                    let reachable = target == 0 || model.window.is_none_or(|(left, _)| target.saturating_sub(left) >= first);
+                    let outcome = cache.truncate(id, target).map(|()| model.tokens.truncate(target));
+                    prop_assert_eq!(outcome.is_ok(), live && reachable);
+                    model.peak = if model.tokens.is_empty() { 0 } else { model.peak };
+                    outcome
+                }
+                Action::Fork => cache.fork(id).map(|id| {
+                    assert_eq!(cache.used_bytes(), before);
+                    models.push(Model { id, ..models[index].clone() });
+                }),
+                Action::Free => cache.free(id).map(|()| model.live = false),
+                Action::Shrink => {
+                    cache.shrink_to_fit();
+                    prop_assert_eq!(cache.allocated_bytes(), before);
+                    Ok(())
+                }
+            };
+            if let Err(error) = outcome {
+                prop_assert_eq!(cache.used_bytes(), before, "{}", error);
+                prop_assert!(!live || error.kind() != ErrorKind::StaleHandle);
+            }
+            prop_assert!(cache.allocated_bytes() <= capacity);
+            prop_assert_eq!(cache.positions(id).is_ok(), models[index].live);
+        }
+        for model in models.iter().filter(|model| model.live) {
+            check_contents(&cache, model, dims, rng);
+            cache.free(model.id)?;
+        }
+        prop_assert_eq!(cache.used_bytes(), 0);
+    }
+}
+
+proptest! {
+    #![proptest_config(config(500))]
+
+    #[test]
+    fn wild_sizes_give_errors(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()], storage in 0..4_usize) {
+        let [layers, heads, dim, tokens, layer, start] = sizes;
+        let Ok(mut cache) = KvCache::new(CacheConfig::new(layers, heads, dim).storage(STORAGES[storage]).capacity_bytes(1 << 22)) else { return Ok(()) };
+        let (Ok(id), Ok(ones)) = (cache.create(), View::strided(&[1.0_f32], &[tokens, heads, dim], &[0; 3])) else { return Ok(()) };
+        let appended = cache.append(id, layer, ones, ones).is_ok();
+        prop_assert!(!appended || layer < layers);
+        let mut out = [vec![0.0_f32; 400], vec![0.0; 400]];
+        if let [Ok(keys), Ok(values)] = out.each_mut().map(|out| ViewMut::strided(out, &[1, heads, dim], &[0, dim, 1])) {
+            prop_assert_eq!(cache.export(id, layer, start, keys, values).is_ok(), appended && start < tokens);
+        }
+    }
+}
+
+#[test]
+fn a_full_cache_of_forks_takes_exactly_the_copies_that_it_needs() {
+    let shape = CacheConfig::new(1, 1, 16);
+    let mut cache =
+        KvCache::new(shape.capacity_bytes(2 * KvCache::new(shape).unwrap().page_bytes())).unwrap();
+    let (first, token) = (cache.create().unwrap(), View::new(&[1.0_f32; 16], &[1, 1, 16]).unwrap());
+    cache.append(first, 0, token, token).unwrap();
+    let second = cache.fork(first).unwrap();
+    cache.reserve(&[(first, 1), (second, 1)]).unwrap();
+    assert_eq!(cache.used_bytes(), 2 * cache.page_bytes());
+}
+
+#[test]
+fn errors_name_their_cause() {
+    let shape = CacheConfig::new(2, 1, 16);
+    let mut cache = KvCache::new(shape.capacity_bytes(40_000)).unwrap();
+    let (id, foreign) = (
+        cache.create_windowed(Window::new(9)).unwrap(),
+        KvCache::new(shape).unwrap().create().unwrap(),
+    );
+    let tokens = |count| View::new(&[1.0_f32], &[]).unwrap().broadcast(&[count, 1, 16]).unwrap();
+    for (layer, count) in [(0, 200), (1, 200), (0, 1)] {
+        cache.append(id, layer, tokens(count), tokens(count)).unwrap();
+    }
+    let errors = [
+        cache.append(id, 0, tokens(500), tokens(500)),
+        cache.append(id, 2, tokens(1), tokens(1)),
+        cache.append(id, 0, tokens(1), tokens(2)),
+        cache.append(foreign, 0, tokens(1), tokens(1)),
+        cache.fork(id).map(drop),
+        cache.truncate(id, 130),
+        cache.reserve(&[(id, 1), (id, 1)]),
+    ];
+    insta::assert_snapshot!(
+        errors
+            .map(|result| result.map_or_else(
+                |error| format!("{:?}: {error}", error.kind()),
+                |()| "accepted".into()
+            ))
+            .join("\n")
+    );
+}

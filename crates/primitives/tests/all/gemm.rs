@@ -1,0 +1,188 @@
+use proptest::prelude::*;
+use tilewise_primitives::*;
+use tilewise_testkit::{
+    Number, Rng, Tensor, assert_close, assert_same_bits, config, edge_len, indices, random,
+    same_on_any_threads,
+};
+
+/// The product of `[batch, m, k]` and `[k, n]`, in row-major order.
+fn naive(a: &[impl Number], b: &[impl Number], rows: usize, [k, n]: [usize; 2]) -> Vec<f64> {
+    (0..rows * n)
+        .map(|i| (0..k).map(|p| a[i / n * k + p].to_f64() * b[p * n + i % n].to_f64()).sum())
+        .collect()
+}
+
+fn floats<A: Float + Number, B: Float + Number, C: Float + Number>(
+    [batch, m, n, k]: [usize; 4],
+    seed: u64,
+) -> Result<()> {
+    let (rng, shape) = (&mut Rng::with_seed(seed), [batch, m, n]);
+    let (a, b) = (Tensor::<A>::random(rng, &[batch, m, k]), Tensor::<B>::random(rng, &[k, n]));
+    let (old, residual, bias) =
+        (Tensor::<C>::random(rng, &shape), Tensor::<A>::random(rng, &shape), random::<B>(seed, n));
+    let (alpha, beta, fused) =
+        (if rng.bool() { 1.0 } else { -0.5 }, if rng.bool() { 0.0 } else { 0.75 }, rng.bool());
+    let gemm = Gemm::new().alpha(alpha).beta(beta);
+    let gemm = if fused {
+        gemm.bias(&bias).activation(Function::Tanh).residual(residual.view())
+    } else {
+        gemm
+    };
+    let want: Vec<f64> = indices(&shape)
+        .zip(naive(&a.to_vec(), &b.to_vec(), batch * m, [k, n]))
+        .map(|(i, product)| {
+            let sum = f64::from(alpha) * product + f64::from(beta) * old.at(&i);
+            if fused { (sum + bias[i[2]].to_f64()).tanh() + residual.at(&i) } else { sum }
+        })
+        .collect();
+
+    let packed = PackedMatrix::new(b.view())?;
+    let results = [Matrix::from(b.view()), (&packed).into()].map(|b| {
+        let c = Tensor::<C>::poisoned(rng, &shape);
+        let mut c = if beta == 0.0 { c } else { c.filled(|i| C::from_f64(old.at(i))) };
+        gemm.run(a.view(), b, c.view_mut()).unwrap();
+        c.to_vec()
+    });
+    assert_close(&results[0], &want, 1e-5 + C::ROUNDING);
+    assert_eq!(results[0], results[1]);
+
+    let (ids, mut rows) =
+        (Vec::from_iter((0..n as u32).rev()), Tensor::<f32>::poisoned(rng, &[n, k]));
+    packed.gather_columns(&ids, rows.view_mut())?;
+    assert_close(
+        &rows.to_vec(),
+        &indices(&[n, k]).map(|i| b.at(&[i[1], n - 1 - i[0]])).collect::<Vec<_>>(),
+        0.0,
+    );
+    Ok(())
+}
+
+fn integers<A: Number, B: Number>([batch, m, n, k]: [usize; 4], seed: u64) -> Result<()> {
+    let (rng, shape) = (&mut Rng::with_seed(seed), [batch, m, n]);
+    let a = Tensor::<A>::random(rng, &[batch, m, k]);
+    let b = Tensor::<B>::poisoned(rng, &[k, n]).filled(|_| B::from_f64(rng.i8(..).into()));
+    let (product, extra) =
+        (naive(&a.to_vec(), &b.to_vec(), batch * m, [k, n]), random::<i32>(seed, n));
+    for b in [Matrix::from(b.view()), (&PackedMatrix::new(b.view())?).into()] {
+        let mut c = Tensor::<i32>::poisoned(rng, &shape);
+        IntegerGemm::new().run(a.view(), b, c.view_mut())?;
+        assert_close(&c.to_vec(), &product, 0.0);
+        IntegerGemm::new().accumulate().compensation(&extra).run(a.view(), b, c.view_mut())?;
+        let want: Vec<i32> = product
+            .iter()
+            .enumerate()
+            .map(|(i, &x)| (x as i32).wrapping_mul(2).wrapping_add(extra[i % n]))
+            .collect();
+        assert_eq!(c.to_vec(), want);
+    }
+    Ok(())
+}
+
+fn sizes() -> impl Strategy<Value = [usize; 4]> {
+    (1..3_usize, prop_oneof![8 => 0..15_usize, 1 => edge_len()], edge_len(), edge_len())
+        .prop_map(Into::into)
+}
+
+proptest! {
+    #![proptest_config(config(90))]
+
+    #[test]
+    fn float_products(sizes in sizes(), seed: u64) {
+        [floats::<f32, f32, f32>, floats::<f32, bf16, f32>, floats::<bf16, f16, f16>][seed as usize % 3](sizes, seed)?;
+    }
+
+    #[test]
+    fn integer_products(sizes in sizes(), seed: u64) {
+        [integers::<i8, i8>, integers::<u8, i8>, integers::<i16, i16>][seed as usize % 3](sizes, seed)?;
+    }
+
+    #[test]
+    fn quantised_layers([_, m, n, k] in sizes(), seed: u64) {
+        let rng = &mut Rng::with_seed(seed);
+        let [x, weights] = [m, n].map(|rows| Tensor::<f32>::poisoned(rng, &[rows, k]).filled(|i| if i[0] == 1 { 0.0 } else { f32::random(rng) }));
+        let [(x_int, x_scales, x_back), (.., w_back)] = [(&x, m), (&weights, n)].map(|(matrix, rows)| {
+            let (mut ints, mut scales) = (Tensor::<i8>::poisoned(rng, &[rows, k]), vec![f32::NAN; rows]);
+            quantize_rows(matrix.view(), ints.view_mut(), &mut scales).unwrap();
+            assert!(scales.get(1).is_none_or(|&scale| scale == 1.0));
+            let back = Tensor::<f32>::poisoned(rng, &[rows, k]).filled(|i| ints.at(i) as f32 * scales[i[0]]);
+            assert!(indices(&[rows, k]).all(|i| (back.at(&i) - matrix.at(&i)).abs() <= 0.501 * f64::from(scales[i[0]])));
+            (ints, scales, back)
+        });
+        let w_back: Vec<f32> = indices(&[k, n]).map(|i| w_back.at(&[i[1], i[0]]) as f32).collect();
+        let (packed, mut c) = (PackedMatrix::quantized(weights.view().transposed())?, Tensor::<f32>::poisoned(rng, &[m, n]));
+        Gemm::new().run_quantized(x_int.view(), &x_scales, &packed, c.view_mut())?;
+        assert_close(&c.to_vec(), &naive(&x_back.to_vec(), &w_back, m, [k, n]), 1e-5);
+        Gemm::new().run(x.view(), &packed, c.view_mut())?;
+        assert_close(&c.to_vec(), &naive(&x.to_vec(), &w_back, m, [k, n]), 1e-5);
+    }
+}
+
+#[test]
+fn a_row_ignores_its_neighbours_and_the_threads() {
+    let (m, n, k) = (300, 450, 333);
+    let (a, b) = (random::<f32>(1, m * k), random::<bf16>(2, k * n));
+    let packed = PackedMatrix::new(View::new(&b, &[k, n]).unwrap()).unwrap();
+    let last = |rows: usize| {
+        same_on_any_threads(|| {
+            let mut c = vec![f32::NAN; rows * n];
+            Gemm::new()
+                .run(
+                    View::new(&a[(m - rows) * k..], &[rows, k]).unwrap(),
+                    &packed,
+                    ViewMut::new(&mut c, &[rows, n]).unwrap(),
+                )
+                .unwrap();
+            c
+        })
+    };
+    let all = last(m);
+    assert_close(&all[..20 * n], &naive(&a, &b, 20, [k, n]), 1e-5);
+    for rows in [1, 2, 5, 7, 37] {
+        assert_same_bits(&last(rows), &all[(m - rows) * n..]);
+    }
+}
+
+#[test]
+fn each_matrix_of_a_batch_has_its_own_b() -> Result<()> {
+    let mut c = [f32::NAN; 2];
+    Gemm::new().run(
+        View::new(&[1.0_f32, 2.0], &[1, 2])?,
+        View::new(&[1.0_f32, 1.0, 3.0, 5.0], &[2, 2, 1])?,
+        ViewMut::new(&mut c, &[2, 1, 1])?,
+    )?;
+    assert_eq!(c, [3.0, 13.0]);
+    Ok(())
+}
+
+#[test]
+fn integer_products_are_exact_up_to_their_limits_and_refused_beyond() {
+    fn dot<A: Element, B: Element>(a: A, b: B, k: usize) -> Result<i32> {
+        let (a, b, mut c) = ([a], [b], [7]);
+        IntegerGemm::new()
+            .run(
+                View::strided(&a, &[1, k], &[0, 0])?,
+                View::strided(&b, &[k, 1], &[0, 0])?,
+                ViewMut::new(&mut c, &[1, 1])?,
+            )
+            .map(|()| c[0])
+    }
+    assert_eq!(dot(-128_i8, -128_i8, 131_071), Ok(131_071 * 16384));
+    assert_eq!(dot(255_u8, -128_i8, 65_793), Ok(65_793 * -32640));
+    assert_eq!(dot(i16::MIN, i16::MIN, 1), Ok(1 << 30));
+    for refused in [dot(1_i8, 1_i8, 131_072), dot(1_u8, 1_i8, 65_794), dot(i16::MIN, i16::MIN, 2)] {
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Overflow);
+    }
+}
+
+#[test]
+fn compensation_undoes_the_shift() -> Result<()> {
+    let (b, mut compensation, mut c) = (View::new(&[3_i8, 4], &[2, 1])?, [0], [0]);
+    shift_compensation(b, &mut compensation)?;
+    IntegerGemm::new().compensation(&compensation).run(
+        View::new(&[129_u8, 126], &[1, 2])?,
+        b,
+        ViewMut::new(&mut c, &[1, 1])?,
+    )?;
+    assert_eq!((compensation, c), ([-896], [-5]));
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! Every primitive against naive arithmetic, at guard pages and with NaN in its outputs.
+
+mod elementwise;
+mod errors;
+mod gemm;
+mod logits;
+mod rows;

@@ -1,0 +1,209 @@
+//! Every reduction, over any axes and layout, against naive arithmetic.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use tilewise_reduce::*;
+use tilewise_testkit::{
+    Number, Rng, Tensor, assert_close, config, edge_len, indices, random, same_on_any_threads,
+    wild_size,
+};
+
+/// The first NaN, or else the first extreme.
+fn first_extreme(values: &[f64], sign: f64) -> usize {
+    let best = values.iter().map(|x| x * sign).fold(f64::NEG_INFINITY, f64::max);
+    values
+        .iter()
+        .position(|x| x.is_nan())
+        .or_else(|| values.iter().position(|x| x * sign == best))
+        .unwrap()
+}
+
+fn check<T: Reducible<Sum: Number, Magnitude: Into<f64>> + Number>(
+    shape: &[usize],
+    seed: u64,
+    range: [f64; 2],
+) -> Result<()> {
+    let (rng, float) = (&mut Rng::with_seed(seed), T::ROUNDING > 0.0);
+    let mut axes: Vec<usize> = (0..shape.len()).filter(|_| rng.bool()).collect();
+    rng.shuffle(&mut axes);
+    let specials = [f64::NAN, -f64::NAN, range[0], range[1], 0.0, -0.0];
+    let rarity = [1, 40, usize::MAX][rng.usize(..3)];
+    let pool = &specials[rng.usize(..6)..];
+    let x = Tensor::<T>::poisoned(rng, shape).filled(|_| {
+        if rng.usize(..rarity) == 0 {
+            T::from_f64(pool[rng.usize(..pool.len())])
+        } else {
+            T::random(rng)
+        }
+    });
+
+    let kept_axes: Vec<usize> = (0..shape.len()).filter(|axis| !axes.contains(axis)).collect();
+    let kept: Vec<usize> = kept_axes.iter().map(|&axis| shape[axis]).collect();
+    let mut groups = vec![Vec::new(); kept.iter().product()];
+    for index in indices(shape) {
+        groups[kept_axes.iter().fold(0, |flat, &axis| flat * shape[axis] + index[axis])]
+            .push(x.at(&index));
+    }
+    let want = |reduce: &dyn Fn(&[f64]) -> f64| -> Vec<f64> {
+        groups.iter().map(|group| reduce(group)).collect()
+    };
+    let extreme = |group: &[f64], sign: f64, empty: f64| {
+        if group.is_empty() { empty } else { group[first_extreme(group, sign)] }
+    };
+    let total = |group: &[f64], power: u32, times: i128| match float {
+        true => times as f64 * group.iter().map(|x| x.powi(power as i32)).sum::<f64>(),
+        false => {
+            f64::from((times * group.iter().map(|&x| (x as i128).pow(power)).sum::<i128>()) as i32)
+        }
+    };
+    let (once, x) = (Reduction::over(&axes), x.view());
+    let out_shape = if rng.bool() {
+        kept.clone()
+    } else {
+        (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect()
+    };
+
+    macro_rules! expect {
+        ($method:ident -> $type:ty, $tolerance:expr, $($how:expr => $oracle:expr),+) => {{
+            let mut out = Tensor::<$type>::poisoned(rng, &out_shape);
+            $(
+                $how.$method(x, out.view_mut())?;
+                assert_close(&out.to_vec(), &want(&$oracle), $tolerance);
+            )+
+        }};
+    }
+    let (twice, slack) = (once.accumulate(), if float { 1e-5 } else { 0.0 });
+    expect!(sum -> T::Sum, slack, once => |g| total(g, 1, 1), twice => |g| total(g, 1, 2));
+    expect!(sum_squares -> T::Sum, slack, once => |g| total(g, 2, 1), twice => |g| total(g, 2, 2));
+    expect!(mean -> f32, 1e-6, once => |g| g.iter().sum::<f64>() / g.len() as f64);
+    expect!(min -> T, 0.0, once => |g| extreme(g, -1.0, range[1]), twice => |g| extreme(g, -1.0, range[1]));
+    expect!(max -> T, 0.0, once => |g| extreme(g, 1.0, range[0]), twice => |g| extreme(g, 1.0, range[0]));
+    let log_sum = |group: &[f64], times: f64| match extreme(group, 1.0, f64::NEG_INFINITY) {
+        max if max.is_finite() => {
+            max + (times * group.iter().map(|x| (x - max).exp()).sum::<f64>()).ln()
+        }
+        special => special,
+    };
+    expect!(log_sum_exp -> f32, 1e-6, once => |g| log_sum(g, 1.0), twice => |g| log_sum(g, 2.0));
+
+    let [mut least, mut greatest] = [(); 2].map(|()| Tensor::<T>::poisoned(rng, &out_shape));
+    for how in [once, twice] {
+        how.min_max(x, least.view_mut(), greatest.view_mut())?;
+        assert_close(&least.to_vec(), &want(&|g| extreme(g, -1.0, range[1])), 0.0);
+        assert_close(&greatest.to_vec(), &want(&|g| extreme(g, 1.0, range[0])), 0.0);
+    }
+    let mut magnitudes = vec![T::Magnitude::default(); groups.len()];
+    once.abs_max(x, ViewMut::new(&mut magnitudes, &kept)?)?;
+    for (got, want) in magnitudes
+        .into_iter()
+        .map(Into::into)
+        .zip(want(&|g| extreme(&g.iter().map(|x| x.abs()).collect::<Vec<_>>(), 1.0, 0.0)))
+    {
+        assert!(got == want || (want.is_nan() && got.is_nan()), "{got} is not {want}");
+    }
+    for (method, sign) in
+        [(Reduction::argmin as fn(_, _, ViewMut<'_, usize>) -> _, -1.0), (Reduction::argmax, 1.0)]
+    {
+        let mut places = vec![usize::MAX; groups.len()];
+        match method(&once, x, ViewMut::new(&mut places, &kept)?) {
+            Ok(()) => assert_eq!(
+                places,
+                groups.iter().map(|group| first_extreme(group, sign)).collect::<Vec<_>>()
+            ),
+            Err(_) => assert!(axes.iter().any(|&axis| shape[axis] == 0)),
+        }
+    }
+    Ok(())
+}
+
+fn check_type(index: usize, shape: &[usize], seed: u64) -> Result<()> {
+    let floats = [f64::NEG_INFINITY, f64::INFINITY];
+    match index {
+        0 => check::<f32>(shape, seed, floats),
+        1 => check::<f16>(shape, seed, floats),
+        2 => check::<bf16>(shape, seed, floats),
+        3 => check::<i8>(shape, seed, [-128.0, 127.0]),
+        4 => check::<u8>(shape, seed, [0.0, 255.0]),
+        5 => check::<i16>(shape, seed, [-32768.0, 32767.0]),
+        _ => check::<i32>(shape, seed, [i32::MIN.into(), i32::MAX.into()]),
+    }
+}
+
+proptest! {
+    #![proptest_config(config(400))]
+
+    #[test]
+    fn any_axes_of_any_view(mut shape in vec(prop_oneof![1 => Just(0), 20 => 1..5_usize, 3 => 15..19_usize], 0..3), long in edge_len(), kind in 0..7_usize, seed: u64) {
+        shape.insert(seed as usize % (shape.len() + 1), long);
+        check_type(kind, &shape, seed)?;
+    }
+
+    #[test]
+    fn wild_arguments_give_an_error_and_write_nothing(shape in vec(0..4_usize, 0..9), axes in vec(wild_size(), 0..3), out_shape in vec(0..4_usize, 0..4)) {
+        let mut out = vec![7; out_shape.iter().product()];
+        let outcome = Reduction::over(&axes).sum(View::new(&[1_i8], &[])?.broadcast(&shape)?, ViewMut::new(&mut out, &out_shape)?);
+        let want = if outcome.is_ok() { axes.iter().map(|&axis| shape[axis] as i32).product() } else { 7 };
+        prop_assert!(out.iter().all(|&sum| sum == want));
+    }
+}
+
+#[test]
+fn reductions_that_are_cut_into_parts() -> Result<()> {
+    for (seed, shape) in [[70_000, 5], [2, 140_000], [130, 2100], [70_000, 5]].iter().enumerate() {
+        check_type([0, 3][seed % 2], shape, seed as u64)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn long_sums_are_accurate_along_either_axis() -> Result<()> {
+    let pi: Vec<f32> =
+        (0..1_000_000).map(f64::from).map(|i| (0.5 / ((i + 0.25) * (i + 0.75))) as f32).collect();
+    let ones = vec![f16::ONE; (1 << 24) + 2];
+    let (columns, mut out): (Vec<f32>, _) =
+        (pi.iter().flat_map(|&term| [term; 4]).collect(), [0.0_f32; 4]);
+    Reduction::over(&[0]).sum(View::new(&columns, &[pi.len(), 4])?, (&mut out[..]).into())?;
+    for got in out.into_iter().chain([sum(&pi)]) {
+        assert!(
+            (f64::from(got) - (std::f64::consts::PI - 5e-7)).abs() <= 8.0 * f64::from(f32::EPSILON)
+        );
+    }
+    assert_eq!(sum(&ones), 16_777_218.0);
+    let tall = vec![f16::ONE; 4 * ones.len()];
+    Reduction::over(&[0]).sum(View::new(&tall, &[ones.len(), 4])?, (&mut out[..]).into())?;
+    assert_eq!(out, [16_777_218.0; 4]);
+    Ok(())
+}
+
+#[test]
+fn threads_change_nothing() {
+    let x = random::<f32>(1, 1 << 20);
+    same_on_any_threads(|| {
+        let mut out = vec![f32::NAN; 64];
+        Reduction::over(&[0])
+            .sum(View::new(&x, &[1 << 14, 64]).unwrap(), (&mut out[..]).into())
+            .unwrap();
+        out.extend([
+            sum(&x),
+            mean(&x),
+            sum_squares(&x),
+            log_sum_exp(&x),
+            argmin(&x).unwrap() as f32,
+        ]);
+        out
+    });
+}
+
+#[test]
+fn errors_name_their_cause() {
+    let (x, mut out) = (View::new(&[1.0_f32; 6], &[2, 3]).unwrap(), [7.0; 2]);
+    let hows = [
+        Reduction::over(&[2]),
+        Reduction::over(&[1, 1]),
+        Reduction::over(&[0]),
+        Reduction::over(&[1]).accumulate(),
+    ];
+    let errors = hows.map(|how| how.mean(x, (&mut out[..]).into()).unwrap_err().to_string());
+    assert_eq!(out, [7.0; 2]);
+    insta::assert_snapshot!(format!("{}\n{}", errors.join("\n"), argmax::<f32>(&[]).unwrap_err()));
+}
