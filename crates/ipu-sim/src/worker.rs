@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::fault::require;
 use crate::graph::Placed;
 use crate::memory::{Conflict, Memory, WORD};
 use crate::tensor::Span;
@@ -66,7 +67,7 @@ impl Worker<'_> {
         tensor: Tensor<T>,
         index: usize,
     ) -> Result<[Value<T>; N]> {
-        const { assert!(matches!(N * size_of::<T>(), 1 | 2 | 4 | 8), "an access is 1, 2, 4 or 8 bytes") };
+        check_width(N * size_of::<T>())?;
         let (size, bytes) =
             (size_of::<T>(), self.access(tensor, index, N, N * size_of::<T>(), false)?);
         self.charge(1);
@@ -106,7 +107,7 @@ impl Worker<'_> {
         index: usize,
         values: [impl Into<Value<T>>; N],
     ) -> Result<()> {
-        const { assert!(matches!(N * size_of::<T>(), 1 | 2 | 4 | 8), "an access is 1, 2, 4 or 8 bytes") };
+        check_width(N * size_of::<T>())?;
         let (size, bytes) =
             (size_of::<T>(), self.access(tensor, index, N, N * size_of::<T>(), true)?);
         self.charge(if N * size < WORD { cost::SUB_WORD_STORE_ISSUES } else { 1 });
@@ -221,6 +222,12 @@ impl Worker<'_> {
         )
         .at(conflict.offset)
     }
+}
+
+#[inline]
+fn check_width(bytes: usize) -> Result<()> {
+    require!(matches!(bytes, 1 | 2 | 4 | 8), "an access is 1, 2, 4 or 8 bytes, not {bytes}");
+    Ok(())
 }
 
 #[cold]

@@ -167,12 +167,10 @@ fn spread_any<T: Scalar>(
     from: Option<Tensor<T>>,
     to: &[Tensor<T>],
 ) -> Result<()> {
-    if const { size_of::<T>() == 1 } {
-        spread::<T, 8>(worker, size, from, to)
-    } else if const { size_of::<T>() == 2 } {
-        spread::<T, 4>(worker, size, from, to)
-    } else {
-        spread::<T, 2>(worker, size, from, to)
+    match size_of::<T>() {
+        1 => spread::<T, 8>(worker, size, from, to),
+        2 => spread::<T, 4>(worker, size, from, to),
+        _ => spread::<T, 2>(worker, size, from, to),
     }
 }
 

@@ -105,7 +105,7 @@ impl PackedMatrix {
         let shared = tilewise_dtypes::with_element!(format, |T| RawMut::slice(
             self.data.as_mut_slice::<T>()
         ));
-        Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k * PANEL).run_with_scratch(
+        Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k.saturating_mul(PANEL)).run_with_scratch(
             scratch,
             &|scratch, panels| {
                 for panel in panels {

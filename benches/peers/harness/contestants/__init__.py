@@ -1,0 +1,1 @@
+"""The peers that run in Python. Each module has `prepare(workload) -> Variants`."""

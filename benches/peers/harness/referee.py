@@ -1,0 +1,157 @@
+"""Checks every contestant's answer, then times them in turn."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from . import install, reference
+from .report import Result
+from .workloads import PEERS, Workload
+
+ROUNDS = 5
+# A peer this many times slower than the fastest cannot change a ratio, and is timed only once.
+OUTCLASSED = 2.5
+LIMITS = Workload("limits", "limits", (2_000_000_000, 512 << 20))
+AVX2 = {
+    "TILEWISE_TIER": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+MODULES = {
+    "torch": "pytorch",
+    "numpy": "numpy_peer",
+    "onnxruntime": "onnx_runtime",
+    "ggml": "llama_cpp",
+    "llama.cpp": "llama_cpp",
+    "ctranslate2": "ct2",
+    "transformers": "hugging_face",
+    "cli": "tilewise_cli",
+}
+
+
+class Contestant:
+    """A worker process. It is stopped between its turns, so that no idle thread of its spins."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.process: subprocess.Popen[str] | None = None
+
+    def command(self) -> list[str | Path]:
+        if self.name in MODULES:
+            return [sys.executable, "-m", "harness.worker", MODULES[self.name]]
+        return [install.ours()] if self.name == "ours" else [install.rivals(), self.name]
+
+    def ask(self, **request: Any) -> dict[str, Any]:
+        if self.process is None or self.process.poll() is not None:
+            self.process = subprocess.Popen(
+                self.command(), cwd=install.HERE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+        assert self.process.stdin and self.process.stdout
+        self.process.send_signal(signal.SIGCONT)
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        reply = json.loads(line) if line else {"error": f"it ended with status {self.process.wait()}"}
+        self.process.send_signal(signal.SIGSTOP)
+        if "error" in reply:
+            raise RuntimeError(reply["error"])
+        return reply
+
+    def time(self, variant: int) -> float:
+        return float(self.ask(time=variant)["seconds"])
+
+    def correct_variants(self, workload: Workload, want: np.ndarray) -> dict[str, int]:
+        correct = {}
+        for index, name in enumerate(self.ask(prepare=asdict(workload))["variants"]):
+            got = np.fromfile(Path(workload.folder, f"answer-{index}.f32"), np.float32)
+            if reason := reference.disagreement(workload, name, got, want):
+                if self.name in ("ours", "cli"):
+                    sys.exit(f"{workload.name}: our answer as {name} is wrong: {reason}")
+                print(f"{workload.name}: {self.name} as {name} is left out: {reason}", file=sys.stderr)
+            else:
+                correct[name] = index
+        if not correct:
+            raise RuntimeError("it has no variant with the right answer")
+        return correct
+
+    def close(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
+def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
+    os.environ.update({"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", **(AVX2 if avx2 else {})})
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    tier = subprocess.check_output([install.ours(), "tier"], text=True).strip()
+    for suite, group in groupby(workloads, lambda workload: workload.suite):
+        ours, limits = Contestant("cli" if suite == "model" else "ours"), Contestant("ours")
+        peers = [Contestant(name) for name in (["torch"] if avx2 else PEERS[suite])]
+        try:
+            with tempfile.TemporaryDirectory(dir=install.INSTALLED) as folder:
+                limits.ask(prepare=asdict(replace(LIMITS, folder=folder)))
+                for workload in group:
+                    yield run(replace(workload, folder=folder), ours, peers, limits, tier, avx2)
+        finally:
+            for contestant in [ours, limits, *peers]:
+                contestant.close()
+
+
+def run(
+    workload: Workload, ours: Contestant, peers: list[Contestant], limits: Contestant, tier: str, avx2: bool
+) -> Result:
+    want = reference.prepare(workload)
+    our_variants = ours.correct_variants(workload, want)
+    trials: dict[Contestant, tuple[float, int, str]] = {}
+    for peer in peers:
+        try:
+            trials[peer] = min(
+                (peer.time(index), index, name)
+                for name, index in peer.correct_variants(workload, want).items()
+            )
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            print(f"{workload.name}: {peer.name} could not run: {error}", file=sys.stderr)
+    if not trials:
+        sys.exit(f"{workload.name}: no peer could run")
+
+    rivals = [peer for peer, trial in trials.items() if trial[0] < OUTCLASSED * min(trials.values())[0]]
+    our_times, peaks, bandwidths = [], [], []
+    times: dict[Contestant, list[float]] = {peer: [] for peer in rivals}
+    for _ in range(ROUNDS):
+        our_times.append(ours.time(0))
+        for peer in rivals:
+            times[peer].append(peer.time(trials[peer][1]))
+        if workload.flops:
+            peaks.append(LIMITS.shape[0] / limits.time(0))
+        if workload.bytes:
+            bandwidths.append(LIMITS.shape[1] / limits.time(1))
+
+    ours_s, peak, bandwidth = median(our_times), median(peaks or [0.0]), median(bandwidths or [0.0])
+    least_time = max(workload.flops / (peak or 1), workload.bytes / (bandwidth or 1))
+    return Result(
+        workload=workload.name,
+        ours_s=ours_s,
+        peers_s={peer.name: median(times.get(peer, [trial[0]])) for peer, trial in trials.items()},
+        ratio=median(
+            min(theirs) / our_time for our_time, *theirs in zip(our_times, *times.values(), strict=True)
+        ),
+        share_of_limit=least_time / ours_s if least_time else None,
+        ours_int8_s=ours.time(our_variants["int8"]) if workload.suite == "decode" else None,
+        suite=workload.suite,
+        variants={peer.name: trial[2] for peer, trial in trials.items()},
+        tier=tier,
+        held_to_avx2=avx2,
+        peak_flops=peak or None,
+        bandwidth=bandwidth or None,
+    )

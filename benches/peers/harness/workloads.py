@@ -1,0 +1,167 @@
+"""What is raced, and against whom."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+# Memory-bound workloads rotate through this much, so that no cache holds their inputs.
+ROTATION_BYTES = 256 << 20
+# Inputs of up to this size stay in the second-level caches.
+CACHED_BYTES = 1 << 20
+SIZES = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1}
+
+
+@dataclass(frozen=True)
+class Workload:
+    suite: str
+    name: str
+    shape: tuple[int, ...]
+    op: str = ""
+    dtype: str = "f32"
+    axis: int = 0
+    causal: bool = False
+    # Keys that a query sees, its own included; 0 for no limit.
+    window: int = 0
+    soft_cap: float = 0.0
+    prepacked: bool = False
+    threads: int = 2
+    flops: int = 0
+    # Set for memory-bound workloads alone.
+    bytes: int = 0
+    copies: int = 1
+    # Where the inputs and answers lie.
+    folder: str = ""
+
+    def streaming(self, size: int) -> "Workload":
+        return self if size <= CACHED_BYTES else replace(self, bytes=size, copies=ceil(ROTATION_BYTES / size))
+
+
+def attention(
+    suite: str,
+    name: str,
+    shape: tuple[int, ...],
+    causal: bool = False,
+    window: int = 0,
+    soft_cap: float = 0.0,
+) -> Workload:
+    batch, heads, kv_heads, queries, keys, dim = shape
+    seen = (
+        sum(min(keys - queries + i + 1, window or keys) for i in range(queries)) if causal else queries * keys
+    )
+    workload = Workload(
+        suite,
+        name,
+        shape,
+        causal=causal and queries > 1,
+        window=window,
+        soft_cap=soft_cap,
+        flops=4 * batch * heads * seen * dim,
+    )
+    return workload.streaming(2 * batch * kv_heads * keys * dim * 2) if suite == "decode" else workload
+
+
+def custom_attention(suite: str | None, text: str) -> Workload:
+    if suite not in ("prefill", "decode"):
+        raise ValueError("--shape goes with the suite prefill or decode")
+    shape = tuple(int(part) for part in text.split(",") if part.strip().isdigit())
+    if len(shape) != 6 or text.count(",") != 5 or 0 in shape:
+        raise ValueError(f"--shape is {text}, but six positive numbers are expected")
+    if shape[1] % shape[2] or shape[3] > shape[4]:
+        raise ValueError(f"--shape is {text}, but HKV must divide HQ, and QUERIES must not exceed KEYS")
+    return attention(suite, text, shape, causal=True)
+
+
+def gemm(m: int, n: int, k: int, prepacked: bool, dtype: str = "f32") -> Workload:
+    name = f"{m}x{n}x{k}" + ("" if dtype == "f32" else f"-{dtype}")
+    workload = Workload("gemm", name, (m, n, k), dtype=dtype, prepacked=prepacked, flops=2 * m * n * k)
+    return workload.streaming(n * k * SIZES[dtype]) if prepacked and m <= 128 else workload
+
+
+def reduction(op: str, dtype: str, axis: int, rows: int, columns: int) -> Workload:
+    size = rows * columns * SIZES[dtype]
+    name = f"{op}-{dtype}-{rows}x{columns}-axis{axis}"
+    threads = 1 if size <= CACHED_BYTES else 2
+    return Workload("reduce", name, (rows, columns), op, dtype, axis, threads=threads).streaming(size)
+
+
+LAYERS = [(128, 4096, 4096), (16, 4096, 4096), (1, 14336, 4096)]
+FUNCTIONS = ["exp", "log", "sin", "tanh", "gelu", "gelu_tanh", "swish", "softmax", "layer_norm", "rms_norm"]
+# SmolLM2-135M's weights in its layers, and in its output head.
+LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
+
+
+def generation(name: str, prompt: int, new: int, dtype: str) -> Workload:
+    name += "-int8" if dtype == "i8" else ""
+    if new == 0:
+        return Workload(
+            "model",
+            name,
+            (prompt, new),
+            "prefill",
+            dtype,
+            flops=2 * prompt * LAYER_WEIGHTS + 30 * 576 * 2 * prompt * prompt,
+        )
+    per_token = (LAYER_WEIGHTS + HEAD_WEIGHTS) * SIZES[dtype] + 30 * 2 * 192 * 2 * prompt
+    return Workload("model", name, (prompt, new), "decode", dtype, bytes=new * per_token)
+
+
+SUITES: dict[str, list[Workload]] = {
+    "prefill": [
+        attention("prefill", "llama8b-prefill", (1, 32, 8, 2048, 2048, 128), causal=True),
+        attention("prefill", "smol-prefill", (1, 9, 3, 1024, 1024, 64), causal=True),
+        attention("prefill", "siglip", (1, 16, 16, 729, 729, 72)),
+        attention("prefill", "bert", (8, 12, 12, 128, 128, 64)),
+        attention("prefill", "gemma2-window", (1, 8, 4, 4096, 4096, 256), True, 1024, 50.0),
+        attention("prefill", "chunked", (1, 32, 8, 256, 4096, 128), causal=True),
+    ],
+    "decode": [
+        attention("decode", "llama8b-decode", (1, 32, 8, 1, 8192, 128)),
+        attention("decode", "smol-decode", (1, 9, 3, 1, 512, 64)),
+        attention("decode", "mqa-decode", (1, 4, 1, 1, 32768, 256)),
+        attention("decode", "batch-decode", (16, 32, 8, 1, 1024, 128)),
+        attention("decode", "speculative", (1, 32, 8, 8, 8192, 128), causal=True),
+    ],
+    "gemm": [gemm(side, side, side, False) for side in (1024, 2048, 64)]
+    + [gemm(*shape, True) for shape in [(512, 1536, 576), *LAYERS]]
+    + [gemm(*shape, True, "bf16") for shape in LAYERS],
+    "maths": [Workload("maths", name, (32, 1024), name, threads=1) for name in FUNCTIONS],
+    "reduce": [
+        reduction(op, dtype, axis, *shape)
+        for shape in [(256, 512), (8192, 8192)]
+        for dtype in SIZES
+        for op in ("sum", "max")
+        for axis in (0, 1)
+    ]
+    + [Workload("reduce", "argmax", (1, 49152), "argmax", axis=1)],
+    "model": [
+        generation(name, prompt, new, dtype)
+        for dtype in ("bf16", "i8")
+        for name, prompt, new in [
+            ("prompt-512", 512, 0),
+            ("decode-at-0", 1, 64),
+            ("decode-at-4096", 4096, 64),
+        ]
+    ]
+    + [Workload("model", "embed-32-texts", (32,), "embed")],
+}
+
+ATTENTION_PEERS = ["torch", "onnxruntime", "ggml", "candle"]
+PEERS = {
+    "prefill": ATTENTION_PEERS,
+    "decode": ATTENTION_PEERS,
+    "gemm": ["torch", "faer", "gemm", "rten-gemm"],
+    "maths": ["torch", "numpy", "rten-vecmath"],
+    "reduce": ["torch", "numpy"],
+    "model": ["llama.cpp", "ctranslate2", "transformers"],
+}
+
+# Each workload's floor, and the geometric mean's.
+TARGETS = {
+    "prefill": (1.15, 1.5),
+    "decode": (1.5, 2.3),
+    "gemm": (0.95, 1.2),
+    "maths": (0.9, 1.3),
+    "reduce": (1.0, 2.0),
+    "model": (1.15, 1.5),
+}
+# A workload at this share of its limit has met its floor, whatever its ratio.
+ENOUGH_SHARE = 0.85

@@ -1,0 +1,94 @@
+use anyhow::{Result, bail};
+use protocol::{Call, Variants, Workload};
+use tilewise_primitives::{
+    Function, Gemm, Matrix, Norm, PackedMatrix, Softmax, View, ViewMut, bf16, f16, map,
+};
+use tilewise_reduce::{Reducible, Reduction, argmax};
+
+fn converted<T>(values: &[f32], convert: impl Fn(f32) -> T) -> Vec<T> {
+    values.iter().copied().map(convert).collect()
+}
+
+pub fn gemm(workload: &Workload) -> Result<Variants> {
+    let ([m, n, k], a, b) = (workload.dims()?, workload.input("a")?, workload.input("b")?);
+    let (narrow, mut c) = (converted(&b, bf16::from_f32), vec![0.0; m * n]);
+    let pack = |_| match &*workload.dtype {
+        "bf16" => Ok(PackedMatrix::new(View::new(&narrow, &[n, k])?.transposed())?),
+        _ => Ok(PackedMatrix::new(View::new(&b, &[n, k])?.transposed())?),
+    };
+    let packed = if workload.prepacked { workload.rotation(pack)? } else { Vec::new() };
+    let call: Call = Box::new(move |copy, answer| {
+        let b = packed
+            .get(copy)
+            .map_or(Matrix::from(View::new(&b, &[n, k])?.transposed()), Matrix::from);
+        Gemm::new().run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
+        Ok(answer.then(|| c.clone()))
+    });
+    Ok(vec![("default", call)])
+}
+
+pub fn maths(workload: &Workload) -> Result<Variants> {
+    let (x, weight, bias, op) = (
+        workload.input("x")?,
+        workload.input("weight")?,
+        workload.input("bias")?,
+        workload.op.clone(),
+    );
+    let (mut out, shape) = (vec![0.0; x.len()], workload.dims::<2>()?);
+    let call: Call = Box::new(move |_, answer| {
+        let rows = View::new(&x, &shape)?;
+        match &*op {
+            "exp" => map(Function::Exp, &x, &mut out),
+            "log" => map(Function::Log, &x, &mut out),
+            "sin" => map(Function::Sin, &x, &mut out),
+            "tanh" => map(Function::Tanh, &x, &mut out),
+            "gelu" => map(Function::Gelu, &x, &mut out),
+            "gelu_tanh" => map(Function::GeluTanh, &x, &mut out),
+            "swish" => map(Function::Swish, &x, &mut out),
+            "softmax" => Softmax::new().run(rows, ViewMut::new(&mut out, &shape)?),
+            "layer_norm" => {
+                Norm::layer(&weight, 1e-5).bias(&bias).run(rows, ViewMut::new(&mut out, &shape)?)
+            }
+            "rms_norm" => Norm::rms(&weight, 1e-5).run(rows, ViewMut::new(&mut out, &shape)?),
+            other => bail!("unknown function {other}"),
+        }?;
+        Ok(answer.then(|| out.clone()))
+    });
+    Ok(vec![("default", call)])
+}
+
+pub fn reduce(workload: &Workload) -> Result<Variants> {
+    let x = workload.input("x")?;
+    let call: Call = match (&*workload.op, &*workload.dtype) {
+        ("argmax", _) => Box::new(move |_, answer| {
+            Ok(answer.then_some(argmax(&x)?).map(|index| vec![index as f32]))
+        }),
+        (_, "f16") => along_axis(workload, converted(&x, f16::from_f32))?,
+        (_, "bf16") => along_axis(workload, converted(&x, bf16::from_f32))?,
+        (_, "i8") => along_axis(workload, converted(&x, |x| x as i8))?,
+        _ => along_axis(workload, x)?,
+    };
+    Ok(vec![("default", call)])
+}
+
+fn along_axis<T: Reducible<Sum: Into<f64>> + Into<f64>>(
+    workload: &Workload,
+    x: Vec<T>,
+) -> Result<Call> {
+    let (shape, axes, is_sum) = (workload.dims::<2>()?, [workload.axis], workload.op == "sum");
+    let (copies, len) = (workload.rotation(|_| Ok(x.clone()))?, shape[1 - workload.axis]);
+    let (mut sums, mut maxima) = (vec![T::Sum::default(); len], vec![T::default(); len]);
+    Ok(Box::new(move |copy, answer| {
+        let (how, x) = (Reduction::over(&axes), View::new(&copies[copy], &shape)?);
+        if is_sum {
+            how.sum(x, sums.as_mut_slice().into())
+        } else {
+            how.max(x, maxima.as_mut_slice().into())
+        }?;
+        Ok(answer.then(|| {
+            (0..len)
+                .map(|i| if is_sum { sums[i].into() } else { maxima[i].into() } as f32)
+                .collect()
+        }))
+    }))
+}

@@ -1,0 +1,23 @@
+//! Tilewise as a contestant, and the machine's two limits.
+
+mod attention;
+mod kernels;
+mod limits;
+
+use anyhow::{Result, bail};
+
+fn main() -> Result<()> {
+    if std::env::args().nth(1).as_deref() == Some("tier") {
+        println!("{}", tilewise_primitives::simd_tier());
+        return Ok(());
+    }
+    protocol::serve(|workload| match &*workload.suite {
+        "prefill" => attention::prefill(workload),
+        "decode" => attention::decode(workload),
+        "gemm" => kernels::gemm(workload),
+        "maths" => kernels::maths(workload),
+        "reduce" => kernels::reduce(workload),
+        "limits" => limits::both(workload),
+        other => bail!("unknown suite {other}"),
+    })
+}

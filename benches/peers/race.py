@@ -1,0 +1,52 @@
+"""Races Tilewise against its peers. Run it as `cargo xtask peers`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from harness import install
+from harness.workloads import SUITES, Workload, custom_attention
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
+    parser = argparse.ArgumentParser(prog="cargo xtask peers", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=list(SUITES), help="default: all of them")
+    parser.add_argument("--json", action="store_true", help="print one JSON line a workload")
+    parser.add_argument("--shape", metavar="B,HQ,HKV,QUERIES,KEYS,DIM", help="a causal shape of your own")
+    parser.add_argument("--only", metavar="TEXT", default="", help="run the workloads whose name has TEXT")
+    parser.add_argument("--avx2", action="store_true", help="race PyTorch alone, with both held to AVX2")
+    parser.add_argument("--report", action="store_true", help="write the latest results to docs/, and stop")
+    arguments = parser.parse_args()
+    if arguments.shape:
+        try:
+            return arguments, [custom_attention(arguments.suite, arguments.shape)]
+        except ValueError as error:
+            parser.error(str(error))
+    suites = [arguments.suite] if arguments.suite else ["prefill", "decode"] if arguments.avx2 else SUITES
+    chosen = [workload for suite in suites for workload in SUITES[suite] if arguments.only in workload.name]
+    if not chosen:
+        parser.error(f"no workload has {arguments.only!r} in its name")
+    return arguments, chosen
+
+
+def main() -> None:
+    arguments, workloads = parse_arguments()
+    if Path(sys.prefix) != install.VENV:
+        install.python_peers()
+        os.execv(install.PYTHON, [str(install.PYTHON), __file__, *sys.argv[1:]])
+
+    # These need the packages that were just installed.
+    from harness import referee, report
+
+    if arguments.report:
+        report.write_docs()
+        return
+    for result in referee.race(workloads, arguments.avx2):
+        print(report.json_line(result) if arguments.json else report.text_line(result), flush=True)
+        if not arguments.shape:
+            report.save(result)
+
+
+if __name__ == "__main__":
+    main()
