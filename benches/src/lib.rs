@@ -1,1 +1,20 @@
-//! x
+//! What the criterion benchmarks share.
+
+use std::fmt::Debug;
+use std::hint::black_box;
+use std::time::Instant;
+
+use criterion::Bencher;
+
+/// Times `call` from inside the rayon pool, as an engine would run it.
+pub fn time<T, E: Debug>(bencher: &mut Bencher<'_>, mut call: impl FnMut() -> Result<T, E> + Send) {
+    bencher.iter_custom(|count| {
+        rayon::scope(|_| {
+            let started = Instant::now();
+            for _ in 0..count {
+                black_box(call().expect("a benchmark's arguments are valid"));
+            }
+            started.elapsed()
+        })
+    });
+}

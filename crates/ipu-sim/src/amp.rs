@@ -4,11 +4,15 @@ use tilewise_dtypes::{convert, f16};
 
 use crate::fault::require;
 use crate::value::Bytes;
+use crate::vertex::Access;
 use crate::worker::undefined;
 use crate::{Result, Tensor, Worker, cost};
 
 pub(crate) const SIDE: usize = 16;
 pub(crate) const PANEL: usize = SIDE * SIDE;
+
+/// A weight panel, as `[inner][channel]`.
+pub(crate) type Weights = [[f32; SIDE]; SIDE];
 
 impl Worker<'_> {
     /// Multiplies this worker's [`share`](Self::share) of the rows of `input` by one weight panel.
@@ -33,10 +37,7 @@ impl Worker<'_> {
             "the AMP unit takes {PANEL} weights and equal rows of {SIDE}, not {lens:?} elements"
         );
         self.stalls += cost::AMP_PANEL;
-        let by_channel: [f32; PANEL] = self.operand(weights, 0)?;
-        let by_inner: [[f32; SIDE]; SIDE] = std::array::from_fn(|inner| {
-            std::array::from_fn(|channel| by_channel[channel * SIDE + inner])
-        });
+        let by_inner = self.weight_panel(weights)?;
         for row in self.share(input.len() / SIDE) {
             let x: [f32; SIDE] = self.operand(input, row * SIDE)?;
             let mut sums =
@@ -60,6 +61,23 @@ impl Worker<'_> {
             self.charge(cost::AMP_ROW_ISSUES);
         }
         Ok(())
+    }
+
+    /// A panel that the vertex cannot change is checked and decoded by the first worker alone.
+    fn weight_panel(&mut self, weights: Tensor<f16>) -> Result<Weights> {
+        if let Some((_, known)) = self.panels.iter().find(|(span, _)| *span == weights.span) {
+            return Ok(**known);
+        }
+        let by_channel: [f32; PANEL] = self.operand(weights, 0)?;
+        let by_inner = std::array::from_fn(|inner| {
+            std::array::from_fn(|channel| by_channel[channel * SIDE + inner])
+        });
+        if self.placed.fields.iter().all(|(field, _)| {
+            field.access == Access::Input || field.span.variable != weights.span.variable
+        }) {
+            self.panels.push((weights.span, Box::new(by_inner)));
+        }
+        Ok(by_inner)
     }
 
     fn operand<const N: usize>(&mut self, tensor: Tensor<f16>, index: usize) -> Result<[f32; N]> {

@@ -23,4 +23,4 @@ pub(crate) const LOCAL_COPY_BYTES: usize = 8;
 
 /// How many times its ideal issues the softmax and the merge take. This is the one constant that is
 /// fitted to a whole attention: ipu-stack's, on a C600, with batch 1 and head size 64.
-pub(crate) const SOFTMAX_SLOWDOWN: f64 = 1.0;
+pub(crate) const SOFTMAX_SLOWDOWN: f64 = 1.81;

@@ -68,7 +68,7 @@ impl Memory {
     }
 
     /// Records an access by the running agent to every word that `bytes` touches.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn touch(&mut self, bytes: Range<usize>, write: bool) -> Option<Conflict> {
         let (first, current, words) =
             (self.first, self.current, bytes.start / WORD..bytes.end.div_ceil(WORD));

@@ -123,12 +123,14 @@ fn run_tile(memory: &mut Memory, vertices: &[Placed], workers: usize) -> Result<
             placed.vertex.workers() == Workers::All,
         );
         let (slots, mut slowest) = (if all { 0..workers } else { first_free..first_free + 1 }, 0);
+        let panels = &mut Vec::new();
         for (index, slot) in slots.clone().enumerate() {
             memory.start_agent();
             let mut worker = Worker {
                 memory,
                 placed,
                 earlier: &earlier,
+                panels,
                 index,
                 count: slots.len(),
                 issues: 0,

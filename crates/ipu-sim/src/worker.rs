@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::amp::Weights;
 use crate::fault::require;
 use crate::graph::Placed;
 use crate::memory::{Conflict, Memory, WORD};
@@ -18,6 +19,8 @@ pub struct Worker<'a> {
     pub(crate) placed: &'a Placed,
     /// The vertices and workers that ran earlier in this compute set.
     pub(crate) earlier: &'a [(&'a Placed, usize)],
+    /// The weight panels that this vertex's workers have loaded.
+    pub(crate) panels: &'a mut Vec<(Span, Box<Weights>)>,
     pub(crate) index: usize,
     pub(crate) count: usize,
     pub(crate) issues: u64,
@@ -61,7 +64,7 @@ impl Worker<'_> {
     /// # Errors
     ///
     /// As [`load`](Self::load), and unless the address is a multiple of that size.
-    #[inline]
+    #[inline(always)]
     pub fn load_wide<T: Scalar, const N: usize>(
         &mut self,
         tensor: Tensor<T>,
@@ -100,7 +103,7 @@ impl Worker<'_> {
     /// # Errors
     ///
     /// As [`store`](Self::store), and unless the address is a multiple of that size.
-    #[inline]
+    #[inline(always)]
     pub fn store_wide<T: Scalar, const N: usize>(
         &mut self,
         tensor: Tensor<T>,
@@ -144,7 +147,7 @@ impl Worker<'_> {
     }
 
     /// Checks an access to `count` elements, records it, and returns its bytes in the tile's memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn access<T: Scalar>(
         &mut self,
         tensor: Tensor<T>,
@@ -156,19 +159,10 @@ impl Worker<'_> {
         let (name, base) = self.resolve(tensor.span, index.wrapping_mul(size_of::<T>()), write)?;
         let verb = if write { "store" } else { "load" };
         if count > tensor.len() || index > tensor.len() - count {
-            let message = format!(
-                "a {verb} of {count} at index {} of {name} is out of bounds: it has {}",
-                index.cast_signed(),
-                tensor.len()
-            );
-            return Err(Fault::new(FaultKind::OutOfBounds, message).at(base));
+            return Err(out_of_bounds(verb, name, [index, count, tensor.len()]).at(base));
         }
         if !base.is_multiple_of(alignment) {
-            return Err(Fault::new(
-                FaultKind::Misaligned,
-                format!("a {alignment}-byte {verb} at index {index} of {name} is misaligned"),
-            )
-            .at(base));
+            return Err(misaligned(verb, name, index, alignment).at(base));
         }
         let bytes = base..base + count * size_of::<T>();
         self.memory
@@ -177,7 +171,7 @@ impl Worker<'_> {
     }
 
     /// The name of the field that holds `span`, and the offset of the span's byte `byte`.
-    #[inline]
+    #[inline(always)]
     fn resolve(&self, span: Span, byte: usize, write: bool) -> Result<(&'static str, usize)> {
         let mut input = None;
         for (field, offset) in &self.placed.fields {
@@ -193,16 +187,7 @@ impl Worker<'_> {
                 input = Some(found);
             }
         }
-        Err(match input {
-            Some((name, offset)) => {
-                Fault::new(FaultKind::WriteToInput, format!("a store to {name}, which is an input"))
-                    .at(offset)
-            }
-            None => Fault::new(
-                FaultKind::OutOfBounds,
-                "an access to a tensor that is not within a field".into(),
-            ),
-        })
+        Err(not_permitted(input))
     }
 
     #[cold]
@@ -228,6 +213,40 @@ impl Worker<'_> {
 fn check_width(bytes: usize) -> Result<()> {
     require!(matches!(bytes, 1 | 2 | 4 | 8), "an access is 1, 2, 4 or 8 bytes, not {bytes}");
     Ok(())
+}
+
+#[cold]
+fn out_of_bounds(verb: &str, field: &str, [index, count, len]: [usize; 3]) -> Fault {
+    Fault::new(
+        FaultKind::OutOfBounds,
+        format!(
+            "a {verb} of {count} at index {} of {field} is out of bounds: it has {len}",
+            index.cast_signed()
+        ),
+    )
+}
+
+#[cold]
+fn misaligned(verb: &str, field: &str, index: usize, alignment: usize) -> Fault {
+    Fault::new(
+        FaultKind::Misaligned,
+        format!("a {verb} at index {index} of {field} is not aligned to its {alignment} bytes"),
+    )
+}
+
+/// `input` is the name and the offset, if the tensor lies in an input field.
+#[cold]
+fn not_permitted(input: Option<(&str, usize)>) -> Fault {
+    match input {
+        Some((name, offset)) => {
+            Fault::new(FaultKind::WriteToInput, format!("a store to {name}, which is an input"))
+                .at(offset)
+        }
+        None => Fault::new(
+            FaultKind::OutOfBounds,
+            "an access to a tensor that is not within a field".into(),
+        ),
+    }
 }
 
 #[cold]

@@ -33,7 +33,7 @@ impl<'a> Pages<'a> {
     }
 
     /// One panel of a page as `[tokens, dims]`, with unused tokens and padding.
-    #[inline]
+    #[inline(always)]
     pub fn panel(&self, head: usize, page: usize, half: Half, panel: usize) -> Block<'a> {
         self.cache.layout.panel(self.record(head, page), half, panel)
     }

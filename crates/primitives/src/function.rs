@@ -42,11 +42,13 @@ impl Function {
         macro_rules! on_lanes {
             ($function:path) => {{
                 #[inline(always)]
-                fn kernel<S: Simd>(s: S, mut data: InOut<'_>) {
-                    each_vector!(S, data.len(), |lanes| {
-                        let y = $function(s, s.load(&data.input()[lanes()]));
-                        s.store(&mut data.output()[lanes()], y);
-                    });
+                fn kernel<S: Simd>(s: S, data: InOut<'_>) {
+                    for mut data in data.split_at_line() {
+                        each_vector!(S, data.len(), |lanes| {
+                            let y = $function(s, s.load(&data.input()[lanes()]));
+                            s.store(&mut data.output()[lanes()], y);
+                        });
+                    }
                 }
                 dispatch!(|s| kernel(s, data))
             }};

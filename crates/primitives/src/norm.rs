@@ -70,34 +70,45 @@ impl<'a> Norm<'a> {
         let companions =
             [Companion::Shared(self.weight), self.bias.map_or(Companion::None, Companion::Shared)];
         for_each_row(x, out, companions, &|_, data, [weight, bias]| {
-            dispatch!(|s| self.row(s, data, weight, bias))
+            if self.centred {
+                dispatch!(|s| self.row::<_, true>(s, data, weight, bias))
+            } else {
+                dispatch!(|s| self.row::<_, false>(s, data, weight, bias))
+            }
         })
     }
 
     #[inline(always)]
-    fn row<S: Simd>(&self, s: S, mut data: InOut<'_>, weight: &[f32], bias: &[f32]) {
+    fn row<S: Simd, const CENTRED: bool>(
+        &self,
+        s: S,
+        mut data: InOut<'_>,
+        weight: &[f32],
+        bias: &[f32],
+    ) {
         let (x, len) = (data.input(), data.len());
         let (weight, per_element) = (&weight[..len], 1.0 / len as f64);
         // The mean is kept in two parts: its rounding error alone could exceed the spread.
-        let (mut rough, mut rest) = (s.splat(0.0), 0.0);
-        if self.centred {
+        let (mut rough, mut rest) = (s.splat(0.0), s.splat(0.0));
+        if CENTRED {
             rough = s.splat((sum_of!(s, len, |lanes| s.load(&x[lanes()])) * per_element) as f32);
-            rest = sum_of!(s, len, |lanes| s.load(&x[lanes()]) - rough) * per_element;
+            rest = s
+                .splat((sum_of!(s, len, |lanes| s.load(&x[lanes()]) - rough) * per_element) as f32);
         }
-        let rest = s.splat(rest as f32);
         let squares = sum_of!(s, len, |lanes| {
             let centred = (s.load(&x[lanes()]) - rough) - rest;
             centred * centred
         });
         let scale = s.splat(1.0 / ((squares * per_element) as f32 + self.epsilon).sqrt());
-        let offset = s.splat(self.weight_offset);
+        let (offset, bias) = (s.splat(self.weight_offset), bias.get(..len));
         each_vector!(S, len, |lanes| {
             let normal = ((s.load(&data.input()[lanes()]) - rough) - rest) * scale;
-            let y = normal * (s.load(&weight[lanes()]) + offset);
-            s.store(
-                &mut data.output()[lanes()],
-                if bias.is_empty() { y } else { y + s.load(&bias[lanes()]) },
-            );
+            let factor = s.load(&weight[lanes()]) + offset;
+            let y = match bias {
+                Some(bias) => s.mul_add(normal, factor, s.load(&bias[lanes()])),
+                None => normal * factor,
+            };
+            s.store(&mut data.output()[lanes()], y);
         });
     }
 }

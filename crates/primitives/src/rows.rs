@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::internal::{Block, BlockMut, Layout, Raw, RawMut, copy, same_shape};
 use tilewise_dtypes::{Result, ensure};
-use tilewise_simd::MAX_LANES;
+use tilewise_simd::{LINE, MAX_LANES};
 
 use crate::work::Batches;
 
@@ -37,6 +37,19 @@ impl<'a> InOut<'a> {
     #[inline(always)]
     pub(crate) fn reborrow(&mut self) -> InOut<'_> {
         InOut { ..*self }
+    }
+
+    /// Cuts where the output reaches a cache line. Stores that straddle two lines cost double.
+    #[inline(always)]
+    pub(crate) fn split_at_line(self) -> [Self; 2] {
+        let head = self.output.align_offset(LINE).min(self.len);
+        let rest = Self {
+            input: self.input.wrapping_add(head),
+            output: self.output.wrapping_add(head),
+            len: self.len - head,
+            ..self
+        };
+        [Self { len: head, ..self }, rest]
     }
 
     /// Leaves out everything from `len` on.
@@ -185,19 +198,21 @@ pub(crate) fn for_each_row(
 /// are left out. Four sums run side by side to hide the latency of addition.
 macro_rules! sum_of {
     ($s:ident, $len:expr, |$lanes:ident| $term:expr) => {{
-        let (len, mut total) = ($len, 0.0_f64);
-        for block in $crate::work::pieces(0..len, 64 * S::LANES) {
-            let (mut sums, mut start) = ([$s.splat(0.0); 4], block.start);
-            while start + 4 * S::LANES <= block.end {
+        let (len, mut total, mut start) = ($len, 0.0_f64, 0);
+        while start < len {
+            let mut sums = [$s.splat(0.0); 4];
+            for _ in 0..16.min((len - start) / (4 * S::LANES)) {
+                // One check for the four vectors lets the compiler drop theirs.
+                assert!(len >= 4 * S::LANES && start <= len - 4 * S::LANES);
                 for vector in 0..4 {
                     let $lanes = || start + vector * S::LANES..start + (vector + 1) * S::LANES;
                     sums[vector] = sums[vector] + $term;
                 }
                 start += 4 * S::LANES;
             }
-            while start < block.end {
-                let $lanes = || start..block.end.min(start + S::LANES);
-                sums[0] = sums[0] + $s.select($s.first(block.end - start), $term, $s.splat(0.0));
+            while start < len && len - start < 4 * S::LANES {
+                let $lanes = || start..len.min(start + S::LANES);
+                sums[0] = sums[0] + $s.select($s.first(len - start), $term, $s.splat(0.0));
                 start += S::LANES;
             }
             total += f64::from($s.sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])));

@@ -57,7 +57,8 @@ impl Lookahead {
         turns: usize,
     ) -> Self {
         // A 32-bit division is three times as fast, and the figure is only a hint.
-        let runs_per_turn = (runs as u32).div_ceil((turns as u32).max(1)) as usize;
+        let runs_per_turn =
+            if turns <= 1 { runs } else { (runs as u32).div_ceil((turns as u32).max(1)) as usize };
         Self { next: start, runs, run_bytes, stride, runs_per_turn }
     }
 
@@ -76,14 +77,18 @@ impl Lookahead {
     /// Fetches one turn's share.
     #[inline(always)]
     pub fn fetch(&mut self) {
-        let (start, runs) = self.advance();
-        for run in 0..runs {
-            let first = start.wrapping_add(run.wrapping_mul(self.stride));
-            let mut line = first.wrapping_sub(first.addr() % LINE);
-            while line < first.wrapping_add(self.run_bytes) {
+        let (mut run, mut runs) = self.advance();
+        while runs > 0 {
+            let (mut line, end) =
+                (run.wrapping_sub(run.addr() % LINE), run.wrapping_add(self.run_bytes));
+            loop {
                 prefetch_outer(line);
                 line = line.wrapping_add(LINE);
+                if line >= end {
+                    break;
+                }
             }
+            (run, runs) = (run.wrapping_add(self.stride), runs - 1);
         }
     }
 

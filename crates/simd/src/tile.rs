@@ -18,6 +18,9 @@ pub const TILE_ROWS: usize = 6;
 /// Widths are multiples of this on every tier.
 pub const COLUMN_GROUP: usize = MAX_LANES;
 
+/// The steps of depth in one turn of the inner loop.
+const UNROLL: usize = 4;
+
 /// A block of B.
 #[derive(Clone, Copy, Debug)]
 pub struct Panel<'a> {
@@ -47,7 +50,7 @@ pub struct Tile {
 #[inline]
 pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> + Clone {
     let count = rows.div_ceil(TILE_ROWS);
-    let height = (rows as u32 / count.max(1) as u32) as usize;
+    let height = if count <= 1 { rows } else { (rows as u32 / count as u32) as usize };
     let taller = rows - height * count;
     let start = move |tile: usize| tile * height + tile.min(taller);
     (0..count).map(move |tile| start(tile)..start(tile + 1))
@@ -58,13 +61,14 @@ pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = std::ops::Range<u
 /// # Panics
 ///
 /// If `tile` is out of range or an operand is too short for it.
-#[inline]
+#[inline(always)]
 pub fn multiply(tile: Tile, a: &[f32], b: Panel<'_>, c: &mut [f32], ahead: &mut Lookahead) {
     let Tile { rows, depth, width, .. } = tile;
     assert!((1..=TILE_ROWS).contains(&rows) && (1..=PANEL).contains(&depth));
     assert!(width <= PANEL && width.is_multiple_of(COLUMN_GROUP) && b.stride <= PANEL);
     assert!(a.len() >= (rows - 1) * PANEL + depth && c.len() >= (rows - 1) * PANEL + width);
     assert!(b.bytes.len() >= ((depth - 1) * b.stride + width) * b.format.size());
+    assert!(b.format != Format::I32 || b.stride == PANEL);
     assert!(b.bytes.as_ptr().addr() & (b.format.size() - 1) == 0);
     let (ahead, ahead_bytes) = ahead.take().unwrap_or((a.as_ptr().cast(), 0));
     let (a, c) = (a.as_ptr(), c.as_mut_ptr());
@@ -89,6 +93,7 @@ struct Checked {
 trait Kind {
     type B: Lane;
     /// Whether B comes from memory at the pace of the loop, rather than being reused from cache.
+    /// If not, its stride is `PANEL`, which `multiply` and `run` see to.
     const STREAMED: bool;
 
     #[inline(always)]
@@ -132,7 +137,7 @@ impl Kind for Pairs {
 
 fn run(format: Format, on: &Checked) {
     match format {
-        Format::F32 if on.ahead_bytes <= LINE * PANEL => {
+        Format::F32 if on.b_stride == PANEL && on.ahead_bytes <= LINE * PANEL / 2 => {
             dispatch!(|s| by_height::<_, Resident>(s, on))
         }
         Format::F32 => dispatch!(|s| by_height::<_, Streamed<f32>>(s, on)),
@@ -203,35 +208,30 @@ fn pass<S: Simd, K: Kind, const ROWS: usize, const VECTORS: usize>(
     let mut ahead = on.ahead.wrapping_add(bytes_per_column * column);
 
     let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-    let mut b_row = on.b.cast::<K::B>().wrapping_add(column);
-    for step in 0..depth {
-        if K::STREAMED {
-            for stream in 0..streams {
-                prefetch(ahead.wrapping_add(stream * stream_bytes));
-            }
-        } else {
-            prefetch_outer(ahead);
+    let mut step = 0;
+    // Unrolling matters when another hardware thread competes for the core's issue slots.
+    while const { !K::STREAMED && ROWS >= 4 } && step + UNROLL <= depth {
+        for half in [0, UNROLL / 2] {
+            prefetch_outer(ahead.wrapping_add(half * ahead_step));
             if S::LANES == MAX_LANES {
-                prefetch(on.c.wrapping_add(step * ROWS));
+                // The rows of C are needed at the end, and the rows after A's by the next tile.
+                prefetch(on.c.wrapping_add((step + half) * ROWS));
+                prefetch(on.a.wrapping_add((PANEL + step + half) * ROWS));
             }
+        }
+        for offset in 0..UNROLL {
+            // SAFETY: the loop's condition covers the step, and the assertion the columns.
+            unsafe { add_step::<S, K, ROWS, VECTORS>(s, on, step + offset, column, &mut sums) };
+        }
+        (step, ahead) = (step + UNROLL, ahead.wrapping_add(UNROLL * ahead_step));
+    }
+    for step in step..depth {
+        for stream in 0..streams {
+            prefetch(ahead.wrapping_add(stream * stream_bytes));
         }
         ahead = ahead.wrapping_add(ahead_step);
-
-        let mut b = [s.splat(0.0); VECTORS];
-        for vector in 0..VECTORS {
-            // SAFETY: `multiply` checked `depth` aligned rows of `width`; the assertion covers the columns.
-            b[vector] = s.load(unsafe {
-                std::slice::from_raw_parts(b_row.add(vector * S::LANES), S::LANES)
-            });
-        }
-        b_row = b_row.wrapping_add(on.b_stride);
-        for row in 0..ROWS {
-            // SAFETY: `multiply` checked `rows` rows of `depth`, and `by_height` made `ROWS` equal `rows`.
-            let a = s.splat(unsafe { on.a.add(row * PANEL + step).read() });
-            for vector in 0..VECTORS {
-                sums[row][vector] = K::mul_add(s, a, b[vector], sums[row][vector]);
-            }
-        }
+        // SAFETY: the loop's range covers the step, and the assertion the columns.
+        unsafe { add_step::<S, K, ROWS, VECTORS>(s, on, step, column, &mut sums) };
     }
 
     // SAFETY: `multiply` checked `rows` rows of `width` in a slice that it borrows exclusively.
@@ -251,4 +251,34 @@ fn pass<S: Simd, K: Kind, const ROWS: usize, const VECTORS: usize>(
         }
     }
     columns
+}
+
+/// Adds one step of depth to the sums.
+///
+/// # Safety
+///
+/// `step` is below the tile's depth, and `VECTORS` vectors from `column` lie within its width.
+#[inline(always)]
+unsafe fn add_step<S: Simd, K: Kind, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    on: &Checked,
+    step: usize,
+    column: usize,
+    sums: &mut [[S::F32; VECTORS]; ROWS],
+) {
+    let stride = if K::STREAMED { on.b_stride } else { PANEL };
+    let (b_row, mut b) =
+        (on.b.cast::<K::B>().wrapping_add(step * stride + column), [s.splat(0.0); VECTORS]);
+    for vector in 0..VECTORS {
+        // SAFETY: `multiply` checked `depth` aligned rows of `width`, and the caller stays within them.
+        let lanes = unsafe { std::slice::from_raw_parts(b_row.add(vector * S::LANES), S::LANES) };
+        b[vector] = s.load(lanes);
+    }
+    for row in 0..ROWS {
+        // SAFETY: `multiply` checked `rows` rows of `depth`, and `by_height` made `ROWS` equal `rows`.
+        let a = s.splat(unsafe { on.a.add(row * PANEL + step).read() });
+        for vector in 0..VECTORS {
+            sums[row][vector] = K::mul_add(s, a, b[vector], sums[row][vector]);
+        }
+    }
 }

@@ -1,15 +1,4 @@
-//! Runs independent tasks on the caller's rayon pool, or inline without the `rayon` feature.
-//!
-//! **This crate is internal** to Tilewise and changes in any release.
-//!
-//! Workers take tasks from one counter, so a slow core never holds up a fixed share of the work.
-//! Nothing here allocates. Which worker runs a task varies, so a result must not depend on it.
-//!
-//! ```
-//! let mut squares = [0; 100];
-//! tilewise_tasks::for_each(&mut squares, |index, square| *square = index * index);
-//! assert_eq!(squares[9], 81);
-//! ```
+#![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;

@@ -15,15 +15,20 @@ const WORTH_MEMCPY: usize = 1024;
 ///
 /// Besides the float pairs, it converts `i8` to and from `f32` (rounding, within ±127) and widens
 /// bytes to `i16`. Panics on any other pair, or if the shapes differ.
+#[inline]
 pub fn copy(from: Block<'_>, to: BlockMut<'_>) {
     let (mut from, mut to) = (from, to.0);
-    assert_eq!(from.shape, to.shape);
-    if from.shape.contains(&0) {
+    assert!(from.shape[0] == to.shape[0] && from.shape[1] == to.shape[1]);
+    if from.shape[0] == 0 || from.shape[1] == 0 {
         return;
     }
     if to.shape[0] > 1 && (to.shape[1] == 1 || (to.strides[0] == 1 && to.strides[1] != 1)) {
         (from, to) = (from.transposed(), to.transposed());
     }
+    by_formats(&from, &to);
+}
+
+fn by_formats(from: &Block<'_>, to: &Block<'_>) {
     let kernel = match (from.format, to.format) {
         (Format::F32, Format::F32) | (Format::I32, Format::I32) => between::<f32, f32>,
         (same, other) if same == other && same.size() == 2 => between::<i16, i16>,
@@ -40,7 +45,7 @@ pub fn copy(from: Block<'_>, to: BlockMut<'_>) {
         (Format::U8, Format::I16) => between::<Bits<u8>, i16>,
         pair => unreachable!("no copy for {pair:?}"),
     };
-    kernel(&from, &to);
+    kernel(from, to);
 }
 
 /// Two blocks of one shape, whose elements have the sizes of `T` and `U`. `to` is exclusive.

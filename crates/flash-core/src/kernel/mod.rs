@@ -16,10 +16,10 @@ use source::Source;
 use step::Step;
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{RawMut, STAGING, element_count};
-use tilewise_simd::tile::PANEL;
+use tilewise_simd::tile::{PANEL, TILE_ROWS};
 
 use crate::job::Job;
-use crate::plan::{STEP_KEYS, Schedule, Task};
+use crate::plan::{MAX_STRIP_ROWS, STEP_KEYS, Schedule, Task};
 
 /// The pages in one softmax step.
 const STEP_PAGES: usize = STEP_KEYS / PANEL;
@@ -67,16 +67,13 @@ pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
     let shared_slots = RawMut::slice(slot_memory);
     tilewise_tasks::run_with_scratch(*workers, tasks.len(), shares, &|share, index| {
         let task = &tasks[index];
-        let rows = Rows::new(job, &strips[task.strip]);
-        let state = attend(&rows, task, sizes, share);
-        match task.slot {
-            Some(slot) => {
-                // SAFETY: the schedule gives each slot to one task, and each task runs once.
-                let slot = unsafe { shared_slots.run(slot * sizes.state, state.len()) };
-                slot.copy_from_slice(state);
-            }
-            None => rows.finish(state),
-        }
+        Rows::with(job, &strips[task.strip], |rows| {
+            let state = attend(rows, task, sizes, share);
+            let Some(slot) = task.slot else { return rows.finish(state) };
+            // SAFETY: the schedule gives each slot to one task, and each task runs once.
+            let slot = unsafe { shared_slots.run(slot * sizes.state, state.len()) };
+            slot.copy_from_slice(state);
+        });
     });
     if *slots == 0 {
         return;
@@ -91,13 +88,14 @@ pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
         &|share, index| {
             let splits = &tasks[strips[index].tasks.clone()];
             if splits.len() > 1 {
-                let rows = Rows::new(job, &strips[index]);
-                let mut fold = Fold::new(&rows, share);
-                for (task, slot) in splits.iter().filter_map(|task| Some((task, task.slot?))) {
-                    let state = fold.push(task.keys.start / STEP_KEYS);
-                    state.copy_from_slice(&slot_memory[slot * sizes.state..][..state.len()]);
-                }
-                rows.finish(fold.finish());
+                Rows::with(job, &strips[index], |rows| {
+                    let mut fold = Fold::new(rows, share);
+                    for (task, slot) in splits.iter().filter_map(|task| Some((task, task.slot?))) {
+                        let state = fold.push(task.keys.start / STEP_KEYS);
+                        state.copy_from_slice(&slot_memory[slot * sizes.state..][..state.len()]);
+                    }
+                    rows.finish(fold.finish());
+                });
             }
         },
     );
@@ -115,13 +113,25 @@ fn attend<'s>(
     let (scores, states) = share.split_at_mut(sizes.scores);
     let source = Source::new(rows.job, rows.strip);
     rows.load_queries(queries);
-    let mut step = Step::new(rows, &source, queries, scores, staging);
     let mut fold = Fold::new(rows, states);
     let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
-    for index in steps.clone() {
-        if step.select(index) {
-            step.run(fold.push(index), index + 1 < steps.end);
+    with_list(rows.len(), [0; STEP_PAGES], &mut |visible| {
+        let mut step = Step::new(rows, &source, visible, [queries, scores, staging]);
+        for index in steps.clone() {
+            if step.select(index) {
+                step.run(fold.push(index), index + 1 < steps.end);
+            }
         }
-    }
+    });
     fold.finish()
+}
+
+/// Lends `task` one copy of `value` for each row of a strip, on the stack. A decode task is so
+/// short that filling room for the tallest strip would show.
+fn with_list<T: Clone>(rows: usize, value: T, task: &mut dyn FnMut(&mut [T])) {
+    if rows <= 2 * TILE_ROWS {
+        task(&mut std::array::repeat::<_, { 2 * TILE_ROWS }>(value)[..rows]);
+    } else {
+        task(&mut std::array::repeat::<_, MAX_STRIP_ROWS>(value)[..rows]);
+    }
 }

@@ -6,16 +6,16 @@ use tilewise_dtypes::internal::{Block, BlockMut, copy, panel_range};
 use tilewise_simd::tile::PANEL;
 use tilewise_simd::{Simd, dispatch};
 
-use super::State;
+use super::{State, with_list};
 use crate::job::{Job, Place};
-use crate::plan::{MAX_STRIP_ROWS, SegmentPlan, StripPlan};
+use crate::plan::{SegmentPlan, StripPlan};
 use crate::{OnlineSoftmax, Row, Strip};
 
 pub(super) struct Rows<'a> {
     pub(super) job: &'a Job<'a>,
     pub(super) strip: &'a StripPlan,
     pub(super) segment: &'a SegmentPlan,
-    rows: [Row; MAX_STRIP_ROWS],
+    rows: &'a [Row],
 }
 
 impl std::ops::Deref for Rows<'_> {
@@ -23,18 +23,19 @@ impl std::ops::Deref for Rows<'_> {
 
     #[inline]
     fn deref(&self) -> &[Row] {
-        &self.rows[..self.strip.rows.len()]
+        self.rows
     }
 }
 
-impl<'a> Rows<'a> {
-    #[inline]
-    pub(super) fn new(job: &'a Job<'a>, strip: &'a StripPlan) -> Self {
-        let mut rows = [const { Row { query: 0, head: 0, keys: 0..0 } }; _];
-        for (slot, row) in rows.iter_mut().zip(Strip::new(job.schedule, strip).rows()) {
-            *slot = row;
-        }
-        Self { job, strip, segment: &job.schedule.segments[strip.segment], rows }
+impl Rows<'_> {
+    /// Lends `task` the rows of a strip.
+    pub(super) fn with(job: &Job<'_>, strip: &StripPlan, mut task: impl FnMut(&Rows<'_>)) {
+        with_list(strip.rows.len(), Row::default(), &mut |rows| {
+            rows.iter_mut()
+                .zip(Strip::new(job.schedule, strip).rows())
+                .for_each(|(slot, row)| *slot = row);
+            task(&Rows { job, strip, segment: &job.schedule.segments[strip.segment], rows });
+        });
     }
 
     /// Where a row's entries start in a mask or a bias with these strides.
@@ -73,7 +74,9 @@ impl<'a> Rows<'a> {
                 );
             }
         });
-        dispatch!(|s| scale_rows(s, panels, dim, &[scale; MAX_STRIP_ROWS][..self.len()]));
+        with_list(self.len(), scale, &mut |scales| {
+            dispatch!(|s| scale_rows(s, panels, dim, scales))
+        });
     }
 
     /// Adds the sinks, normalises, and writes the result.

@@ -45,7 +45,7 @@ impl<'a> Source<'a> {
     }
 
     /// The right operand of a product: `[dims, keys]` for keys, and `[keys, dims]` for values.
-    #[inline]
+    #[inline(always)]
     pub(super) fn block(&self, half: Half, page: usize, panel: usize) -> Block<'a> {
         match (self, half) {
             (Self::Tensors { keys, .. }, Half::Keys) => part_of(keys, page, panel).transposed(),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{bytes, panel_range, stage, stage_copy};
+use tilewise_dtypes::internal::{Block, bytes, panel_range, stage, stage_copy};
 use tilewise_kv_pack::internal::Half;
 use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel, TILE_ROWS, Tile, multiply, row_tiles};
 use tilewise_simd::{Format, LINE, Lookahead, dispatch, prefetch};
@@ -18,18 +18,18 @@ pub(super) struct Step<'a> {
     queries: &'a [f32],
     scores: &'a mut [f32],
     staging: &'a mut [f32],
-    bias_buffer: [f32; STEP_KEYS],
+
     first_page: usize,
     /// What each row sees, what any row of each tile sees, and what any row at all sees.
-    visible: [Bits; MAX_STRIP_ROWS],
+    visible: &'a mut [Bits],
     tiles: [Bits; MAX_STRIP_ROWS / TILE_ROWS],
     seen: Bits,
 }
 
 /// One block of keys or values: a page of the step, and a panel of the head's dimensions.
 #[derive(Clone, Copy)]
-struct BlockId {
-    half: Half,
+struct Operand<'a> {
+    block: Block<'a>,
     page: usize,
     panel: usize,
 }
@@ -39,9 +39,8 @@ impl<'a> Step<'a> {
     pub(super) fn new(
         rows: &'a Rows<'a>,
         source: &'a Source<'a>,
-        queries: &'a [f32],
-        scores: &'a mut [f32],
-        staging: &'a mut [f32],
+        visible: &'a mut [Bits],
+        [queries, scores, staging]: [&'a mut [f32]; 3],
     ) -> Self {
         Self {
             rows,
@@ -49,9 +48,8 @@ impl<'a> Step<'a> {
             queries,
             scores,
             staging,
-            bias_buffer: [0.0; _],
             first_page: 0,
-            visible: [[0; _]; _],
+            visible,
             tiles: [[0; _]; _],
             seen: [0; _],
         }
@@ -60,7 +58,7 @@ impl<'a> Step<'a> {
     /// Moves to a step, and says whether any row sees any of its keys.
     pub(super) fn select(&mut self, step: usize) -> bool {
         self.first_page = step * STEP_PAGES;
-        visible::find(self.rows, step * STEP_KEYS, &mut self.visible);
+        visible::find(self.rows, step * STEP_KEYS, self.visible);
         let tiles = row_tiles(self.rows.len());
         for (bits, rows) in self.tiles.iter_mut().zip(tiles.clone()) {
             *bits = union(&self.visible[rows]);
@@ -71,33 +69,23 @@ impl<'a> Step<'a> {
 
     /// Fills `state` with the result over this step's keys alone. `more` says that the next step follows.
     pub(super) fn run(&mut self, state: &mut [f32], more: bool) {
-        let (heads, seen) = (self.rows.job.schedule.heads, self.seen);
-        let mut state = State::new(state, self.rows.len());
-        let blocks_of = |half: Half, dim: usize| {
-            let pages = (0..STEP_PAGES).filter(move |&page| seen[page] != 0);
-            pages.flat_map(move |page| {
-                (0..dim.div_ceil(PANEL)).map(move |panel| BlockId { half, page, panel })
-            })
-        };
-        // Each block fetches the one after it.
-        let following = (more && heads.dim > 0).then_some(BlockId {
-            half: Half::Keys,
-            page: STEP_PAGES,
-            panel: 0,
-        });
-        let mut next = blocks_of(Half::Keys, heads.dim)
-            .chain(blocks_of(Half::Values, heads.value_dim))
-            .chain(following)
-            .skip(1);
-
+        let (heads, mut state) = (self.rows.job.schedule.heads, State::new(state, self.rows.len()));
+        let first_page = self.seen.iter().position(|&bits| bits != 0).unwrap_or(0);
+        let (scales, first_values) = (
+            self.scales(),
+            (heads.value_dim > 0)
+                .then(|| self.source.block(Half::Values, self.first_page + first_page, 0)),
+        );
         if heads.dim == 0 {
             self.scores.fill(0.0);
         }
-        let scales = self.scales();
-        blocks_of(Half::Keys, heads.dim).for_each(|block| self.score(block, next.next()));
+        self.for_each_block(Half::Keys, heads.dim, first_values, Self::score);
         self.weigh(&mut state, scales);
-        blocks_of(Half::Values, heads.value_dim)
-            .for_each(|block| self.gather(block, next.next(), state.values));
+        let following = (more && heads.dim > 0)
+            .then(|| self.source.block(Half::Keys, self.first_page + STEP_PAGES, 0));
+        self.for_each_block(Half::Values, heads.value_dim, following, |step, operand, ahead| {
+            step.gather(operand, ahead, state.values)
+        });
         self.clear_blind_tiles(state.values);
         self.redo_rows_spoiled_by_hidden_values(state.values);
     }
@@ -117,21 +105,35 @@ impl<'a> Step<'a> {
         all
     }
 
-    /// Spreads the fetch of `next` over the tiles that take part in `page`.
+    /// Visits the blocks that any row sees. Each fetches the one after it, and the last fetches `then`.
     #[inline]
-    fn lookahead(&self, page: usize, next: Option<BlockId>) -> Lookahead {
-        let turns = self.tiles[..self.rows.len().div_ceil(TILE_ROWS)]
-            .iter()
-            .filter(|bits| bits[page] != 0)
-            .count();
-        next.map_or(Lookahead::NONE, |next| {
-            self.source.block(next.half, self.first_page + next.page, next.panel).lookahead(turns)
-        })
+    fn for_each_block(
+        &mut self,
+        half: Half,
+        dim: usize,
+        then: Option<Block<'a>>,
+        mut visit: impl FnMut(&mut Self, Operand<'a>, Lookahead),
+    ) {
+        let (mut waiting, tiles): (Option<Operand<'a>>, _) =
+            (None, self.rows.len().div_ceil(TILE_ROWS));
+        let mut release = |step: &mut Self,
+                           operand: Option<Operand<'a>>,
+                           next: Option<Block<'a>>| {
+            let Some(operand) = operand else { return };
+            let turns = step.tiles[..tiles].iter().filter(|bits| bits[operand.page] != 0).count();
+            visit(step, operand, next.map_or(Lookahead::NONE, |next| next.lookahead(turns)));
+        };
+        for page in 0..STEP_PAGES {
+            for panel in 0..if self.seen[page] == 0 { 0 } else { dim.div_ceil(PANEL) } {
+                let block = self.source.block(half, self.first_page + page, panel);
+                release(self, waiting.replace(Operand { block, page, panel }), Some(block));
+            }
+        }
+        release(self, waiting, then);
     }
 
-    fn score(&mut self, BlockId { half, page, panel }: BlockId, next: Option<BlockId>) {
-        let (height, mut ahead) = (self.rows.len(), self.lookahead(page, next));
-        let block = self.source.block(half, self.first_page + page, panel);
+    fn score(&mut self, Operand { block, page, panel }: Operand<'a>, mut ahead: Lookahead) {
+        let height = self.rows.len();
         let keys = stage(block, height > TILE_ROWS, self.staging);
         for (rows, seen) in row_tiles(height).zip(&self.tiles).filter(|(_, seen)| seen[page] != 0) {
             let Range { start, end } = extent(seen[page]);
@@ -159,28 +161,30 @@ impl<'a> Step<'a> {
         [key_scales, value_scales]: [[Option<&[f32]>; STEP_PAGES]; 2],
     ) {
         let (rows, first_key) = (self.rows, self.first_page * PANEL);
+        let bias_buffer = &mut self.staging.as_chunks_mut().0[0];
         let mut softmax = Softmax {
             rows,
             first_key,
-            visible: &self.visible,
+            visible: self.visible,
             key_scales,
             value_scales,
-            bias_buffer: &mut self.bias_buffer,
+            bias_buffer,
         };
         let scores = self.scores.as_chunks_mut().0;
-        for (tile, seen) in row_tiles(rows.len()).zip(&self.tiles) {
-            dispatch!(|s| softmax.tile(s, tile, seen, scores, state));
-        }
+        dispatch!(|s| {
+            for (tile, seen) in row_tiles(rows.len()).zip(&self.tiles) {
+                softmax.tile(s, tile, seen, scores, state);
+            }
+        });
     }
 
     fn gather(
         &mut self,
-        BlockId { half, page, panel }: BlockId,
-        next: Option<BlockId>,
+        Operand { block, page, panel }: Operand<'a>,
+        mut ahead: Lookahead,
         out: &mut [f32],
     ) {
-        let (height, mut ahead) = (self.rows.len(), self.lookahead(page, next));
-        let block = self.source.block(half, self.first_page + page, panel);
+        let height = self.rows.len();
         let (values, width) = (
             stage(block, height > TILE_ROWS, self.staging),
             block.shape()[1].next_multiple_of(COLUMN_GROUP),

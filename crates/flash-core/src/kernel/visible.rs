@@ -18,16 +18,18 @@ pub(super) type Bits = [u64; STEP_PAGES];
 
 /// Fills `visible` for the step that starts at `first_key`.
 pub(super) fn find(rows: &Rows<'_>, first_key: usize, visible: &mut [Bits]) {
+    let mut last = (0..0, [0; STEP_PAGES]);
     for (bits, row) in visible.iter_mut().zip(rows.iter()) {
-        if row.keys.start <= first_key && first_key + STEP_KEYS <= row.keys.end {
-            *bits = [u64::MAX; _];
-        } else {
-            let below =
-                |key: usize, page: usize| low_bits(key.saturating_sub(first_key + page * PANEL));
-            *bits = std::array::from_fn(|page| {
-                below(row.keys.end, page) & !below(row.keys.start, page)
-            });
+        let within = row.keys.start.saturating_sub(first_key)
+            ..STEP_KEYS.min(row.keys.end.saturating_sub(first_key));
+        if within != last.0 {
+            let below = |key: usize, page: usize| low_bits(key.saturating_sub(page * PANEL));
+            last = (
+                within.clone(),
+                std::array::from_fn(|page| below(within.end, page) & !below(within.start, page)),
+            );
         }
+        *bits = last.1;
     }
     let keys = first_key..rows.segment.keys.len().min(first_key + STEP_KEYS);
     if let Some((keep, layout)) = &rows.job.scoring.mask {

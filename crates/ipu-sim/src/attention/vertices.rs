@@ -17,6 +17,7 @@ fn place(rows: usize, row: usize, column: usize) -> usize {
 }
 
 /// Two neighbouring columns of the AMP unit's output, which permutes each 16 but keeps pairs together.
+#[inline(always)]
 fn load_pair(
     worker: &mut Worker<'_>,
     tensor: Tensor<f16>,
@@ -28,6 +29,7 @@ fn load_pair(
     Ok([worker.read(first)?.to_f32(), worker.read(second)?.to_f32()])
 }
 
+#[inline(always)]
 fn load_floats(worker: &mut Worker<'_>, tensor: Tensor<f32>, index: usize) -> Result<[f32; 2]> {
     let [first, second] = worker.load_wide(tensor, index)?;
     Ok([worker.read(first)?, worker.read(second)?])

@@ -105,9 +105,8 @@ impl PackedMatrix {
         let shared = tilewise_dtypes::with_element!(format, |T| RawMut::slice(
             self.data.as_mut_slice::<T>()
         ));
-        Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k.saturating_mul(PANEL)).run_with_scratch(
-            scratch,
-            &|scratch, panels| {
+        Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k.saturating_mul(PANEL))
+            .run_with_scratch(scratch, &|scratch, panels| {
                 for panel in panels {
                     let (offset, padded, strides) = place(shape, panel);
                     // SAFETY: each panel is in one batch, and panels do not overlap.
@@ -115,8 +114,7 @@ impl PackedMatrix {
                         shared.block(offset, padded, strides)
                     });
                 }
-            },
-        )
+            })
     }
 
     /// The rows `k` and the columns `n`.

@@ -1,0 +1,174 @@
+//! One benchmark for each family of primitives and reductions.
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use tilewise_benches::time;
+use tilewise_primitives::*;
+use tilewise_reduce::Reduction;
+use tilewise_testkit::random;
+
+const SIDE: usize = 512;
+const SQUARE: [usize; 2] = [SIDE; 2];
+
+macro_rules! bench {
+    ($criterion:ident, $name:expr, $call:expr) => {
+        $criterion.bench_function(&$name.to_string(), |bencher| time(bencher, || $call));
+    };
+}
+
+fn square<T>(values: &[T]) -> View<'_, T> {
+    View::new(values, &SQUARE).unwrap()
+}
+
+fn gemm(criterion: &mut Criterion) {
+    let (x, narrow, bytes, shorts) = (
+        random::<f32>(1, SIDE * SIDE),
+        random::<bf16>(2, SIDE * SIDE),
+        random::<i8>(3, SIDE * SIDE),
+        vec![99_i16; SIDE * SIDE],
+    );
+    let (packed, quantized) =
+        (PackedMatrix::new(square(&narrow)).unwrap(), PackedMatrix::quantized(square(&x)).unwrap());
+    for rows in [1, 16, SIDE] {
+        let (mut c, mut sums, shape) =
+            (vec![0.0_f32; rows * SIDE], vec![0; rows * SIDE], [rows, SIDE]);
+        let (a, a_bytes, a_shorts) = (
+            square(&x).narrowed(0, 0..rows).unwrap(),
+            square(&bytes).narrowed(0, 0..rows).unwrap(),
+            square(&shorts).narrowed(0, 0..rows).unwrap(),
+        );
+        bench!(
+            criterion,
+            format!("gemm/f32 transposed/{rows}"),
+            Gemm::new().run(a, square(&x).transposed(), ViewMut::new(&mut c, &shape)?)
+        );
+        bench!(
+            criterion,
+            format!("gemm/bf16 packed/{rows}"),
+            Gemm::new().run(a, &packed, ViewMut::new(&mut c, &shape)?)
+        );
+        bench!(
+            criterion,
+            format!("gemm/int8 weights/{rows}"),
+            Gemm::new().run(a, &quantized, ViewMut::new(&mut c, &shape)?)
+        );
+        bench!(
+            criterion,
+            format!("gemm/quantised/{rows}"),
+            Gemm::new().run_quantized(
+                a_bytes,
+                &x[..rows],
+                &quantized,
+                ViewMut::new(&mut c, &shape)?
+            )
+        );
+        bench!(
+            criterion,
+            format!("gemm/i16/{rows}"),
+            IntegerGemm::new().run(a_shorts, square(&shorts), ViewMut::new(&mut sums, &shape)?)
+        );
+    }
+}
+
+fn elementwise(criterion: &mut Criterion) {
+    let (x, bytes) = (random::<f32>(1, SIDE * SIDE), random::<i8>(2, SIDE * SIDE));
+    let (mut y, mut narrow, mut out_bytes) = (x.clone(), vec![f16::ZERO; x.len()], bytes.clone());
+    for function in [
+        Function::Exp,
+        Function::Log,
+        Function::Sin,
+        Function::Tanh,
+        Function::Erf,
+        Function::Gelu,
+        Function::Swish,
+    ] {
+        bench!(criterion, format!("map/{function:?}"), map(function, &x, &mut y));
+    }
+    bench!(
+        criterion,
+        "gated",
+        gated(Function::Swish, square(&x), square(&x), ViewMut::new(&mut y, &SQUARE)?)
+    );
+    bench!(criterion, "combine/f32 row", combine(Op::Add, &x, Operand::Row(&x[..SIDE]), &mut y));
+    bench!(
+        criterion,
+        "combine/i8 slice",
+        combine(Op::Max, &bytes, Operand::Slice(&bytes), &mut out_bytes)
+    );
+    bench!(criterion, "convert", convert(&x, &mut narrow));
+    bench!(criterion, "fill", ViewMut::new(&mut y, &SQUARE).map(|out| fill(out, 1.0)));
+    bench!(
+        criterion,
+        "transpose/f32",
+        transpose(square(&x), &[1, 0], ViewMut::new(&mut y, &SQUARE)?)
+    );
+    bench!(
+        criterion,
+        "transpose/i8",
+        transpose(square(&bytes), &[1, 0], ViewMut::new(&mut out_bytes, &SQUARE)?)
+    );
+}
+
+fn rows(criterion: &mut Criterion) {
+    let (x, rotary, positions) =
+        (random::<f32>(1, SIDE * SIDE), Rotary::new(64, 1e4).unwrap(), Vec::from_iter(0..SIDE));
+    let (mut y, mut bytes, mut scales, mut ids) =
+        (x.clone(), vec![0; x.len()], [0.0; SIDE], [0; 40]);
+    bench!(criterion, "softmax", Softmax::new().run(square(&x), ViewMut::new(&mut y, &SQUARE)?));
+    bench!(
+        criterion,
+        "norm/layer",
+        Norm::layer(&x[..SIDE], 1e-5).run(square(&x), ViewMut::new(&mut y, &SQUARE)?)
+    );
+    bench!(
+        criterion,
+        "norm/rms",
+        Norm::rms(&x[..SIDE], 1e-5).run(square(&x), ViewMut::new(&mut y, &SQUARE)?)
+    );
+    bench!(
+        criterion,
+        "rotary",
+        rotary.run_in_place(ViewMut::new(&mut y, &[SIDE, 8, 64])?, &positions)
+    );
+    bench!(
+        criterion,
+        "quantize",
+        quantize_rows(square(&x), ViewMut::new(&mut bytes, &SQUARE)?, &mut scales)
+    );
+    bench!(criterion, "logits/top_k", top_k(&x[..49_152], &mut ids));
+    bench!(
+        criterion,
+        "logits/sample",
+        Sampler::new().temperature(0.01).top_p(0.9).sample(&x[..49_152], 0.5)
+    );
+}
+
+fn reductions(criterion: &mut Criterion) {
+    let (x, narrow) = (random::<f32>(1, SIDE * SIDE), random::<f16>(2, SIDE * SIDE));
+    let (mut out, mut halves, mut places) = ([0.0; SIDE], [f16::ZERO; SIDE], [0; SIDE]);
+    for axes in [[0], [1]] {
+        let how = Reduction::over(&axes);
+        bench!(
+            criterion,
+            format!("reduce/sum/{axes:?}"),
+            how.sum(square(&x), out.as_mut_slice().into())
+        );
+        bench!(
+            criterion,
+            format!("reduce/max f16/{axes:?}"),
+            how.max(square(&narrow), halves.as_mut_slice().into())
+        );
+        bench!(
+            criterion,
+            format!("reduce/log_sum_exp/{axes:?}"),
+            how.log_sum_exp(square(&x), out.as_mut_slice().into())
+        );
+        bench!(
+            criterion,
+            format!("reduce/argmax/{axes:?}"),
+            how.argmax(square(&x), places.as_mut_slice().into())
+        );
+    }
+}
+
+criterion_group!(benches, gemm, elementwise, rows, reductions);
+criterion_main!(benches);
