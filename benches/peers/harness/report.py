@@ -72,9 +72,7 @@ def save(result: Result) -> None:
 
 def load(suite: str, held_to_avx2: bool = False) -> list[Result]:
     paths = [path_of(suite, workload.name, held_to_avx2) for workload in SUITES[suite]]
-    if not all(path.exists() for path in paths):
-        raise SystemExit(f"run `cargo xtask peers {suite}{' --avx2' if held_to_avx2 else ''}` first")
-    return [Result(**json.loads(path.read_text())) for path in paths]
+    return [Result(**json.loads(path.read_text())) for path in paths if path.exists()]
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -109,7 +107,7 @@ def setting(results: list[Result]) -> str:
 
 
 def write_docs() -> None:
-    suites = {suite: load(suite) for suite in SUITES}
+    suites = {suite: results for suite in SUITES if (results := load(suite))}
     everything = [result for results in suites.values() for result in results]
     summary = [
         [
@@ -130,8 +128,11 @@ def write_docs() -> None:
         f"Workloads that we lose: {listed([result for result in everything if result.ratio < 1])}.",
         f"Workloads below their floor: {listed([result for result in everything if not result.meets_floor()])}.",
     ]
+    measured = {result.workload for result in everything}
+    if missing := [w.name for workloads in SUITES.values() for w in workloads if w.name not in measured]:
+        parts.append(f"Not measured, and so not in the means: {', '.join(missing)}.")
     sections = {**suites, "Against PyTorch, both held to AVX2": load("prefill", True) + load("decode", True)}
-    for title, results in sections.items():
+    for title, results in filter(lambda section: section[1], sections.items()):
         parts += [
             f"### {title}",
             table(

@@ -1,6 +1,6 @@
 //! The element-wise functions.
 
-use tilewise_simd::{Simd, dispatch, each_vector, math};
+use tilewise_simd::{Grouped, Simd, dispatch, math};
 
 use crate::rows::InOut;
 
@@ -39,33 +39,40 @@ pub enum Function {
 
 impl Function {
     pub(crate) fn apply(self, data: InOut<'_>) {
+        // Sine and cosine look across their lanes to choose a reduction, so they are not grouped.
         macro_rules! on_lanes {
-            ($function:path) => {{
+            ($function:path $(, $grouped:ident)?) => {{
                 #[inline(always)]
                 fn kernel<S: Simd>(s: S, data: InOut<'_>) {
                     for mut data in data.split_at_line() {
-                        each_vector!(S, data.len(), |lanes| {
-                            let y = $function(s, s.load(&data.input()[lanes()]));
-                            s.store(&mut data.output()[lanes()], y);
-                        });
+                        $(while data.len() >= $grouped::<S>::LANES {
+                            let y = $function($grouped(s), $grouped(s).load(data.input()));
+                            $grouped(s).store(data.output(), y);
+                            data.skip($grouped::<S>::LANES);
+                        })?
+                        while data.len() > 0 {
+                            let y = $function(s, s.load(data.input()));
+                            s.store(data.output(), y);
+                            data.skip(S::LANES);
+                        }
                     }
                 }
                 dispatch!(|s| kernel(s, data))
             }};
         }
         match self {
-            Self::Exp => on_lanes!(math::exp),
-            Self::Log => on_lanes!(math::log),
+            Self::Exp => on_lanes!(math::exp, Grouped),
+            Self::Log => on_lanes!(math::log, Grouped),
             Self::Sin => on_lanes!(math::sin),
             Self::Cos => on_lanes!(math::cos),
-            Self::Tanh => on_lanes!(math::tanh),
-            Self::Erf => on_lanes!(math::erf),
-            Self::Relu => on_lanes!(math::relu),
-            Self::Sigmoid => on_lanes!(math::sigmoid),
-            Self::Swish => on_lanes!(math::swish),
-            Self::Gelu => on_lanes!(math::gelu),
-            Self::GeluTanh => on_lanes!(math::gelu_tanh),
-            Self::GeluSigmoid => on_lanes!(math::gelu_sigmoid),
+            Self::Tanh => on_lanes!(math::tanh, Grouped),
+            Self::Erf => on_lanes!(math::erf, Grouped),
+            Self::Relu => on_lanes!(math::relu, Grouped),
+            Self::Sigmoid => on_lanes!(math::sigmoid, Grouped),
+            Self::Swish => on_lanes!(math::swish, Grouped),
+            Self::Gelu => on_lanes!(math::gelu, Grouped),
+            Self::GeluTanh => on_lanes!(math::gelu_tanh, Grouped),
+            Self::GeluSigmoid => on_lanes!(math::gelu_sigmoid, Grouped),
         }
     }
 }

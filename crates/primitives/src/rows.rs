@@ -43,13 +43,17 @@ impl<'a> InOut<'a> {
     #[inline(always)]
     pub(crate) fn split_at_line(self) -> [Self; 2] {
         let head = self.output.align_offset(LINE).min(self.len);
-        let rest = Self {
-            input: self.input.wrapping_add(head),
-            output: self.output.wrapping_add(head),
-            len: self.len - head,
-            ..self
-        };
+        let mut rest = Self { ..self };
+        rest.skip(head);
         [Self { len: head, ..self }, rest]
+    }
+
+    /// Leaves out the first `count` elements, or all if there are fewer.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self, count: usize) {
+        let count = count.min(self.len);
+        (self.input, self.output, self.len) =
+            (self.input.wrapping_add(count), self.output.wrapping_add(count), self.len - count);
     }
 
     /// Leaves out everything from `len` on.

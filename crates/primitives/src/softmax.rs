@@ -3,7 +3,7 @@
 use tilewise_dtypes::internal::{Raw, RawMut, same_len};
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_simd::math::softmax_weight;
-use tilewise_simd::{Simd, dispatch, each_vector};
+use tilewise_simd::{GROUP, Group, Grouped, Simd, dispatch, each_vector};
 
 use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
 
@@ -93,11 +93,19 @@ fn on_lanes<S: Simd>(s: S, mut data: InOut<'_>, log: bool) {
         });
         return;
     }
-    let sum = sum_of!(s, data.len(), |lanes| {
-        let weights = softmax_weight(s, s.load(&data.input()[lanes()]) - max);
-        s.store(&mut data.output()[lanes()], weights);
-        weights
-    });
+    let (g, mut rest) = (Grouped(s), data.reborrow());
+    while rest.len() >= Grouped::<S>::LANES {
+        let weights = softmax_weight(g, g.load(rest.input()) - Group([max; GROUP]));
+        g.store(rest.output(), weights);
+        rest.skip(Grouped::<S>::LANES);
+    }
+    while rest.len() > 0 {
+        let weights = softmax_weight(s, s.load(rest.input()) - max);
+        s.store(rest.output(), weights);
+        rest.skip(S::LANES);
+    }
+    let weights = data.output();
+    let sum = sum_of!(s, weights.len(), |lanes| s.load(&weights[lanes()]));
     let (inverse, out) = (s.splat(1.0 / sum as f32), data.output());
     each_vector!(S, out.len(), |lanes| {
         let y = s.load(&out[lanes()]) * inverse;

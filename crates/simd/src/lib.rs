@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
+mod group;
 mod lane;
+mod lanewise;
 pub mod math;
 mod prefetch;
 mod tier;
@@ -8,7 +10,9 @@ mod tiers;
 pub mod tile;
 mod vector;
 
+pub use group::{GROUP, Group, Grouped};
 pub use lane::{Bf16, Bits, F16, Format, Lane};
+pub use lanewise::Lanewise;
 pub use prefetch::{LINE, Lookahead, prefetch};
 pub use tier::Tier;
 pub use vector::{MAX_LANES, Simd};

@@ -1,49 +1,20 @@
-//! The operations that every tier provides.
+//! The operations that depend on a tier's width.
 
-use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
-
-use crate::Lane;
-use crate::tiers::Sealed;
+use crate::{Lane, Lanewise};
 
 /// The lanes of the widest tier.
 pub const MAX_LANES: usize = 16;
 
 /// A zero-sized proof that the CPU has a tier. Only detection makes one, so its operations are safe.
-pub trait Simd: Copy + Sealed {
+pub trait Simd: Lanewise {
     /// The 32-bit lanes in a vector.
     const LANES: usize;
     /// The architectural vector registers that a tile may count on.
     const REGISTERS: usize;
-    /// Whether [`mul_add`](Self::mul_add) rounds once.
-    const HAS_FMA: bool;
-
-    /// A vector of `f32`.
-    type F32: Copy
-        + Add<Output = Self::F32>
-        + Sub<Output = Self::F32>
-        + Mul<Output = Self::F32>
-        + Div<Output = Self::F32>;
-    /// A vector of `i32`. Arithmetic wraps.
-    type I32: Copy
-        + Add<Output = Self::I32>
-        + Sub<Output = Self::I32>
-        + BitAnd<Output = Self::I32>
-        + BitOr<Output = Self::I32>
-        + BitXor<Output = Self::I32>;
-    /// One truth value a lane.
-    type Mask: Copy;
 
     /// Runs `kernel` in a function that is compiled with the tier's features.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
-    /// `value` in every lane.
-    fn splat(self, value: f32) -> Self::F32;
-    /// `a * b + c`.
-    fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
-    /// The larger lanes. A NaN in `b` is kept; one in `a` may be lost.
-    fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
-    /// The smaller lanes. A NaN in `b` is kept; one in `a` may be lost.
-    fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// The sum of the lanes, by adding the upper half to the lower until one is left.
     fn sum_lanes(self, x: Self::F32) -> f32;
     /// The largest lane. A NaN may be lost.
@@ -51,29 +22,11 @@ pub trait Simd: Copy + Sealed {
     /// Transposes the square that the first `LANES` vectors form.
     fn transpose(self, rows: &mut [Self::F32; MAX_LANES]);
 
-    /// `a < b`, which is false for NaN.
-    fn lt(self, a: Self::F32, b: Self::F32) -> Self::Mask;
-    /// `a == b`, which is false for NaN.
-    fn eq(self, a: Self::F32, b: Self::F32) -> Self::Mask;
-    /// `a < b` for integers.
-    fn lt_int(self, a: Self::I32, b: Self::I32) -> Self::Mask;
-    /// `yes` where the mask is set, else `no`.
-    fn select(self, mask: Self::Mask, yes: Self::F32, no: Self::F32) -> Self::F32;
     /// Lane `i` is bit `i`. Higher bits are ignored.
     fn bits_to_mask(self, bits: u32) -> Self::Mask;
     /// Bit `i` is lane `i`.
     fn mask_to_bits(self, mask: Self::Mask) -> u32;
 
-    /// The same bits as integers.
-    fn as_ints(self, x: Self::F32) -> Self::I32;
-    /// The same bits as floats.
-    fn as_floats(self, x: Self::I32) -> Self::F32;
-    /// The nearest floats.
-    fn to_float(self, x: Self::I32) -> Self::F32;
-    /// A left shift.
-    fn shl(self, x: Self::I32, count: i32) -> Self::I32;
-    /// An arithmetic right shift.
-    fn shr(self, x: Self::I32, count: i32) -> Self::I32;
     /// Reads each lane as two `i16`, and adds their two products.
     fn dot_pairs(self, a: Self::I32, b: Self::I32) -> Self::I32;
 
@@ -106,44 +59,6 @@ pub trait Simd: Copy + Sealed {
     #[inline(always)]
     fn trim<T: Lane>(self, out: &mut [T], values: [T; MAX_LANES]) {
         out.copy_from_slice(&values[..out.len()]);
-    }
-
-    /// `x * 2^n` for a whole `n`, where `x` is within a factor of two of 1 and the result is normal.
-    /// If both are NaN, so is the result.
-    #[inline(always)]
-    fn scale_normal(self, x: Self::F32, n: Self::F32) -> Self::F32 {
-        x * self.as_floats(self.shl(self.as_ints(n + self.splat(crate::math::ROUNDER + 127.0)), 23))
-    }
-
-    /// `x * 2^n` for a whole `n` within ±250, with overflow and gradual underflow.
-    #[inline(always)]
-    fn scale(self, x: Self::F32, n: Self::F32) -> Self::F32 {
-        let half = crate::math::round(self, n * self.splat(0.5));
-        self.scale_normal(self.scale_normal(x, half), n - half)
-    }
-
-    /// `value` in every lane.
-    #[inline(always)]
-    fn splat_int(self, value: i32) -> Self::I32 {
-        self.as_ints(self.splat(f32::from_bits(value.cast_unsigned())))
-    }
-
-    /// Clears the sign.
-    #[inline(always)]
-    fn abs(self, x: Self::F32) -> Self::F32 {
-        self.as_floats(self.as_ints(x) & self.splat_int(i32::MAX))
-    }
-
-    /// `x`, negated where `sign` has its top bit set.
-    #[inline(always)]
-    fn flip_sign(self, x: Self::F32, sign: Self::I32) -> Self::F32 {
-        self.as_floats(self.as_ints(x) ^ (sign & self.splat_int(i32::MIN)))
-    }
-
-    /// Whether the mask is set in every lane.
-    #[inline(always)]
-    fn all(self, mask: Self::Mask) -> bool {
-        self.mask_to_bits(mask) == (1 << Self::LANES) - 1
     }
 
     /// A mask of the first `count` lanes.

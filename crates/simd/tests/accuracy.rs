@@ -3,7 +3,7 @@
 //! The everyday run samples. `TILEWISE_FULL_SWEEP=1` tries all 2^32 inputs of each function.
 
 use rayon::prelude::*;
-use tilewise_simd::{Simd, Tier, dispatch, each_vector, math};
+use tilewise_simd::{Grouped, Simd, Tier, dispatch, each_vector, math};
 
 const BATCH: u64 = 1024;
 
@@ -124,6 +124,26 @@ bounds! {
     gelu: Bound::Mixed(4e-7), |x| gated(x, libm::erfc(-x / 2_f64.sqrt()) / 2.0);
     gelu_tanh: Bound::Mixed(4e-7), |x| gated(x, logistic(2.0 * 0.7978845608028654 * (x + 0.044715 * x * x * x)));
     gelu_sigmoid: Bound::Mixed(4e-7), |x| gated(x, logistic(1.702 * x));
+}
+
+#[test]
+fn a_group_gives_the_bits_of_its_vectors() {
+    fn check<S: Simd>(s: S, x: &[f32]) {
+        macro_rules! same {
+            ($($function:ident)*) => {$(
+                let group = math::$function(Grouped(s), Grouped(s).load(x));
+                for (vector, x) in group.0.into_iter().zip(x.chunks(S::LANES)) {
+                    let [grouped, alone] = [vector, math::$function(s, s.load(x))].map(|y| s.lanes(y).map(|y| (!y.is_nan()).then(|| y.to_bits())));
+                    assert_eq!(grouped, alone);
+                }
+            )*};
+        }
+        same!(exp log tanh erf sigmoid swish gelu gelu_tanh gelu_sigmoid softmax_weight);
+    }
+    for first in (0..=u32::MAX).step_by(1 << 25) {
+        let x = Vec::from_iter((0..64).map(|i| f32::from_bits(first.wrapping_add(i * 1_000_003))));
+        Tier::available().for_each(|tier| dispatch!(tier, |s| check(s, &x)));
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
 use tilewise_simd::tile::PANEL;
-use tilewise_simd::{MAX_LANES, Simd};
+use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd};
 
 use super::visible::{Bits, bias_row, prefetch_bias};
 use super::{Rows, STEP_PAGES, State};
@@ -77,6 +77,7 @@ impl Softmax<'_> {
             state.max[row] = s.max_lanes(max);
         }
 
+        let g = Grouped(s);
         for row in tile {
             let (shift, mut sum) = (finite_shift(s, s.splat(state.max[row])), s.splat(0.0));
             for index in 0..STEP_PAGES {
@@ -84,11 +85,12 @@ impl Softmax<'_> {
                     continue;
                 }
                 let page = &mut scores[index * height + row];
-                update!(s, page, |x, lane| {
-                    let weight = softmax_weight(s, x - shift);
-                    sum = sum + weight;
-                    weight
-                });
+                for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
+                    let weights @ Group([a, b, c, d]) =
+                        softmax_weight(g, g.load(lanes) - Group([shift; GROUP]));
+                    g.store(lanes, weights);
+                    sum = sum + ((a + b) + (c + d));
+                }
                 if let Some(scales) = self.value_scales[index] {
                     update!(s, page, |x, lane| x * s.load(&scales[..PANEL][lane..]));
                 }
@@ -116,8 +118,11 @@ impl Softmax<'_> {
                 update!(s, page, |x, lane| x * s.load(&scales[..PANEL][lane..]));
             }
             if let Some(cap) = scoring.soft_cap {
-                let inverse = s.splat(1.0 / cap);
-                update!(s, page, |x, lane| tanh(s, x * inverse) * s.splat(cap));
+                let g = Grouped(s);
+                for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
+                    let capped = tanh(g, g.load(lanes) * g.splat(1.0 / cap)) * g.splat(cap);
+                    g.store(lanes, capped);
+                }
             }
             if let Some(slopes) = scoring.slopes {
                 let ahead = rows.segment.first_position + row.query as i128

@@ -4,18 +4,18 @@ use std::f32::consts::LOG2_E;
 
 use super::exponential::{exp_parts, exp2};
 use super::{coefficients, polynomial};
-use crate::Simd;
+use crate::Lanewise;
 
 /// `max(x, 0)`. NaN stays NaN.
 #[inline(always)]
-pub fn relu<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn relu<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     s.max(s.splat(0.0), x)
 }
 
 /// The hyperbolic tangent, within 2 ULP and never beyond ±1: an odd polynomial near zero, and
 /// `1 - 2 / (e^2x + 1)` elsewhere.
 #[inline(always)]
-pub fn tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn tanh<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let a = s.min(s.splat(10.0), s.abs(x));
     let square = a * a;
     let near = s.mul_add(polynomial(s, square, &coefficients::TANH) * square, a, a);
@@ -26,7 +26,7 @@ pub fn tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The error function, within 2 ULP: an odd polynomial below 1, and `1 - 2^p(x)` above.
 #[inline(always)]
-pub fn erf<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn erf<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let a = s.min(s.splat(4.0), s.abs(x));
     let near = s.mul_add(polynomial(s, a * a, &coefficients::ERF), a, a);
     let far = s.splat(1.0) - exp2(s, polynomial(s, a - s.splat(1.0), &coefficients::LOG2_ERFC));
@@ -35,7 +35,7 @@ pub fn erf<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `x * Φ(x)`, as `max(x, 0) - |x| * Φ(-|x|)`, which does not cancel for negative `x`.
 #[inline(always)]
-pub fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn gelu<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     const NEGLIGIBLE_FROM: f32 = 6.0;
     let a = s.min(s.splat(NEGLIGIBLE_FROM), s.abs(x));
     let tail = exp2(s, polynomial(s, a, &coefficients::LOG2_NORMAL_TAIL));
@@ -46,25 +46,25 @@ pub fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `1 / (1 + e^-x)`.
 #[inline(always)]
-pub fn sigmoid<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn sigmoid<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     over_one_plus_exp2(s, s.splat(1.0), x * s.splat(-LOG2_E))
 }
 
 /// `x * sigmoid(x)`.
 #[inline(always)]
-pub fn swish<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn swish<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     over_one_plus_exp2(s, x, x * s.splat(-LOG2_E))
 }
 
 /// `x * sigmoid(1.702 * x)`.
 #[inline(always)]
-pub fn gelu_sigmoid<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn gelu_sigmoid<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     over_one_plus_exp2(s, x, x * s.splat(-1.702 * LOG2_E))
 }
 
 /// GELU's tanh form, using `(1 + tanh(u)) / 2 = sigmoid(2u)`.
 #[inline(always)]
-pub fn gelu_tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn gelu_tanh<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     use std::f64::consts;
     const LINEAR: f64 = -consts::SQRT_2 * consts::FRAC_2_SQRT_PI * consts::LOG2_E;
     let slope = s.mul_add(x * x, s.splat((LINEAR * 0.044715) as f32), s.splat(LINEAR as f32));
@@ -73,7 +73,7 @@ pub fn gelu_tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `numerator / (1 + 2^t)`, and zero once that would be subnormal for a numerator of 1.
 #[inline(always)]
-fn over_one_plus_exp2<S: Simd>(s: S, numerator: S::F32, t: S::F32) -> S::F32 {
+fn over_one_plus_exp2<S: Lanewise>(s: S, numerator: S::F32, t: S::F32) -> S::F32 {
     const LIMIT: f32 = 125.0;
     let y = numerator / (s.splat(1.0) + exp2(s, s.max(s.splat(-LIMIT), s.min(s.splat(LIMIT), t))));
     s.select(s.lt(s.splat(LIMIT), t), s.splat(0.0), y)

@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use super::{ROUNDER, coefficients, polynomial, round};
-use crate::Simd;
+use crate::Lanewise;
 
 /// ln 2 in two parts. The first has nine bits, so its product with an exponent is exact without FMA.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -15,7 +15,7 @@ const SMALLEST_LOG_WEIGHT: f32 = -69.0;
 
 /// `e^x` as a factor near 1 and a power of two, for `|x| < 170`.
 #[inline(always)]
-pub(super) fn exp_parts<S: Simd>(s: S, x: S::F32) -> (S::F32, S::F32) {
+pub(super) fn exp_parts<S: Lanewise>(s: S, x: S::F32) -> (S::F32, S::F32) {
     let n = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUNDER)) - s.splat(ROUNDER);
     let r = s.mul_add(n, s.splat(-LN_2_LOW), s.mul_add(n, s.splat(-LN_2_HIGH), x));
     (s.mul_add(polynomial(s, r, &coefficients::EXP), r, s.splat(1.0)), n)
@@ -23,7 +23,7 @@ pub(super) fn exp_parts<S: Simd>(s: S, x: S::F32) -> (S::F32, S::F32) {
 
 /// `e^x`, within 2 ULP: `2^n * e^r`, with `|r| <= ln(2) / 2`.
 #[inline(always)]
-pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn exp<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     // Rounding a result to zero is as slow as making a subnormal, and -inf is common in logits.
     let vanishes = s.lt(x, s.splat(-104.0));
     let (factor, n) = exp_parts(s, s.select(vanishes, s.splat(0.0), s.min(s.splat(89.0), x)));
@@ -32,13 +32,13 @@ pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `2^x` for `|x| < 126`, to about 2e-7.
 #[inline(always)]
-pub(super) fn exp2<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub(super) fn exp2<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let n = round(s, x);
     s.scale_normal(exp2_fraction(s, x - n), n)
 }
 
 #[inline(always)]
-fn exp2_fraction<S: Simd>(s: S, r: S::F32) -> S::F32 {
+fn exp2_fraction<S: Lanewise>(s: S, r: S::F32) -> S::F32 {
     s.mul_add(polynomial(s, r, &coefficients::EXP2), r, s.splat(1.0))
 }
 
@@ -46,7 +46,7 @@ fn exp2_fraction<S: Simd>(s: S, r: S::F32) -> S::F32 {
 ///
 /// The error is below 3e-7 of the largest weight.
 #[inline(always)]
-pub fn softmax_weight<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn softmax_weight<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let x_clamped = s.max(s.splat(SMALLEST_LOG_WEIGHT - 1.0), x);
     let n = s.mul_add(x_clamped, s.splat(LOG2_E), s.splat(ROUNDER)) - s.splat(ROUNDER);
     let r = s.mul_add(x_clamped, s.splat(LOG2_E), s.flip_sign(n, s.splat_int(i32::MIN)));
@@ -56,7 +56,7 @@ pub fn softmax_weight<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// The natural logarithm, within 2 ULP: `e * ln(2) + ln(m)`, with `m` within √2 of 1.
 #[inline(always)]
-pub fn log<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub fn log<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     // Adding the smallest normal's bits carries infinity and NaN into the sign.
     let one_binade = s.splat_int(1 << 23);
     if s.all(s.lt_int(s.splat_int((2 << 23) - 1), s.as_ints(x) + one_binade)) {
@@ -74,7 +74,7 @@ pub fn log<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 /// `ln(x / 2^excess)`.
 #[inline(always)]
-fn log_of_normal<S: Simd>(s: S, x: S::F32, excess: S::I32) -> S::F32 {
+fn log_of_normal<S: Lanewise>(s: S, x: S::F32, excess: S::I32) -> S::F32 {
     let lowest = s.as_ints(s.splat(FRAC_1_SQRT_2));
     let above = s.as_ints(x) - lowest;
     let e = s.to_float(s.shr(above, 23) - excess);

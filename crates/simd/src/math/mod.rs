@@ -13,26 +13,26 @@ pub use activation::{erf, gelu, gelu_sigmoid, gelu_tanh, relu, sigmoid, swish, t
 pub use exponential::{exp, log, softmax_weight};
 pub use trigonometric::{cos, sin, sin_cos_of_product};
 
-use crate::Simd;
+use crate::Lanewise;
 
 /// Adding this to a float below 2^22 rounds it to a whole number, which is left in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// Rounds values below 2^22 to whole numbers, ties to even.
 #[inline(always)]
-pub(crate) fn round<S: Simd>(s: S, x: S::F32) -> S::F32 {
+pub(crate) fn round<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     (x + s.splat(ROUNDER)) - s.splat(ROUNDER)
 }
 
 /// Rounds values below 2^22 to integers, ties to even.
 #[inline(always)]
-pub(crate) fn round_to_int<S: Simd>(s: S, x: S::F32) -> S::I32 {
+pub(crate) fn round_to_int<S: Lanewise>(s: S, x: S::F32) -> S::I32 {
     s.as_ints(x + s.splat(ROUNDER)) - s.as_ints(s.splat(ROUNDER))
 }
 
 /// Horner's rule, on coefficients from the constant term up.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(s: S, x: S::F32, coefficients: &[f32; N]) -> S::F32 {
+fn polynomial<S: Lanewise, const N: usize>(s: S, x: S::F32, coefficients: &[f32; N]) -> S::F32 {
     let mut sum = s.splat(coefficients[N - 1]);
     for power in 2..N + 1 {
         sum = s.mul_add(sum, x, s.splat(coefficients[N - power]));

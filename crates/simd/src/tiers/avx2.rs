@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::x86::resize;
-use crate::{MAX_LANES, Simd};
+use crate::{Lanewise, MAX_LANES, Simd};
 
 token! {
     /// Proof of AVX2 as Haswell has it.
@@ -13,13 +13,36 @@ vector!(F(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_
 vector!(I(__m256i): Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32,
     BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);
 
-impl Simd for Avx2 {
-    const LANES: usize = 8;
-    const REGISTERS: usize = 16;
+impl Lanewise for Avx2 {
     const HAS_FMA: bool = true;
     type F32 = F;
     type I32 = I;
     type Mask = F;
+
+    operations! {
+        fn all(self, mask: F) -> bool { self.mask_to_bits(mask) == 0xFF }
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> F { F(_mm256_set1_ps(value)) }
+        fn mul_add(self, a: F, b: F, c: F) -> F { F(_mm256_fmadd_ps(a.0, b.0, c.0)) }
+        fn max(self, a: F, b: F) -> F { F(_mm256_max_ps(a.0, b.0)) }
+        fn min(self, a: F, b: F) -> F { F(_mm256_min_ps(a.0, b.0)) }
+        fn lt(self, a: F, b: F) -> F { F(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) }
+        fn eq(self, a: F, b: F) -> F { F(_mm256_cmp_ps::<_CMP_EQ_OQ>(a.0, b.0)) }
+        fn lt_int(self, a: I, b: I) -> F { self.as_floats(I(_mm256_cmpgt_epi32(b.0, a.0))) }
+        fn select(self, mask: F, yes: F, no: F) -> F { F(_mm256_blendv_ps(no.0, yes.0, mask.0)) }
+        fn as_ints(self, x: F) -> I { I(_mm256_castps_si256(x.0)) }
+        fn as_floats(self, x: I) -> F { F(_mm256_castsi256_ps(x.0)) }
+        fn to_float(self, x: I) -> F { F(_mm256_cvtepi32_ps(x.0)) }
+        fn shl(self, x: I, count: i32) -> I { I(_mm256_sllv_epi32(x.0, _mm256_set1_epi32(count))) }
+        fn shr(self, x: I, count: i32) -> I { I(_mm256_srav_epi32(x.0, _mm256_set1_epi32(count))) }
+    }
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -33,10 +56,6 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
-        fn splat(self, value: f32) -> F { F(_mm256_set1_ps(value)) }
-        fn mul_add(self, a: F, b: F, c: F) -> F { F(_mm256_fmadd_ps(a.0, b.0, c.0)) }
-        fn max(self, a: F, b: F) -> F { F(_mm256_max_ps(a.0, b.0)) }
-        fn min(self, a: F, b: F) -> F { F(_mm256_min_ps(a.0, b.0)) }
         fn sum_lanes(self, x: F) -> f32 {
             let x = _mm_add_ps(_mm256_castps256_ps128(x.0), _mm256_extractf128_ps::<1>(x.0));
             let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
@@ -47,20 +66,11 @@ impl Simd for Avx2 {
             let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
             _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
         }
-        fn lt(self, a: F, b: F) -> F { F(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) }
-        fn eq(self, a: F, b: F) -> F { F(_mm256_cmp_ps::<_CMP_EQ_OQ>(a.0, b.0)) }
-        fn lt_int(self, a: I, b: I) -> F { self.as_floats(I(_mm256_cmpgt_epi32(b.0, a.0))) }
-        fn select(self, mask: F, yes: F, no: F) -> F { F(_mm256_blendv_ps(no.0, yes.0, mask.0)) }
         fn bits_to_mask(self, bits: u32) -> F {
             let own_bit = I(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128));
             self.as_floats(I(_mm256_cmpeq_epi32((self.splat_int(bits.cast_signed()) & own_bit).0, own_bit.0)))
         }
         fn mask_to_bits(self, mask: F) -> u32 { _mm256_movemask_ps(mask.0).cast_unsigned() }
-        fn as_ints(self, x: F) -> I { I(_mm256_castps_si256(x.0)) }
-        fn as_floats(self, x: I) -> F { F(_mm256_castsi256_ps(x.0)) }
-        fn to_float(self, x: I) -> F { F(_mm256_cvtepi32_ps(x.0)) }
-        fn shl(self, x: I, count: i32) -> I { I(_mm256_sllv_epi32(x.0, _mm256_set1_epi32(count))) }
-        fn shr(self, x: I, count: i32) -> I { I(_mm256_srav_epi32(x.0, _mm256_set1_epi32(count))) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm256_cvtepi16_epi32(resize(*values))) }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};
 
 use super::x86::resize;
-use crate::{Lane, MAX_LANES, Simd};
+use crate::{Lane, Lanewise, MAX_LANES, Simd};
 
 token! {
     /// Proof of AVX-512 as Skylake has it.
@@ -14,13 +14,38 @@ vector!(F(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_
 vector!(I(__m512i): Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32,
     BitAnd bitand _mm512_and_epi32, BitOr bitor _mm512_or_epi32, BitXor bitxor _mm512_xor_epi32);
 
-impl Simd for Avx512 {
-    const LANES: usize = 16;
-    const REGISTERS: usize = 32;
+impl Lanewise for Avx512 {
     const HAS_FMA: bool = true;
     type F32 = F;
     type I32 = I;
     type Mask = __mmask16;
+
+    operations! {
+        fn scale_normal(self, x: F, n: F) -> F { self.scale(x, n) }
+        fn all(self, mask: __mmask16) -> bool { self.mask_to_bits(mask) == 0xFFFF }
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> F { F(_mm512_set1_ps(value)) }
+        fn mul_add(self, a: F, b: F, c: F) -> F { F(_mm512_fmadd_ps(a.0, b.0, c.0)) }
+        fn max(self, a: F, b: F) -> F { F(_mm512_max_ps(a.0, b.0)) }
+        fn min(self, a: F, b: F) -> F { F(_mm512_min_ps(a.0, b.0)) }
+        fn lt(self, a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a.0, b.0) }
+        fn eq(self, a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a.0, b.0) }
+        fn lt_int(self, a: I, b: I) -> __mmask16 { _mm512_cmplt_epi32_mask(a.0, b.0) }
+        fn select(self, mask: __mmask16, yes: F, no: F) -> F { F(_mm512_mask_blend_ps(mask, no.0, yes.0)) }
+        fn as_ints(self, x: F) -> I { I(_mm512_castps_si512(x.0)) }
+        fn as_floats(self, x: I) -> F { F(_mm512_castsi512_ps(x.0)) }
+        fn to_float(self, x: I) -> F { F(_mm512_cvtepi32_ps(x.0)) }
+        fn shl(self, x: I, count: i32) -> I { I(_mm512_sllv_epi32(x.0, _mm512_set1_epi32(count))) }
+        fn shr(self, x: I, count: i32) -> I { I(_mm512_srav_epi32(x.0, _mm512_set1_epi32(count))) }
+        fn scale(self, x: F, n: F) -> F { F(_mm512_scalef_ps(x.0, n.0)) }
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -31,17 +56,11 @@ impl Simd for Avx512 {
     operations! {
         fn bits_to_mask(self, bits: u32) -> __mmask16 { bits as u16 }
         fn mask_to_bits(self, mask: __mmask16) -> u32 { mask.into() }
-        fn scale_normal(self, x: F, n: F) -> F { self.scale(x, n) }
         fn vector(self, values: &[f32; MAX_LANES]) -> F { F(resize(*values)) }
         fn lanes(self, x: F) -> [f32; MAX_LANES] { resize(x.0) }
     }
 
     intrinsics! {
-        fn splat(self, value: f32) -> F { F(_mm512_set1_ps(value)) }
-        fn mul_add(self, a: F, b: F, c: F) -> F { F(_mm512_fmadd_ps(a.0, b.0, c.0)) }
-        fn max(self, a: F, b: F) -> F { F(_mm512_max_ps(a.0, b.0)) }
-        fn min(self, a: F, b: F) -> F { F(_mm512_min_ps(a.0, b.0)) }
-        fn scale(self, x: F, n: F) -> F { F(_mm512_scalef_ps(x.0, n.0)) }
         fn sum_lanes(self, x: F) -> f32 {
             let x = _mm256_add_ps(_mm512_castps512_ps256(x.0), _mm512_extractf32x8_ps::<1>(x.0));
             let x = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
@@ -54,15 +73,6 @@ impl Simd for Avx512 {
             let x = _mm512_max_ps(x, _mm512_permute_ps::<0x4E>(x));
             _mm512_cvtss_f32(_mm512_max_ps(x, _mm512_permute_ps::<0xB1>(x)))
         }
-        fn lt(self, a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a.0, b.0) }
-        fn eq(self, a: F, b: F) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a.0, b.0) }
-        fn lt_int(self, a: I, b: I) -> __mmask16 { _mm512_cmplt_epi32_mask(a.0, b.0) }
-        fn select(self, mask: __mmask16, yes: F, no: F) -> F { F(_mm512_mask_blend_ps(mask, no.0, yes.0)) }
-        fn as_ints(self, x: F) -> I { I(_mm512_castps_si512(x.0)) }
-        fn as_floats(self, x: I) -> F { F(_mm512_castsi512_ps(x.0)) }
-        fn to_float(self, x: I) -> F { F(_mm512_cvtepi32_ps(x.0)) }
-        fn shl(self, x: I, count: i32) -> I { I(_mm512_sllv_epi32(x.0, _mm512_set1_epi32(count))) }
-        fn shr(self, x: I, count: i32) -> I { I(_mm512_srav_epi32(x.0, _mm512_set1_epi32(count))) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm512_cvtph_ps(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm512_cvtepi16_epi32(resize(*values))) }

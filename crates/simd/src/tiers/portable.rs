@@ -3,7 +3,7 @@
 use wide::bytemuck::cast;
 use wide::{f32x4, i16x8, i32x4};
 
-use crate::{MAX_LANES, Simd};
+use crate::{Lanewise, MAX_LANES, Simd};
 
 /// The tier that every CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,20 +15,12 @@ impl super::Sealed for Portable {}
 const REBIAS: i32 = (127 - 15) << 23;
 const F16_MIN_NORMAL: f32 = 1.0 / 16384.0;
 
-impl Simd for Portable {
-    const LANES: usize = 4;
-    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+impl Lanewise for Portable {
     const HAS_FMA: bool =
         cfg!(any(target_feature = "fma", all(target_arch = "aarch64", target_feature = "neon")));
     type F32 = f32x4;
     type I32 = i32x4;
     type Mask = f32x4;
-
-    // A function of its own, as on the other tiers, keeps the callers of `dispatch!` small.
-    #[inline(never)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
-    }
 
     operations! {
         fn splat(self, value: f32) -> f32x4 { f32x4::splat(value) }
@@ -41,6 +33,30 @@ impl Simd for Portable {
         fn min(self, a: f32x4, b: f32x4) -> f32x4 {
             if cfg!(target_feature = "sse") { a.fast_min(b) } else { a.simd_lt(b).select(a, b) }
         }
+        fn lt(self, a: f32x4, b: f32x4) -> f32x4 { a.simd_lt(b) }
+        fn eq(self, a: f32x4, b: f32x4) -> f32x4 { a.simd_eq(b) }
+        fn lt_int(self, a: i32x4, b: i32x4) -> f32x4 { cast(a.simd_lt(b)) }
+        fn select(self, mask: f32x4, yes: f32x4, no: f32x4) -> f32x4 { mask.select(yes, no) }
+        fn as_ints(self, x: f32x4) -> i32x4 { cast(x) }
+        fn as_floats(self, x: i32x4) -> f32x4 { cast(x) }
+        fn to_float(self, x: i32x4) -> f32x4 { x.round_float() }
+        fn shl(self, x: i32x4, count: i32) -> i32x4 { x << count }
+        fn shr(self, x: i32x4, count: i32) -> i32x4 { x >> count }
+        fn all(self, mask: f32x4) -> bool { self.mask_to_bits(mask) == 0xF }
+    }
+}
+
+impl Simd for Portable {
+    const LANES: usize = 4;
+    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+
+    // A function of its own, as on the other tiers, keeps the callers of `dispatch!` small.
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    operations! {
         fn sum_lanes(self, x: f32x4) -> f32 {
             let [a, b, c, d] = x.to_array();
             (a + c) + (b + d)
@@ -50,20 +66,11 @@ impl Simd for Portable {
             let columns = f32x4::transpose([rows[0], rows[1], rows[2], rows[3]]);
             rows[..4].copy_from_slice(&columns);
         }
-        fn lt(self, a: f32x4, b: f32x4) -> f32x4 { a.simd_lt(b) }
-        fn eq(self, a: f32x4, b: f32x4) -> f32x4 { a.simd_eq(b) }
-        fn lt_int(self, a: i32x4, b: i32x4) -> f32x4 { cast(a.simd_lt(b)) }
-        fn select(self, mask: f32x4, yes: f32x4, no: f32x4) -> f32x4 { mask.select(yes, no) }
         fn bits_to_mask(self, bits: u32) -> f32x4 {
             let own_bit = i32x4::from_array([1, 2, 4, 8]);
             cast((i32x4::splat(bits.cast_signed()) & own_bit).simd_eq(own_bit))
         }
         fn mask_to_bits(self, mask: f32x4) -> u32 { mask.to_bitmask() }
-        fn as_ints(self, x: f32x4) -> i32x4 { cast(x) }
-        fn as_floats(self, x: i32x4) -> f32x4 { cast(x) }
-        fn to_float(self, x: i32x4) -> f32x4 { x.round_float() }
-        fn shl(self, x: i32x4, count: i32) -> i32x4 { x << count }
-        fn shr(self, x: i32x4, count: i32) -> i32x4 { x >> count }
         fn dot_pairs(self, a: i32x4, b: i32x4) -> i32x4 { cast::<_, i16x8>(a).dot(cast(b)) }
         fn vector(self, v: &[f32; MAX_LANES]) -> f32x4 { f32x4::from_array([v[0], v[1], v[2], v[3]]) }
         fn lanes(self, x: f32x4) -> [f32; MAX_LANES] { self.pad(&x.to_array()) }
