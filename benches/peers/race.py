@@ -36,6 +36,7 @@ def main() -> None:
         install.python_peers()
         os.execv(install.PYTHON, [str(install.PYTHON), __file__, *sys.argv[1:]])
 
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     # These need the packages that were just installed.
     from harness import referee, report
 

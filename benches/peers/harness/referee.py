@@ -93,7 +93,6 @@ class Contestant:
 
 def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
     os.environ.update({"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", **(AVX2 if avx2 else {})})
-    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     tier = subprocess.check_output([install.ours(), "tier"], text=True).strip()
     for suite, group in groupby(workloads, lambda workload: workload.suite):
         ours, limits = Contestant("cli" if suite == "model" else "ours"), Contestant("ours")

@@ -84,7 +84,7 @@ fn run<A: Accumulator>(
         let (offsets, _) = plan.tile(tile);
         for (i, &total) in totals.iter().enumerate() {
             write(
-                [1, 2].map(|out| offsets[out] + (first + i) * across[out]),
+                [offsets[1] + (first + i) * across[1], offsets[2] + (first + i) * across[2]],
                 Finish { total, count, accumulate },
             );
         }
@@ -156,19 +156,18 @@ fn tile_totals<A: Accumulator>(
         }
         return emit(0, totals);
     }
-    const BATCH: usize = 32;
-    for first_output in (0..outputs).step_by(BATCH) {
-        let totals = &mut [A::IDENTITY; BATCH][..BATCH.min(outputs - first_output)];
-        for (output, total) in (first_output..).zip(totals.iter_mut()) {
-            for (offset, first, len) in chunks.clone().map(|chunk| plan.chunk(chunk)) {
-                let (row, _) = gathered(
-                    &data[start + output * across + offset..],
-                    [1, len],
-                    [0, along],
-                    &mut buffer,
-                );
-                *total = A::row(*total, &row[..len], Indices { first, step });
-            }
+    // Rows that are one chunk each go to the kernel together. Longer ones are read one at a time,
+    // so that memory is read in order.
+    const BATCH: usize = 64;
+    let (mut totals, batch) =
+        ([A::IDENTITY; BATCH], if contiguous && chunks.len() == 1 { BATCH } else { 1 });
+    for first_output in (0..outputs).step_by(batch) {
+        let totals = &mut totals[..batch.min(outputs - first_output)];
+        totals.fill(A::IDENTITY);
+        for (offset, first, len) in chunks.clone().map(|chunk| plan.chunk(chunk)) {
+            let (from, count) = (&data[start + first_output * across + offset..], totals.len());
+            let (data, stride) = gathered(from, [count, len], [across, along], &mut buffer);
+            A::rows(Rows { data, stride, count }, len, Indices { first, step }, totals);
         }
         emit(first_output, totals);
     }

@@ -72,13 +72,16 @@ impl<T: Ordered, const LEAST: bool> Accumulator for Arg<T, LEAST> {
     }
 
     /// Finds the extreme without indices, and looks for it only in a chunk that can win.
-    fn row(total: Self::Total, values: &[T], indices: Indices) -> Self::Total {
-        let rank = T::tied(Exact::<Extreme<T, LEAST>>::row(T::LEAST_KEY, values, indices));
-        if Self::merge(total, (rank, indices.first)) == total {
-            return total;
+    fn rows(rows: Rows<'_, T>, len: usize, indices: Indices, totals: &mut [Self::Total]) {
+        for (row, total) in totals.iter_mut().enumerate() {
+            let (values, mut extreme) = (rows.run(row, 0, len), [T::LEAST_KEY]);
+            Exact::<Extreme<T, LEAST>>::rows(Rows::one(values), len, indices, &mut extreme);
+            let rank = T::tied(extreme[0]);
+            if Self::merge(*total, (rank, indices.first)) != *total {
+                let position = dispatch!(|_s| Self::position(values, rank));
+                *total = Self::merge(*total, (rank, indices.first + position * indices.step));
+            }
         }
-        let position = dispatch!(|_s| Self::position(values, rank));
-        Self::merge(total, (rank, indices.first + position * indices.step))
     }
 
     fn columns(rows: Rows<'_, T>, indices: Indices, totals: &mut [Self::Total]) {

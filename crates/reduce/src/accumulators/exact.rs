@@ -34,14 +34,8 @@ impl<M: Monoid> Accumulator for Exact<M> {
         M::merge(a, b)
     }
 
-    fn row(start: M::Total, values: &[M::Input], _: Indices) -> M::Total {
-        dispatch!(|_s| {
-            let mut total = start;
-            for &x in values {
-                total = M::merge(total, M::lift(x));
-            }
-            total
-        })
+    fn rows(rows: Rows<'_, M::Input>, len: usize, _: Indices, totals: &mut [M::Total]) {
+        dispatch!(|_s| along::<M>(rows, len, totals));
     }
 
     fn columns(rows: Rows<'_, M::Input>, _: Indices, totals: &mut [M::Total]) {
@@ -50,6 +44,17 @@ impl<M: Monoid> Accumulator for Exact<M> {
 
     fn finish(total: M::Total, count: usize) -> M::Output {
         M::finish(total, count)
+    }
+}
+
+#[inline(always)]
+fn along<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
+    for (row, slot) in totals.iter_mut().enumerate() {
+        let mut total = *slot;
+        for &x in rows.run(row, 0, len) {
+            total = M::merge(total, M::lift(x));
+        }
+        *slot = total;
     }
 }
 

@@ -30,8 +30,12 @@ impl<T: Float, const SQUARED: bool> Accumulator for FloatSum<T, SQUARED> {
         a + b
     }
 
-    fn row(total: f64, values: &[T], _: Indices) -> f64 {
-        with_float!(T::FORMAT, |L| row::<L, SQUARED>(total, lanes_of(values)))
+    fn rows(Rows { data, stride, count }: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
+        with_float!(T::FORMAT, |L| rows::<L, SQUARED>(
+            Rows { data: lanes_of(data), stride, count },
+            len,
+            totals
+        ));
     }
 
     fn columns(Rows { data, stride, count }: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
@@ -59,8 +63,8 @@ impl<T: Float> Accumulator for Mean<T> {
         a + b
     }
 
-    fn row(total: f64, values: &[T], indices: Indices) -> f64 {
-        FloatSum::<T, false>::row(total, values, indices)
+    fn rows(rows: Rows<'_, T>, len: usize, indices: Indices, totals: &mut [f64]) {
+        FloatSum::<T, false>::rows(rows, len, indices, totals);
     }
 
     fn columns(rows: Rows<'_, T>, indices: Indices, totals: &mut [f64]) {
@@ -72,8 +76,12 @@ impl<T: Float> Accumulator for Mean<T> {
     }
 }
 
-fn row<T: Lane, const SQUARED: bool>(total: f64, values: &[T]) -> f64 {
-    dispatch!(|s| row_on::<_, T, SQUARED>(s, total, values))
+fn rows<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mut [f64]) {
+    dispatch!(|s| {
+        for (row, total) in totals.iter_mut().enumerate() {
+            *total = row_on::<_, T, SQUARED>(s, *total, rows.run(row, 0, len));
+        }
+    });
 }
 
 fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) {
@@ -86,8 +94,11 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
         let mut sums = [s.splat(0.0); VECTORS];
         let (whole, tail) = block.as_chunks::<LANES>();
         for run in whole {
-            for line in (0..size_of_val(run)).step_by(LINE) {
-                prefetch(run.as_ptr().wrapping_byte_add(PREFETCH_BYTES + line));
+            // Short rows come from cache more often than not, and there a prefetch only costs.
+            if size_of_val(values) >= PREFETCH_BYTES {
+                for line in 0..size_of_val(run) / LINE {
+                    prefetch(run.as_ptr().wrapping_byte_add(PREFETCH_BYTES + line * LINE));
+                }
             }
             add::<S, T, SQUARED>(s, &mut sums, run);
         }
@@ -107,13 +118,18 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
 
 #[inline(always)]
 fn columns_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, rows: Rows<'_, T>, totals: &mut [f64]) {
-    let done = totals.len() / LANES * LANES;
-    let (whole, tail) = totals.as_chunks_mut::<LANES>();
+    // Loads that straddle two cache lines cost double, and columns can be grouped in any way.
+    let head =
+        if totals.len() > 2 * LANES { rows.data.as_ptr().align_offset(LINE) % LANES } else { 0 };
+    let (first, rest) = totals.split_at_mut(head);
+    let (whole, tail) = rest.as_chunks_mut::<LANES>();
     for (index, totals) in whole.iter_mut().enumerate() {
-        column_group::<S, T, SQUARED>(s, rows, index * LANES, totals);
+        column_group::<S, T, SQUARED>(s, rows, head + index * LANES, totals);
     }
-    if !tail.is_empty() {
-        column_group::<S, T, SQUARED>(s, rows, done, tail);
+    for (start, totals) in [(0, first), (head + whole.len() * LANES, tail)] {
+        if !totals.is_empty() {
+            column_group::<S, T, SQUARED>(s, rows, start, totals);
+        }
     }
 }
 

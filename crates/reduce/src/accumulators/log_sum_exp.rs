@@ -32,15 +32,16 @@ impl<T: Ordered> Accumulator for LogSumExp<T> {
         (max, share(a) + share(b))
     }
 
-    fn row(mut total: Total, values: &[T], _: Indices) -> Total {
+    fn rows(rows: Rows<'_, T>, len: usize, _: Indices, totals: &mut [Total]) {
         let mut wide = [0.0; BLOCK];
-        for block in values.chunks(BLOCK) {
-            widen(block, &mut wide);
-            let padded = block.len().next_multiple_of(MAX_LANES);
-            wide[block.len()..padded].fill(f32::NEG_INFINITY);
-            total = Self::merge(total, row(&wide[..padded]));
+        for (index, total) in totals.iter_mut().enumerate() {
+            for block in rows.run(index, 0, len).chunks(BLOCK) {
+                widen(block, &mut wide);
+                let padded = block.len().next_multiple_of(MAX_LANES);
+                wide[block.len()..padded].fill(f32::NEG_INFINITY);
+                *total = Self::merge(*total, row(&wide[..padded]));
+            }
         }
-        total
     }
 
     fn columns(rows: Rows<'_, T>, _: Indices, totals: &mut [Total]) {

@@ -26,8 +26,8 @@ pub(crate) trait Accumulator {
     const INDEXED: bool = false;
 
     fn merge(a: Self::Total, b: Self::Total) -> Self::Total;
-    /// The tiled loop: lanes hold parts of one output.
-    fn row(total: Self::Total, values: &[Self::Input], indices: Indices) -> Self::Total;
+    /// The tiled loop: lanes hold parts of one output. Each of `totals` takes a row of `len`.
+    fn rows(rows: Rows<'_, Self::Input>, len: usize, indices: Indices, totals: &mut [Self::Total]);
     /// The streaming loop: lanes hold different outputs, one for each of `totals`.
     fn columns(rows: Rows<'_, Self::Input>, indices: Indices, totals: &mut [Self::Total]);
     fn finish(total: Self::Total, count: usize) -> Self::Output;
@@ -49,6 +49,10 @@ pub(crate) struct Rows<'a, T> {
 }
 
 impl<'a, T> Rows<'a, T> {
+    pub(crate) fn one(data: &'a [T]) -> Self {
+        Self { data, stride: 0, count: 1 }
+    }
+
     #[inline(always)]
     fn run(&self, row: usize, first: usize, len: usize) -> &'a [T] {
         &self.data[row * self.stride + first..][..len]
