@@ -47,6 +47,18 @@ pub(crate) fn libraries() -> [String; LIBRARIES.len()] {
     LIBRARIES.map(|name| format!("--package=tilewise-{name}"))
 }
 
+/// A command as one would type it.
+fn line(command: &Command) -> String {
+    let variables = command
+        .get_envs()
+        .filter_map(|(name, value)| Some(format!("{}={}", name.display(), value?.display())));
+    let words = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .map(|word| word.display().to_string());
+    variables.chain(words).collect::<Vec<_>>().join(" ")
+}
+
 pub(crate) trait Run {
     /// Runs to the end, and fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;
@@ -56,17 +68,17 @@ pub(crate) trait Run {
 
 impl Run for Command {
     fn run(&mut self) -> Result<()> {
-        eprintln!("$ {self:?}");
+        eprintln!("$ {}", line(self));
         let status =
             self.status().with_context(|| format!("cannot start {:?}", self.get_program()))?;
-        ensure!(status.success(), "{self:?} failed");
+        ensure!(status.success(), "`{}` failed", line(self));
         Ok(())
     }
 
     fn read(&mut self) -> Result<String> {
         let output = self.stderr(Stdio::inherit()).output();
         let output = output.with_context(|| format!("cannot start {:?}", self.get_program()))?;
-        ensure!(output.status.success(), "{self:?} failed");
+        ensure!(output.status.success(), "`{}` failed", line(self));
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }

@@ -63,7 +63,8 @@ class Worker:
         self.calls = count(1)
 
     def prepare(self, workload: Workload) -> dict[str, Any]:
-        self.variants, self.copies, names = [], workload.copies, []
+        self.variants, self.copies = [], workload.copies
+        names: list[str] = []
         for name, make in (
             importlib.import_module(f"harness.contestants.{self.module}").prepare(workload).items()
         ):
