@@ -1,6 +1,6 @@
 //! Turning a block into an operand of the register tile.
 
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel};
+use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel, TILE_ROWS};
 use tilewise_simd::{Format, LINE};
 
 use super::{Block, BlockMut, bytes, copy};
@@ -10,11 +10,12 @@ pub const STAGING: usize = PANEL * PANEL;
 
 /// `block`, which is at most 64 x 64, as a panel whose width is padded with zeros.
 ///
-/// A block that is packed already is used where it lies, unless it is `reused` by several tiles:
-/// then widening or aligning it once is cheaper than doing so in each.
+/// A block that is packed already is used where it lies, unless so many `rows` are multiplied by
+/// it that widening or aligning it once is cheaper than doing so in each tile.
 #[inline]
-pub fn stage<'a>(block: Block<'a>, reused: bool, staging: &'a mut [f32]) -> Panel<'a> {
+pub fn stage<'a>(block: Block<'a>, rows: usize, staging: &'a mut [f32]) -> Panel<'a> {
     let Block { start, format, shape: [depth, width], strides, .. } = block;
+    let reused = rows > 2 * TILE_ROWS;
     let packed = strides == [width, 1] && width.is_multiple_of(COLUMN_GROUP);
     if packed && (!reused || (format == Format::F32 && start.addr().is_multiple_of(LINE))) {
         // SAFETY: the block checked its elements, and a packed one has no gaps.

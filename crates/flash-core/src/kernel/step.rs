@@ -134,7 +134,7 @@ impl<'a> Step<'a> {
 
     fn score(&mut self, Operand { block, page, panel }: Operand<'a>, mut ahead: Lookahead) {
         let height = self.rows.len();
-        let keys = stage(block, height > TILE_ROWS, self.staging);
+        let keys = stage(block, height, self.staging);
         for (rows, seen) in row_tiles(height).zip(&self.tiles).filter(|(_, seen)| seen[page] != 0) {
             let Range { start, end } = extent(seen[page]);
             let first = start - start % COLUMN_GROUP;
@@ -185,10 +185,8 @@ impl<'a> Step<'a> {
         out: &mut [f32],
     ) {
         let height = self.rows.len();
-        let (values, width) = (
-            stage(block, height > TILE_ROWS, self.staging),
-            block.shape()[1].next_multiple_of(COLUMN_GROUP),
-        );
+        let (values, width) =
+            (stage(block, height, self.staging), block.shape()[1].next_multiple_of(COLUMN_GROUP));
         for (rows, seen) in row_tiles(height).zip(&self.tiles).filter(|(_, seen)| seen[page] != 0) {
             let keys = extent(seen[page]);
             let tile = Tile {
@@ -229,12 +227,16 @@ impl<'a> Step<'a> {
                     (u64::MAX << bits.trailing_zeros()) & (u64::MAX >> bits.leading_zeros())
                 }
             });
-            for row in rows {
-                if self.visible[row] == multiplied {
+            if self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
+                continue;
+            }
+            for panel in 0..dim.div_ceil(PANEL) {
+                let results =
+                    &mut out[(panel * height + rows.start) * PANEL..][..rows.len() * PANEL];
+                if all_finite(results) {
                     continue;
                 }
-                for panel in 0..dim.div_ceil(PANEL) {
-                    let result = &mut out[(panel * height + row) * PANEL..][..PANEL];
+                for (row, result) in rows.clone().zip(results.chunks_exact_mut(PANEL)) {
                     if !all_finite(&result[..panel_range(panel, dim).len()]) {
                         self.redo(row, panel, result);
                     }

@@ -35,7 +35,9 @@ pub(super) fn find(rows: &Rows<'_>, first_key: usize, visible: &mut [Bits]) {
     if let Some((keep, layout)) = &rows.job.scoring.mask {
         let stride = layout.strides()[3];
         restrict(rows, layout.strides(), visible, |_, offset| {
-            kept(&keep[offset + first_key * stride..], stride, keys.len())
+            let row = &keep[offset + first_key * stride..];
+            prefetch_step(row.as_ptr().wrapping_add(STEP_KEYS).cast(), 1);
+            kept(row, stride, keys.len())
         });
     }
     if let Some(bias) = &rows.job.scoring.bias {
@@ -84,8 +86,13 @@ pub(super) fn prefetch_bias(rows: &Rows<'_>, bias: &Raw<'_>, row: &Row, first_ke
     if strides[3] == 1 && first_key < row.keys.end {
         let start =
             bias.bytes.as_ptr().wrapping_add((rows.mask_offset(row, strides) + first_key) * size);
-        (0..STEP_KEYS * size).step_by(LINE).for_each(|line| prefetch(start.wrapping_add(line)));
+        prefetch_step(start, size);
     }
+}
+
+#[inline]
+fn prefetch_step(start: *const u8, element_size: usize) {
+    (0..STEP_KEYS * element_size).step_by(LINE).for_each(|line| prefetch(start.wrapping_add(line)));
 }
 
 /// Clears the bits that `allowed` does not set. Rows that share a mask's entries share the work.

@@ -147,7 +147,7 @@ impl<'a> Worker<'a> {
         let (depth, b) = if self.integer {
             (depth.div_ceil(2), pairs::stage_b(b, self.staging))
         } else {
-            (depth, stage(b, height > TILE_ROWS, self.staging))
+            (depth, stage(b, height, self.staging))
         };
         for rows in row_tiles(height) {
             let tile = Tile {

@@ -19,9 +19,14 @@ pub fn tanh<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let a = s.min(s.splat(10.0), s.abs(x));
     let square = a * a;
     let near = s.mul_add(polynomial(s, square, &coefficients::TANH) * square, a, a);
+    let is_near = s.lt(a, s.splat(0.625));
+    // Under a soft cap, nearly all scores are.
+    if s.all(is_near) {
+        return s.flip_sign(near, s.as_ints(x));
+    }
     let (factor, n) = exp_parts(s, a + a);
     let far = s.splat(1.0) - s.splat(2.0) / (s.scale_normal(factor, n) + s.splat(1.0));
-    s.flip_sign(s.select(s.lt(a, s.splat(0.625)), near, far), s.as_ints(x))
+    s.flip_sign(s.select(is_near, near, far), s.as_ints(x))
 }
 
 /// The error function, within 2 ULP: an odd polynomial below 1, and `1 - 2^p(x)` above.
