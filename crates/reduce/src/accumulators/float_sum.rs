@@ -118,18 +118,13 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
 
 #[inline(always)]
 fn columns_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, rows: Rows<'_, T>, totals: &mut [f64]) {
-    // Loads that straddle two cache lines cost double, and columns can be grouped in any way.
-    let head =
-        if totals.len() > 2 * LANES { rows.data.as_ptr().align_offset(LINE) % LANES } else { 0 };
-    let (first, rest) = totals.split_at_mut(head);
-    let (whole, tail) = rest.as_chunks_mut::<LANES>();
+    let done = totals.len() / LANES * LANES;
+    let (whole, tail) = totals.as_chunks_mut::<LANES>();
     for (index, totals) in whole.iter_mut().enumerate() {
-        column_group::<S, T, SQUARED>(s, rows, head + index * LANES, totals);
+        column_group::<S, T, SQUARED>(s, rows, index * LANES, totals);
     }
-    for (start, totals) in [(0, first), (head + whole.len() * LANES, tail)] {
-        if !totals.is_empty() {
-            column_group::<S, T, SQUARED>(s, rows, start, totals);
-        }
+    if !tail.is_empty() {
+        column_group::<S, T, SQUARED>(s, rows, done, tail);
     }
 }
 
