@@ -9,6 +9,8 @@ pub(crate) fn run() -> Result<()> {
     cargo("+nightly test --locked --tests --quiet --target host-tuple")
         .args(libraries())
         .env("RUSTFLAGS", "-Zsanitizer=address")
+        // Tests ask for absurd sizes, which must come back as errors.
+        .env("ASAN_OPTIONS", "allocator_may_return_null=1")
         .env("CARGO_TARGET_DIR", target_dir().join("sanitize"))
         .run()
 }

@@ -68,6 +68,6 @@ impl Batches {
 pub(crate) fn pieces(
     range: Range<usize>,
     len: usize,
-) -> impl Iterator<Item = Range<usize>> + Clone {
+) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }

@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use tilewise_simd::{Format, Lookahead};
+use tilewise_simd::Format;
+use tilewise_simd::tile::Region;
 
 use super::{bytes, bytes_mut};
 use crate::Element;
@@ -123,21 +124,16 @@ impl<'a> Block<'a> {
         })
     }
 
-    /// Fetches this matrix over `turns` turns, if its rows or its columns are contiguous.
+    /// The memory to fetch for this matrix, if its rows or its columns are contiguous.
     #[inline]
-    pub fn lookahead(&self, turns: usize) -> Lookahead {
+    pub fn region(&self) -> Region {
         let Self { start, format, shape, strides, .. } =
             if self.strides[1] == 1 { *self } else { self.transposed() };
         if strides[1] != 1 {
-            return Lookahead::NONE;
+            return Region::EMPTY;
         }
-        Lookahead::new(
-            start,
-            shape[0],
-            shape[1] * format.size(),
-            strides[0].wrapping_mul(format.size()),
-            turns,
-        )
+        let stride = strides[0].wrapping_mul(format.size());
+        Region::new(start, shape[0], shape[1] * format.size(), stride)
     }
 }
 

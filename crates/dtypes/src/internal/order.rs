@@ -18,6 +18,8 @@ pub trait Ordered: Element + AsPrimitive<f32> {
     fn from_key(key: Self::Key) -> Self;
     /// One key for both zeros, and one for all NaNs.
     fn tied(key: Self::Key) -> Self::Key;
+    /// Whether several bit patterns have this [`tied`](Self::tied) key.
+    fn is_shared(tied: Self::Key) -> bool;
     /// Its own inverse: reverses the order of numbers and keeps NaN, so a maximum serves as a minimum.
     fn reversed(self) -> Self;
 }
@@ -32,6 +34,11 @@ macro_rules! ordered_floats {
             fn tied(key: $key) -> $key {
                 let zero = Self::from_bits(0).key();
                 if key == zero - 1 { zero } else { key.min(Self::INFINITY.key() + 1) }
+            }
+
+            #[inline(always)]
+            fn is_shared(tied: $key) -> bool {
+                tied == Self::from_bits(0).key() || tied > Self::INFINITY.key()
             }
 
             // Flipping the magnitude of negative numbers gives IEEE's total order, which has the
@@ -66,6 +73,11 @@ macro_rules! ordered_integers {
             #[inline(always)]
             fn tied(key: Self) -> Self {
                 key
+            }
+
+            #[inline(always)]
+            fn is_shared(_: Self) -> bool {
+                false
             }
 
             #[inline(always)]

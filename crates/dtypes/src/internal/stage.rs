@@ -1,33 +1,26 @@
 //! Turning a block into an operand of the register tile.
 
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel, TILE_ROWS};
-use tilewise_simd::{Format, LINE};
+use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel};
 
-use super::{Block, BlockMut, bytes, copy};
+use super::{Block, BlockMut, copy};
 
 /// The `f32` elements that [`stage`] needs.
 pub const STAGING: usize = PANEL * PANEL;
 
-/// `block`, which is at most 64 x 64, as a panel whose width is padded with zeros.
-///
-/// A block that is packed already is used where it lies, unless so many `rows` are multiplied by
-/// it that widening or aligning it once is cheaper than doing so in each tile.
+/// `block`, which is at most 64 x 64, as a panel. It is read where it lies if its rows are
+/// contiguous and need no padding.
 #[inline]
-pub fn stage<'a>(block: Block<'a>, rows: usize, staging: &'a mut [f32]) -> Panel<'a> {
-    let Block { start, format, shape: [depth, width], strides, .. } = block;
-    let reused = rows > 2 * TILE_ROWS;
-    let packed = strides == [width, 1] && width.is_multiple_of(COLUMN_GROUP);
-    if packed && (!reused || (format == Format::F32 && start.addr().is_multiple_of(LINE))) {
-        // SAFETY: the block checked its elements, and a packed one has no gaps.
-        let bytes = unsafe { std::slice::from_raw_parts(start, depth * width * format.size()) };
-        return Panel { bytes, format, stride: width };
+pub fn stage<'a>(block: Block<'a>, staging: &'a mut [f32]) -> Panel<'a> {
+    let Block { start, format, shape, strides, .. } = block;
+    if strides[1] != 1 || !shape[1].is_multiple_of(COLUMN_GROUP) {
+        return stage_copy(block, staging);
     }
-    stage_copy(block, staging);
-    Panel { bytes: bytes(staging), format: Format::F32, stride: PANEL }
+    // SAFETY: the block checked its elements, and its rows were just found contiguous.
+    unsafe { Panel::in_place(start, format, shape, strides[0], staging) }
 }
 
 /// Widens `block` into rows of [`PANEL`], and pads its width with zeros.
-pub fn stage_copy(block: Block<'_>, staging: &mut [f32]) {
+pub fn stage_copy<'a>(block: Block<'_>, staging: &'a mut [f32]) -> Panel<'a> {
     let [depth, width] = block.shape;
     if !width.is_multiple_of(COLUMN_GROUP) {
         let last_group = width - width % COLUMN_GROUP;
@@ -36,6 +29,7 @@ pub fn stage_copy(block: Block<'_>, staging: &mut [f32]) {
         }
     }
     copy(block, BlockMut::rows(staging, block.shape, PANEL));
+    Panel::of_floats(staging, [depth, width.next_multiple_of(COLUMN_GROUP)])
 }
 
 /// The `index`th stretch of [`PANEL`] in `0..len`.

@@ -1,10 +1,13 @@
 //! Turning one step's dot products into weights.
+//!
+//! Each pass is a function of its own, so that the two which always run keep their constants in
+//! registers. They take a tile at a time, which stays in the first-level cache between them.
 
 use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
 use tilewise_simd::tile::PANEL;
-use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd};
+use tilewise_simd::{GROUP, Group, Grouped, LINE, Lanewise, MAX_LANES, Simd, outline, prefetch};
 
 use super::visible::{Bits, bias_row, prefetch_bias};
 use super::{Rows, STEP_PAGES, State};
@@ -14,13 +17,35 @@ use crate::plan::STEP_KEYS;
 const LANE_INDICES: [f32; MAX_LANES] =
     [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
+/// One row's scores for the keys of one page.
+type Page = [f32; PANEL];
+/// A factor for each key of each page that is quantised and seen.
+pub(super) type Scales<'a> = [Option<&'a [f32]>; STEP_PAGES];
+
 pub(super) struct Softmax<'a> {
     pub(super) rows: &'a Rows<'a>,
     pub(super) first_key: usize,
     pub(super) visible: &'a [Bits],
-    pub(super) key_scales: [Option<&'a [f32]>; STEP_PAGES],
-    pub(super) value_scales: [Option<&'a [f32]>; STEP_PAGES],
+    pub(super) key_scales: Scales<'a>,
+    pub(super) value_scales: Scales<'a>,
     pub(super) bias_buffer: &'a mut [f32; STEP_KEYS],
+}
+
+/// The scores of one tile.
+struct Tile<'a> {
+    /// The strip's, as `[page][row]`.
+    scores: &'a mut [Page],
+    height: usize,
+    rows: Range<usize>,
+    /// From the first page that the tile sees to the last.
+    pages: Range<usize>,
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    fn page(&mut self, page: usize, row: usize) -> &mut Page {
+        &mut self.scores[page * self.height + row]
+    }
 }
 
 /// Replaces each vector `x` of a page, which starts at `lane`, by `value`.
@@ -34,111 +59,156 @@ macro_rules! update {
 }
 
 impl Softmax<'_> {
-    /// Weighs the rows of one tile, in the pages that it sees anything of.
+    /// Weighs some rows, which together see `seen`.
     #[inline(always)]
     pub(super) fn tile<S: Simd>(
         &mut self,
         s: S,
-        tile: Range<usize>,
+        rows: Range<usize>,
         seen: &Bits,
-        scores: &mut [[f32; PANEL]],
+        scores: &mut [Page],
         state: &mut State<'_>,
     ) {
-        let (height, scoring) = (self.rows.len(), &self.rows.job.scoring);
-        let adjusted = scoring.soft_cap.is_some()
-            || scoring.slopes.is_some()
-            || scoring.bias.is_some()
-            || self.key_scales.iter().any(Option::is_some);
+        let first = seen.iter().position(|&bits| bits != 0).unwrap_or(0);
+        let pages = first..seen.iter().rposition(|&bits| bits != 0).map_or(0, |last| last + 1);
+        let (max, sum) = (&mut state.max[rows.clone()], &mut state.sum[rows.clone()]);
+        let tile = &mut Tile { scores, height: self.rows.len(), rows, pages };
+        let (scoring, quantized) = (&self.rows.job.scoring, self.key_scales[first].is_some());
 
-        // All the maxima first, so that one row's chain of them overlaps the next row's.
-        for row in tile.clone() {
-            if adjusted {
-                self.adjust(s, row, seen, scores);
-            }
-            let mut max = s.splat(f32::NEG_INFINITY);
-            for index in 0..STEP_PAGES {
-                if seen[index] == 0 {
-                    continue;
-                }
-                let (page, bits) = (&mut scores[index * height + row], self.visible[row][index]);
-                if bits != u64::MAX {
-                    update!(s, page, |x, lane| s.select(
-                        s.bits_to_mask((bits >> lane) as u32),
-                        x,
-                        s.splat(f32::NEG_INFINITY)
-                    ));
-                }
-                let mut page_max = s.load(page);
-                for lane in (S::LANES..PANEL).step_by(S::LANES) {
-                    page_max = s.max(page_max, s.load(&page[lane..]));
-                }
-                max = s.max(max, page_max);
-            }
-            state.max[row] = s.max_lanes(max);
+        if quantized {
+            outline!(s, rescale(s, tile, &self.key_scales));
         }
-
-        let g = Grouped(s);
-        for row in tile {
-            let (shift, mut sum) = (finite_shift(s, s.splat(state.max[row])), s.splat(0.0));
-            for index in 0..STEP_PAGES {
-                if seen[index] == 0 {
-                    continue;
-                }
-                let page = &mut scores[index * height + row];
-                for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
-                    let weights @ Group([a, b, c, d]) =
-                        softmax_weight(g, g.load(lanes) - Group([shift; GROUP]));
-                    g.store(lanes, weights);
-                    sum = sum + ((a + b) + (c + d));
-                }
-                if let Some(scales) = self.value_scales[index] {
-                    update!(s, page, |x, lane| x * s.load(&scales[..PANEL][lane..]));
-                }
-            }
-            state.sum[row] = s.sum_lanes(sum);
+        if let Some(cap) = scoring.soft_cap {
+            outline!(s, soft_cap(s, tile, cap));
+        }
+        if let Some(slopes) = scoring.slopes {
+            outline!(s, self.add_alibi(s, tile, slopes));
+        }
+        if scoring.bias.is_some() {
+            outline!(s, self.add_bias(s, tile));
+        }
+        if self.visible[tile.rows.clone()].iter().any(|bits| *bits != [u64::MAX; _]) {
+            outline!(s, hide(s, tile, self.visible));
+        }
+        outline!(s, weigh(s, tile, max, sum));
+        if quantized {
+            outline!(s, rescale(s, tile, &self.value_scales));
         }
     }
 
-    /// Applies the keys' scales, the soft cap, ALiBi and the bias, in that order.
     #[inline(always)]
-    fn adjust<S: Simd>(&mut self, s: S, index: usize, seen: &Bits, scores: &mut [[f32; PANEL]]) {
-        let (rows, scoring) = (self.rows, &self.rows.job.scoring);
-        let row = &rows[index];
-        let mut bias = None;
-        if let Some(tensor) = &scoring.bias {
-            prefetch_bias(rows, tensor, row, self.first_key + STEP_KEYS);
-            bias = Some(bias_row(rows, tensor, row, self.first_key, self.bias_buffer));
-        }
-        for page_index in 0..STEP_PAGES {
-            if seen[page_index] == 0 {
-                continue;
-            }
-            let page = &mut scores[page_index * rows.len() + index];
-            if let Some(scales) = self.key_scales[page_index] {
-                update!(s, page, |x, lane| x * s.load(&scales[..PANEL][lane..]));
-            }
-            if let Some(cap) = scoring.soft_cap {
-                let g = Grouped(s);
-                for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
-                    let capped = tanh(g, g.load(lanes) * g.splat(1.0 / cap)) * g.splat(cap);
-                    g.store(lanes, capped);
-                }
-            }
-            if let Some(slopes) = scoring.slopes {
-                let ahead = rows.segment.first_position + row.query as i128
-                    - (self.first_key + page_index * PANEL) as i128;
+    fn add_alibi<S: Simd>(&self, s: S, tile: &mut Tile<'_>, slopes: &[f32]) {
+        for index in tile.rows.clone() {
+            let row = &self.rows[index];
+            let position = self.rows.segment.first_position + row.query as i128;
+            let slope = s.splat(-slopes[row.head]);
+            for page in tile.pages.clone() {
+                let ahead = position - (self.first_key + page * PANEL) as i128;
                 let ahead = s.splat(ahead.clamp(i64::MIN.into(), i64::MAX.into()) as i64 as f32)
                     - s.vector(&LANE_INDICES);
-                let slope = s.splat(-slopes[row.head]);
+                let page = tile.page(page, index);
                 update!(s, page, |x, lane| s.mul_add(
                     slope,
                     s.abs(ahead - s.splat(lane as f32)),
                     x
                 ));
             }
-            if let Some(bias) = bias {
-                update!(s, page, |x, lane| x + s.load(&bias[page_index * PANEL + lane..]));
+        }
+    }
+
+    #[inline(always)]
+    fn add_bias<S: Simd>(&mut self, s: S, tile: &mut Tile<'_>) {
+        let (rows, Some(tensor)) = (self.rows, &self.rows.job.scoring.bias) else { return };
+        for index in tile.rows.clone() {
+            prefetch_bias(rows, tensor, &rows[index], self.first_key + STEP_KEYS);
+            let bias = bias_row(rows, tensor, &rows[index], self.first_key, self.bias_buffer);
+            for page in tile.pages.clone() {
+                let (bias, page) = (&bias.as_chunks::<PANEL>().0[page], tile.page(page, index));
+                update!(s, page, |x, lane| x + s.load(&bias[lane..]));
             }
         }
+    }
+}
+
+#[inline(always)]
+fn rescale<S: Simd>(s: S, tile: &mut Tile<'_>, scales: &Scales<'_>) {
+    for page in tile.pages.clone() {
+        let Some(&scales) = scales[page].and_then(<[f32]>::first_chunk::<PANEL>) else { continue };
+        for row in tile.rows.clone() {
+            let page = tile.page(page, row);
+            update!(s, page, |x, lane| x * s.load(&scales[lane..]));
+        }
+    }
+}
+
+#[inline(always)]
+fn soft_cap<S: Simd>(s: S, tile: &mut Tile<'_>, cap: f32) {
+    let g = Grouped(s);
+    for page in tile.pages.clone() {
+        for row in tile.rows.clone() {
+            for lanes in tile.page(page, row).chunks_exact_mut(Grouped::<S>::LANES) {
+                let capped = tanh(g, g.load(lanes) * g.splat(1.0 / cap)) * g.splat(cap);
+                g.store(lanes, capped);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
+    let hidden = s.splat(f32::NEG_INFINITY);
+    for page in tile.pages.clone() {
+        for row in tile.rows.clone() {
+            let bits = visible[row][page];
+            if bits != u64::MAX {
+                let page = tile.page(page, row);
+                update!(s, page, |x, lane| s.select(
+                    s.bits_to_mask((bits >> lane) as u32),
+                    x,
+                    hidden
+                ));
+            }
+        }
+    }
+}
+
+/// Replaces scores by weights, and writes each row's largest score and its sum of weights.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, tile: &mut Tile<'_>, maxima: &mut [f32], sums: &mut [f32]) {
+    let (g, height) = (Grouped(s), tile.height);
+    let (first, end) = (tile.pages.start * height + tile.rows.start, tile.pages.end * height);
+    let scores = &mut tile.scores[..end];
+
+    // All the maxima first, so that one row's chain of them overlaps the next row's.
+    for (row, max) in maxima.iter_mut().enumerate() {
+        let (mut largest, mut index) = (s.splat(f32::NEG_INFINITY), first + row);
+        while let Some(page) = scores.get(index) {
+            for lanes in page.chunks_exact(Grouped::<S>::LANES) {
+                let Group([a, b, c, d]) = g.load(lanes);
+                largest = s.max(largest, s.max(s.max(a, b), s.max(c, d)));
+            }
+            index += height;
+        }
+        *max = s.max_lanes(largest);
+    }
+
+    for (row, (&max, sum)) in maxima.iter().zip(sums).enumerate() {
+        let shift = Group([finite_shift(s, s.splat(max)); GROUP]);
+        let (mut total, mut index) = (s.splat(0.0), first + row);
+        while let Some(page) = scores.get_mut(index) {
+            // The next tile's maxima would otherwise wait for the second-level cache.
+            for line in 0..size_of::<Page>() / LINE {
+                prefetch(
+                    page.as_ptr().wrapping_byte_add(maxima.len() * size_of::<Page>() + line * LINE),
+                );
+            }
+            for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
+                let weights @ Group([a, b, c, d]) = softmax_weight(g, g.load(lanes) - shift);
+                g.store(lanes, weights);
+                total = total + ((a + b) + (c + d));
+            }
+            index += height;
+        }
+        *sum = s.sum_lanes(total);
     }
 }

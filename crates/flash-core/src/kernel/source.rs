@@ -2,12 +2,19 @@
 
 use tilewise_dtypes::internal::{Block, Raw, panel_range};
 use tilewise_kv_pack::internal::{Half, Pages};
+use tilewise_simd::tile::PANEL;
 
 use crate::context::Origin;
 use crate::job::{Job, Place};
 use crate::plan::StripPlan;
 
-pub(super) enum Source<'a> {
+pub(super) struct Source<'a> {
+    stored: Stored<'a>,
+    /// For keys and for values.
+    panels: [usize; 2],
+}
+
+enum Stored<'a> {
     /// Both are `[keys, dim]`.
     Tensors {
         keys: Block<'a>,
@@ -28,32 +35,37 @@ impl<'a> Source<'a> {
             let offset = if tokens.is_empty() { 0 } else { place.offset(0, strip.kv_head) };
             tensor.block(offset, [tokens.len(), dim], [place.token_stride, place.dim_stride])
         };
-        match job.context {
-            Origin::Tensors { keys, values } => {
-                let heads = job.schedule.heads;
-                Self::Tensors {
-                    keys: head_of(keys, heads.dim),
-                    values: head_of(values, heads.value_dim),
-                }
-            }
+        let heads = job.schedule.heads;
+        let stored = match job.context {
+            Origin::Tensors { keys, values } => Stored::Tensors {
+                keys: head_of(keys, heads.dim),
+                values: head_of(values, heads.value_dim),
+            },
             Origin::Cached { cache, layer, sequences } => {
                 let pages = Pages::new(cache, sequences[strip.segment], *layer)
                     .expect("the job checked its handles");
-                Self::Cached { pages, head: strip.kv_head, keys: tokens.len() }
+                Stored::Cached { pages, head: strip.kv_head, keys: tokens.len() }
             }
-        }
+        };
+        Self { stored, panels: [heads.dim, heads.value_dim].map(|dim| dim.div_ceil(PANEL)) }
+    }
+
+    /// The blocks in one page.
+    #[inline]
+    pub(super) fn panels(&self, half: Half) -> usize {
+        self.panels[usize::from(half == Half::Values)]
     }
 
     /// The right operand of a product: `[dims, keys]` for keys, and `[keys, dims]` for values.
     #[inline(always)]
     pub(super) fn block(&self, half: Half, page: usize, panel: usize) -> Block<'a> {
-        match (self, half) {
-            (Self::Tensors { keys, .. }, Half::Keys) => part_of(keys, page, panel).transposed(),
-            (Self::Tensors { values, .. }, Half::Values) => part_of(values, page, panel),
-            (Self::Cached { pages, head, .. }, Half::Keys) => {
+        match (&self.stored, half) {
+            (Stored::Tensors { keys, .. }, Half::Keys) => part_of(keys, page, panel).transposed(),
+            (Stored::Tensors { values, .. }, Half::Values) => part_of(values, page, panel),
+            (Stored::Cached { pages, head, .. }, Half::Keys) => {
                 pages.panel(*head, page, half, panel).transposed()
             }
-            (Self::Cached { pages, head, keys }, Half::Values) => {
+            (Stored::Cached { pages, head, keys }, Half::Values) => {
                 let whole = pages.panel(*head, page, half, panel);
                 whole.part(0..panel_range(page, *keys).len(), 0..whole.shape()[1])
             }
@@ -63,9 +75,9 @@ impl<'a> Source<'a> {
     /// A page's scales, if it is quantised.
     #[inline]
     pub(super) fn scales(&self, half: Half, page: usize) -> Option<&'a [f32]> {
-        match self {
-            Self::Tensors { .. } => None,
-            Self::Cached { pages, head, .. } => pages.scales(*head, page, half),
+        match &self.stored {
+            Stored::Tensors { .. } => None,
+            Stored::Cached { pages, head, .. } => pages.scales(*head, page, half),
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{Block, bytes, panel_range, stage, stage_copy};
+use tilewise_dtypes::internal::{bytes, panel_range, stage, stage_copy};
 use tilewise_kv_pack::internal::Half;
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel, TILE_ROWS, Tile, multiply, row_tiles};
-use tilewise_simd::{Format, LINE, Lookahead, dispatch, prefetch};
+use tilewise_simd::tile::{
+    COLUMN_GROUP, Extent, Lookahead, PANEL, Panel, Region, TILE_ROWS, multiply, row_tiles,
+};
+use tilewise_simd::{LINE, dispatch, prefetch};
 
-use super::softmax::Softmax;
+use super::softmax::{Scales, Softmax};
 use super::visible::{self, Bits, extent};
 use super::{Rows, STEP_PAGES, Source, State};
 use crate::plan::{MAX_STRIP_ROWS, STEP_KEYS};
@@ -24,14 +26,17 @@ pub(super) struct Step<'a> {
     visible: &'a mut [Bits],
     tiles: [Bits; MAX_STRIP_ROWS / TILE_ROWS],
     seen: Bits,
+    /// The bands of the page at hand.
+    bands: [Band; MAX_STRIP_ROWS / TILE_ROWS],
 }
 
-/// One block of keys or values: a page of the step, and a panel of the head's dimensions.
-#[derive(Clone, Copy)]
-struct Operand<'a> {
-    block: Block<'a>,
-    page: usize,
-    panel: usize,
+/// Neighbouring tiles that take the same keys of a page, and so go to the kernel together.
+#[derive(Clone, Default)]
+struct Band {
+    rows: Range<usize>,
+    keys: Range<usize>,
+    /// Whether the rows see anything in the step's earlier pages.
+    started: bool,
 }
 
 impl<'a> Step<'a> {
@@ -52,6 +57,7 @@ impl<'a> Step<'a> {
             visible,
             tiles: [[0; _]; _],
             seen: [0; _],
+            bands: std::array::repeat(Band::default()),
         }
     }
 
@@ -70,28 +76,20 @@ impl<'a> Step<'a> {
     /// Fills `state` with the result over this step's keys alone. `more` says that the next step follows.
     pub(super) fn run(&mut self, state: &mut [f32], more: bool) {
         let (heads, mut state) = (self.rows.job.schedule.heads, State::new(state, self.rows.len()));
-        let first_page = self.seen.iter().position(|&bits| bits != 0).unwrap_or(0);
-        let (scales, first_values) = (
-            self.scales(),
-            (heads.value_dim > 0)
-                .then(|| self.source.block(Half::Values, self.first_page + first_page, 0)),
-        );
+        let scales = self.scales();
         if heads.dim == 0 {
             self.scores.fill(0.0);
         }
-        self.for_each_block(Half::Keys, heads.dim, first_values, Self::score);
+        let first_seen = self.seen_from(0).map(|page| (Half::Values, page));
+        self.multiply_pages(Half::Keys, first_seen, state.values);
         self.weigh(&mut state, scales);
-        let following = (more && heads.dim > 0)
-            .then(|| self.source.block(Half::Keys, self.first_page + STEP_PAGES, 0));
-        self.for_each_block(Half::Values, heads.value_dim, following, |step, operand, ahead| {
-            step.gather(operand, ahead, state.values)
-        });
+        self.multiply_pages(Half::Values, more.then_some((Half::Keys, STEP_PAGES)), state.values);
         self.clear_blind_tiles(state.values);
         self.redo_rows_spoiled_by_hidden_values(state.values);
     }
 
     /// The scales of keys and of values for each page, on their way into the cache.
-    fn scales(&self) -> [[Option<&'a [f32]>; STEP_PAGES]; 2] {
+    fn scales(&self) -> [Scales<'a>; 2] {
         let mut all = [[None; STEP_PAGES]; 2];
         for page in (0..STEP_PAGES).filter(|&page| self.seen[page] != 0) {
             for (side, half) in [Half::Keys, Half::Values].into_iter().enumerate() {
@@ -105,61 +103,97 @@ impl<'a> Step<'a> {
         all
     }
 
-    /// Visits the blocks that any row sees. Each fetches the one after it, and the last fetches `then`.
+    /// The step's first page from `page` on that any row sees.
     #[inline]
-    fn for_each_block(
-        &mut self,
-        half: Half,
-        dim: usize,
-        then: Option<Block<'a>>,
-        mut visit: impl FnMut(&mut Self, Operand<'a>, Lookahead),
-    ) {
-        let (mut waiting, tiles): (Option<Operand<'a>>, _) =
-            (None, self.rows.len().div_ceil(TILE_ROWS));
-        let mut release = |step: &mut Self,
-                           operand: Option<Operand<'a>>,
-                           next: Option<Block<'a>>| {
-            let Some(operand) = operand else { return };
-            let turns = step.tiles[..tiles].iter().filter(|bits| bits[operand.page] != 0).count();
-            visit(step, operand, next.map_or(Lookahead::NONE, |next| next.lookahead(turns)));
-        };
+    fn seen_from(&self, page: usize) -> Option<usize> {
+        (page..STEP_PAGES).find(|&page| self.seen[page] != 0)
+    }
+
+    /// Queries x keys into the scores, or weights x values into `out`, a block at a time. Each
+    /// block fetches one that is to come, and the page to come after the last is `then`.
+    #[inline(always)]
+    fn multiply_pages(&mut self, half: Half, then: Option<(Half, usize)>, out: &mut [f32]) {
+        let (source, first_page, height) = (self.source, self.first_page, self.rows.len());
+        let panels = source.panels(half);
+        let mut upcoming = None;
         for page in 0..STEP_PAGES {
-            for panel in 0..if self.seen[page] == 0 { 0 } else { dim.div_ceil(PANEL) } {
-                let block = self.source.block(half, self.first_page + page, panel);
-                release(self, waiting.replace(Operand { block, page, panel }), Some(block));
+            if self.seen[page] == 0 {
+                continue;
+            }
+            let (bands, tiles) = self.find_bands(half, page);
+            let next_page = self.seen_from(page + 1).map(|page| (half, page)).or(then);
+            for panel in 0..panels {
+                let block =
+                    upcoming.take().unwrap_or_else(|| source.block(half, first_page + page, panel));
+                // A tall strip fetches a page ahead, so that a small last panel has little to fetch.
+                let (next, next_panel) = match panel + 1 {
+                    _ if tiles > 2 => (next_page, panel),
+                    following if following < panels => (Some((half, page)), following),
+                    _ => (next_page, 0),
+                };
+                let mut region = Region::EMPTY;
+                if let Some((half, page)) = next
+                    && next_panel < source.panels(half)
+                {
+                    let next = source.block(half, first_page + page, next_panel);
+                    (region, upcoming) = (next.region(), (tiles <= 2).then_some(next));
+                }
+                let ahead = &mut Lookahead::new(region, tiles);
+                let b = &mut if bands > 2 {
+                    stage_copy(block, self.staging)
+                } else {
+                    stage(block, self.staging)
+                };
+                let [depth, width] = b.shape();
+                let (scores, by_panel) =
+                    (&mut self.scores[page * height * PANEL..], panel * height * PANEL);
+                for Band { rows, keys, started } in self.bands[..bands].iter().cloned() {
+                    if half == Half::Keys {
+                        let extent =
+                            Extent { rows, depth: 0..depth, columns: keys, accumulate: panel > 0 };
+                        multiply(&extent, &self.queries[by_panel..], b, scores, ahead);
+                    } else {
+                        let extent =
+                            Extent { rows, depth: keys, columns: 0..width, accumulate: started };
+                        multiply(&extent, scores, b, &mut out[by_panel..], ahead);
+                    }
+                }
             }
         }
-        release(self, waiting, then);
     }
 
-    fn score(&mut self, Operand { block, page, panel }: Operand<'a>, mut ahead: Lookahead) {
-        let height = self.rows.len();
-        let keys = stage(block, height, self.staging);
-        for (rows, seen) in row_tiles(height).zip(&self.tiles).filter(|(_, seen)| seen[page] != 0) {
-            let Range { start, end } = extent(seen[page]);
-            let first = start - start % COLUMN_GROUP;
-            let tile = Tile {
-                rows: rows.len(),
-                depth: block.shape()[0],
-                width: end.next_multiple_of(COLUMN_GROUP) - first,
-                accumulate: panel > 0,
-            };
-            let scores = &mut self.scores[(page * height + rows.start) * PANEL + first..];
-            multiply(
-                tile,
-                &self.queries[(panel * height + rows.start) * PANEL..],
-                skip(keys, first),
-                scores,
-                &mut ahead,
-            );
+    /// Fills in the bands of a page, and counts them and their tiles.
+    #[inline(always)]
+    fn find_bands(&mut self, half: Half, page: usize) -> (usize, usize) {
+        let (mut bands, mut tiles) = (0, 0);
+        for (rows, seen) in row_tiles(self.rows.len()).zip(&self.tiles) {
+            if seen[page] == 0 {
+                continue;
+            }
+            tiles += 1;
+            let (mut keys, mut started) = (extent(seen[page]), false);
+            match half {
+                Half::Keys => {
+                    keys = keys.start - keys.start % COLUMN_GROUP
+                        ..keys.end.next_multiple_of(COLUMN_GROUP)
+                }
+                Half::Values => started = seen[..page].iter().any(|&bits| bits != 0),
+            }
+            match self.bands[..bands].last_mut() {
+                Some(last)
+                    if last.rows.end == rows.start
+                        && last.keys == keys
+                        && last.started == started =>
+                {
+                    last.rows.end = rows.end;
+                }
+                _ => (self.bands[bands], bands) = (Band { rows, keys, started }, bands + 1),
+            }
         }
+        (bands, tiles)
     }
 
-    fn weigh(
-        &mut self,
-        state: &mut State<'_>,
-        [key_scales, value_scales]: [[Option<&[f32]>; STEP_PAGES]; 2],
-    ) {
+    fn weigh(&mut self, state: &mut State<'_>, [key_scales, value_scales]: [Scales<'_>; 2]) {
         let (rows, first_key) = (self.rows, self.first_page * PANEL);
         let bias_buffer = &mut self.staging.as_chunks_mut().0[0];
         let mut softmax = Softmax {
@@ -176,34 +210,6 @@ impl<'a> Step<'a> {
                 softmax.tile(s, tile, seen, scores, state);
             }
         });
-    }
-
-    fn gather(
-        &mut self,
-        Operand { block, page, panel }: Operand<'a>,
-        mut ahead: Lookahead,
-        out: &mut [f32],
-    ) {
-        let height = self.rows.len();
-        let (values, width) =
-            (stage(block, height, self.staging), block.shape()[1].next_multiple_of(COLUMN_GROUP));
-        for (rows, seen) in row_tiles(height).zip(&self.tiles).filter(|(_, seen)| seen[page] != 0) {
-            let keys = extent(seen[page]);
-            let tile = Tile {
-                rows: rows.len(),
-                depth: keys.len(),
-                width,
-                accumulate: seen[..page].iter().any(|&bits| bits != 0),
-            };
-            let weights = &self.scores[(page * height + rows.start) * PANEL + keys.start..];
-            multiply(
-                tile,
-                weights,
-                skip(values, keys.start * values.stride),
-                &mut out[(panel * height + rows.start) * PANEL..],
-                &mut ahead,
-            );
-        }
     }
 
     fn clear_blind_tiles(&self, out: &mut [f32]) {
@@ -251,20 +257,16 @@ impl<'a> Step<'a> {
         for (page, bits) in self.visible[row].into_iter().enumerate().filter(|&(_, bits)| bits != 0)
         {
             let block = self.source.block(Half::Values, self.first_page + page, panel);
-            stage_copy(block, self.staging);
+            let width = stage_copy(block, self.staging).shape()[1];
             let weights = &mut self.scores[(page * self.rows.len() + row) * PANEL..][..PANEL];
             for key in (0..PANEL).filter(|key| bits >> key & 1 == 0) {
                 weights[key] = 0.0;
                 self.staging[key * PANEL..][..PANEL].fill(0.0);
             }
-            let tile = Tile {
-                rows: 1,
-                depth: PANEL,
-                width: block.shape()[1].next_multiple_of(COLUMN_GROUP),
-                accumulate: true,
-            };
-            let values = Panel { bytes: bytes(self.staging), format: Format::F32, stride: PANEL };
-            multiply(tile, weights, values, result, &mut { Lookahead::NONE });
+            let extent =
+                Extent { rows: 0..1, depth: 0..PANEL, columns: 0..width, accumulate: true };
+            let values = &mut Panel::of_floats(self.staging, [PANEL, width]);
+            multiply(&extent, weights, values, result, &mut { Lookahead::NONE });
         }
     }
 }
@@ -272,11 +274,6 @@ impl<'a> Step<'a> {
 #[inline]
 fn union(rows: &[Bits]) -> Bits {
     rows.iter().fold([0; _], |all, row| std::array::from_fn(|page| all[page] | row[page]))
-}
-
-#[inline]
-fn skip(panel: Panel<'_>, elements: usize) -> Panel<'_> {
-    Panel { bytes: &panel.bytes[elements * panel.format.size()..], ..panel }
 }
 
 fn all_finite(values: &[f32]) -> bool {

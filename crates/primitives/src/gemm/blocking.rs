@@ -6,12 +6,13 @@ use tilewise_simd::tile::{PANEL, TILE_ROWS};
 
 use super::product::Product;
 
-/// A block of B is widened or transposed once for this many rows.
-const MAX_ROWS: usize = 264;
-/// A task's sums, 400 KiB, stay in the second-level cache...
-const SUM_ELEMENTS: usize = 6 * MAX_ROWS * PANEL;
-/// ...beside its packed rows of A, 132 KiB.
-const A_ELEMENTS: usize = 2 * MAX_ROWS * PANEL;
+/// The rows times the panels in a task, whose sums then stay in the second-level cache...
+const MAX_AREA: usize = 1536;
+/// ...beside two stretches of A, each of this many rows of one block.
+const A_ROWS: usize = 704;
+/// What taking in a block of B costs, in rows of A packed: as it lies, and if it is transposed.
+const BLOCK_COST: usize = 16;
+const TRANSPOSED_BLOCK_COST: usize = 64;
 /// Enough tasks that a slow core holds nobody up.
 const TASKS_PER_WORKER: usize = 4;
 /// Reading a weight from memory costs about as much as multiplying this many rows by it.
@@ -40,25 +41,41 @@ pub(super) struct Task {
 
 impl Blocking {
     /// The product has at least one result.
-    pub(super) fn new(&Product { batches, m, n, k, .. }: &Product<'_>) -> Self {
+    pub(super) fn new(&Product { ref b, batches, m, n, k, .. }: &Product<'_>) -> Self {
         let work = (batches * n).saturating_mul(m + FETCH_ROWS).saturating_mul(k.max(1));
         let workers = tilewise_tasks::workers(work, GRAIN);
+        let (all_panels, all_blocks) = (n.div_ceil(PANEL), k.div_ceil(PANEL).max(1));
+        // The divisions below would show in a product this small.
+        if workers == 1 && m.saturating_mul(all_panels.max(all_blocks)) <= A_ROWS {
+            let (row_blocks, column_blocks) = (1, 1);
+            return Self {
+                workers,
+                tasks: batches,
+                rows: m,
+                panels: all_panels,
+                depth_blocks: all_blocks,
+                row_blocks,
+                column_blocks,
+            };
+        }
         let wanted = if workers == 1 { 1 } else { (workers * TASKS_PER_WORKER).div_ceil(batches) };
-        let all_panels = n.div_ceil(PANEL);
 
-        // Columns are cut first, since that repeats only the cheap packing of A. Rows are cut
-        // further only when there are too few columns to go round.
-        let for_sharing = wanted.div_ceil(all_panels).min(m.div_ceil(8 * TILE_ROWS));
-        let rows =
-            m.div_ceil(m.div_ceil(MAX_ROWS).max(for_sharing)).next_multiple_of(TILE_ROWS).min(m);
+        // A task packs each of its rows and takes in each of its panels. For a given area, the
+        // sum of those costs is least when they are equal.
+        let area = (m * all_panels).div_ceil(wanted).min(MAX_AREA);
+        let ideal = (area
+            * if b.has_contiguous_rows() { BLOCK_COST } else { TRANSPOSED_BLOCK_COST })
+        .isqrt();
+        let ideal = ideal.max(area / all_panels).max(8 * TILE_ROWS);
+        let rows = m.div_ceil(((m + ideal / 2) / ideal).max(1)).next_multiple_of(TILE_ROWS).min(m);
         let row_blocks = m.div_ceil(rows);
-        let for_cache = all_panels.div_ceil(SUM_ELEMENTS / PANEL / rows);
+        let for_cache = all_panels.div_ceil((MAX_AREA / rows).max(1));
         let mut column_blocks = for_cache.max(wanted.div_ceil(row_blocks));
         if !(batches * row_blocks).is_multiple_of(workers) {
             column_blocks = column_blocks.next_multiple_of(workers);
         }
         let column_blocks = column_blocks.min(all_panels);
-        let depth_blocks = (A_ELEMENTS / PANEL / rows).min(k.div_ceil(PANEL)).max(1);
+        let depth_blocks = (A_ROWS / rows).clamp(1, all_blocks);
         let tasks = batches * row_blocks * column_blocks;
         Self {
             workers,
@@ -73,6 +90,9 @@ impl Blocking {
 
     /// Wider tasks come first, so that the narrow ones even out the finish.
     pub(super) fn task(&self, product: &Product<'_>, index: usize) -> Task {
+        if self.row_blocks * self.column_blocks == 1 {
+            return Task { batch: index, rows: 0..product.m, panels: 0..self.panels };
+        }
         let (row_block, rest) = (index % self.row_blocks, index / self.row_blocks);
         let (column_block, batch) = (rest % self.column_blocks, rest / self.column_blocks);
         let panels = product.n.div_ceil(PANEL);

@@ -3,8 +3,8 @@
 //! Multiplying bytes directly would be faster, but on x86 without VNNI that saturates.
 
 use tilewise_dtypes::Element;
-use tilewise_dtypes::internal::{AsPrimitive, Block, BlockMut, STAGING, bytes, cast_mut, copy};
-use tilewise_simd::tile::{PANEL, Panel};
+use tilewise_dtypes::internal::{AsPrimitive, Block, BlockMut, STAGING, cast_mut, copy};
+use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel};
 use tilewise_simd::{Format, dispatch};
 
 /// Packs up to 128 columns of A into rows of 64 pairs.
@@ -24,7 +24,8 @@ pub(super) fn stage_b<'a>(block: Block<'_>, staging: &'a mut [f32]) -> Panel<'a>
     } else {
         interleave::<i16>(block, cast_mut(pairs), cast_mut(spare));
     }
-    Panel { bytes: bytes(pairs), format: Format::I32, stride: PANEL }
+    let [depth, width] = block.shape();
+    Panel::of_pairs(pairs, [depth.div_ceil(2), width.next_multiple_of(COLUMN_GROUP)])
 }
 
 fn interleave<T: Element + AsPrimitive<i32>>(block: Block<'_>, pairs: &mut [i32], spare: &mut [T]) {

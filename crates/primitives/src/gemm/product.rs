@@ -46,6 +46,14 @@ impl<'a> Form<'a> {
         }
     }
 
+    /// Whether blocks can be multiplied where they lie.
+    pub(super) fn has_contiguous_rows(&self) -> bool {
+        match self {
+            Self::Plain(view) => view.layout.strides().last() == Some(&1),
+            Self::Packed(_) => true,
+        }
+    }
+
     /// Some rows of one panel of columns.
     #[inline]
     pub(super) fn block(&self, batch: usize, rows: Range<usize>, panel: usize) -> Block<'a> {

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::Ordered;
+use tilewise_dtypes::internal::{Ordered, bytes, cast};
 use tilewise_simd::dispatch;
 
 use super::exact::Monoid;
@@ -19,20 +19,15 @@ impl<T: Ordered, const LEAST: bool> Arg<T, LEAST> {
         T::tied(Extreme::<T, LEAST>::lift(x))
     }
 
-    #[inline(always)]
+    /// The place of the first value with this rank. Most ranks have one bit pattern, which is
+    /// quicker to look for.
     fn position(values: &[T], rank: T::Key) -> usize {
-        let mut first = 0;
-        for group in values.as_chunks::<GROUP>().0 {
-            let mut found = false;
-            for &x in group {
-                found |= Self::rank(x) == rank;
-            }
-            if found {
-                break;
-            }
-            first += GROUP;
+        if T::is_shared(rank) {
+            return dispatch!(|_s| first_match(values, |x| Self::rank(x) == rank));
         }
-        first + values[first..].iter().take_while(|&&x| Self::rank(x) != rank).count()
+        let extreme = [Extreme::<T, LEAST>::finish(rank, 1)];
+        let bits: T::Key = cast(bytes(&extreme))[0];
+        dispatch!(|_s| first_match(cast(bytes(values)), |x: T::Key| x == bits))
     }
 
     #[inline(always)]
@@ -58,6 +53,22 @@ impl<T: Ordered, const LEAST: bool> Arg<T, LEAST> {
     }
 }
 
+#[inline(always)]
+fn first_match<T: Copy>(values: &[T], matches: impl Fn(T) -> bool) -> usize {
+    let mut first = 0;
+    for group in values.as_chunks::<GROUP>().0 {
+        let mut found = false;
+        for &x in group {
+            found |= matches(x);
+        }
+        if found {
+            break;
+        }
+        first += GROUP;
+    }
+    first + values[first..].iter().take_while(|&&x| !matches(x)).count()
+}
+
 impl<T: Ordered, const LEAST: bool> Accumulator for Arg<T, LEAST> {
     type Input = T;
     type Total = (T::Key, usize);
@@ -78,7 +89,7 @@ impl<T: Ordered, const LEAST: bool> Accumulator for Arg<T, LEAST> {
             Exact::<Extreme<T, LEAST>>::rows(Rows::one(values), len, indices, &mut extreme);
             let rank = T::tied(extreme[0]);
             if Self::merge(*total, (rank, indices.first)) != *total {
-                let position = dispatch!(|_s| Self::position(values, rank));
+                let position = Self::position(values, rank);
                 *total = Self::merge(*total, (rank, indices.first + position * indices.step));
             }
         }

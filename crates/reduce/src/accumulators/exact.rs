@@ -5,9 +5,12 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::internal::{AsPrimitive, Ordered};
 use tilewise_dtypes::{Element, bf16, f16};
-use tilewise_simd::dispatch;
+use tilewise_simd::{LINE, dispatch};
 
 use super::{Accumulator, Indices, Resume, Rows};
+
+/// The bytes in a row that repay a few scalar steps.
+const WORTH_ALIGNING: usize = 16 << 10;
 
 pub(crate) trait Monoid {
     type Input: Element;
@@ -50,9 +53,16 @@ impl<M: Monoid> Accumulator for Exact<M> {
 #[inline(always)]
 fn along<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
     for (row, slot) in totals.iter_mut().enumerate() {
-        let mut total = *slot;
-        for &x in rows.run(row, 0, len) {
-            total = M::merge(total, M::lift(x));
+        let (mut total, mut rest) = (*slot, rows.run(row, 0, len));
+        while !rest.is_empty() {
+            // A long row is cut at its first cache line, so that no load straddles two.
+            let head = rest.as_ptr().align_offset(LINE);
+            let whole = head == 0 || size_of_val(rest) < WORTH_ALIGNING;
+            let run;
+            (run, rest) = rest.split_at(if whole { rest.len() } else { head.min(rest.len()) });
+            for &x in run {
+                total = M::merge(total, M::lift(x));
+            }
         }
         *slot = total;
     }

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::Float;
 use tilewise_dtypes::internal::lanes_of;
-use tilewise_simd::{LINE, Lane, MAX_LANES, Simd, dispatch, prefetch, with_float};
+use tilewise_simd::{LINE, Lane, Simd, dispatch, prefetch, with_float};
 
 use super::{Accumulator, Indices, Resume, Rows};
 
@@ -139,11 +139,12 @@ fn column_group<S: Simd, T: Lane, const SQUARED: bool>(
     for row in 0..rows.count {
         add::<S, T, SQUARED>(s, &mut sums, rows.run(row, first, totals.len()));
     }
-    for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
-        let block: [f32; MAX_LANES] = s.lanes(sums[vector]);
-        for (total, sum) in totals.iter_mut().zip(block) {
-            *total += f64::from(sum);
-        }
+    let mut block = [0.0_f32; LANES];
+    for vector in 0..LANES / S::LANES {
+        s.store(&mut block[vector * S::LANES..], sums[vector]);
+    }
+    for (total, &sum) in totals.iter_mut().zip(&block) {
+        *total += f64::from(sum);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Exponentials and the logarithm.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use super::{ROUNDER, coefficients, polynomial, round};
 use crate::Lanewise;
@@ -9,9 +9,9 @@ use crate::Lanewise;
 const LN_2_HIGH: f32 = 355.0 / 512.0;
 const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
-/// Below this, a softmax weight is zero. At 2^-100 its products with values stay clear of
-/// subnormals, each of which would cost a hundred cycles.
-const SMALLEST_LOG_WEIGHT: f32 = -69.0;
+/// A softmax weight of 2 to minus this is zero. The products of larger ones with values stay clear
+/// of subnormals, each of which would cost a hundred cycles.
+const VANISHING_POWER: u32 = 100;
 
 /// `e^x` as a factor near 1 and a power of two, for `|x| < 170`.
 #[inline(always)]
@@ -34,12 +34,8 @@ pub fn exp<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
 #[inline(always)]
 pub(super) fn exp2<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let n = round(s, x);
-    s.scale_normal(exp2_fraction(s, x - n), n)
-}
-
-#[inline(always)]
-fn exp2_fraction<S: Lanewise>(s: S, r: S::F32) -> S::F32 {
-    s.mul_add(polynomial(s, r, &coefficients::EXP2), r, s.splat(1.0))
+    let r = x - n;
+    s.scale_normal(s.mul_add(polynomial(s, r, &coefficients::EXP2), r, s.splat(1.0)), n)
 }
 
 /// `e^x` for a score less its maximum: exactly 1 at 0, exactly 0 below -69, and NaN for NaN.
@@ -47,11 +43,24 @@ fn exp2_fraction<S: Lanewise>(s: S, r: S::F32) -> S::F32 {
 /// The error is below 3e-7 of the largest weight.
 #[inline(always)]
 pub fn softmax_weight<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
-    let x_clamped = s.max(s.splat(SMALLEST_LOG_WEIGHT - 1.0), x);
-    let n = s.mul_add(x_clamped, s.splat(LOG2_E), s.splat(ROUNDER)) - s.splat(ROUNDER);
-    let r = s.mul_add(x_clamped, s.splat(LOG2_E), s.flip_sign(n, s.splat_int(i32::MIN)));
-    let weight = s.scale_normal(exp2_fraction(s, r), n);
-    s.select(s.lt(x, s.splat(SMALLEST_LOG_WEIGHT)), s.splat(0.0), weight)
+    // The power of two is built with an exponent field that is 0 where weights vanish, which makes
+    // it zero with no comparison. That leaves it too small by a factor that the polynomial makes up.
+    const MAKE_UP: f32 = (1 << (127 - VANISHING_POWER)) as f32;
+    let (offset, lowest) = (ROUNDER + VANISHING_POWER as f32, -(VANISHING_POWER as f32) * LN_2);
+    let x = s.max(s.splat(lowest), x);
+    let field = s.mul_add(x, s.splat(LOG2_E), s.splat(offset));
+    let r = s.mul_add(x, s.splat(LOG2_E), s.splat(offset) - field);
+    let slope = polynomial(s, r, &const { scaled(coefficients::EXP2, MAKE_UP) });
+    s.mul_add(slope, r, s.splat(MAKE_UP)) * s.as_floats(s.shl(s.as_ints(field), 23))
+}
+
+const fn scaled<const N: usize>(mut values: [f32; N], factor: f32) -> [f32; N] {
+    let mut index = 0;
+    while index < N {
+        values[index] *= factor;
+        index += 1;
+    }
+    values
 }
 
 /// The natural logarithm, within 2 ULP: `e * ln(2) + ln(m)`, with `m` within √2 of 1.

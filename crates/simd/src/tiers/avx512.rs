@@ -74,7 +74,8 @@ impl Simd for Avx512 {
             _mm512_cvtss_f32(_mm512_max_ps(x, _mm512_permute_ps::<0xB1>(x)))
         }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
-        fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm512_cvtph_ps(resize(*bits))) }
+        // The plain intrinsic suppresses exceptions, and so cannot take its operand from memory.
+        fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm512_cvtepi16_epi32(resize(*values))) }
         fn widen_i8(self, values: &[i8; MAX_LANES]) -> I { I(_mm512_cvtepi8_epi32(resize(*values))) }
         fn narrow_f16(self, x: F) -> [i16; MAX_LANES] { resize(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }

@@ -1,0 +1,164 @@
+//! Fetching what the next product reads, from the inner loop of this one.
+//!
+//! A core holds only about ten misses at once, so a burst of prefetches stalls it as loads do. The
+//! loop has a fixed number of them in each step, and only their addresses set the pace: a line that
+//! is asked for again costs next to nothing.
+
+use super::{PANEL, TILE_ROWS, UNROLL};
+use crate::{LINE, prefetch};
+
+/// Rows of memory to fetch.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    start: *const u8,
+    /// The bytes that are left. With gaps between rows, these count whole lines.
+    bytes: usize,
+    /// The bytes between rows, or 0 if there are no gaps.
+    stride: usize,
+    row_bytes: usize,
+    /// The bytes that are done in each of the first rows.
+    column: usize,
+}
+
+impl Region {
+    /// Rows with gaps between them are fetched this many at a time.
+    pub const ROWS: usize = PANEL / UNROLL;
+    /// No memory.
+    pub const EMPTY: Self =
+        Self { start: std::ptr::null(), bytes: 0, stride: 0, row_bytes: 0, column: 0 };
+
+    /// `rows` stretches of `row_bytes`, `stride` bytes apart.
+    #[inline]
+    pub fn new(start: *const u8, rows: usize, row_bytes: usize, stride: usize) -> Self {
+        if stride <= row_bytes {
+            return Self { start, bytes: rows * stride, ..Self::EMPTY };
+        }
+        let misaligned = start.addr() % LINE;
+        let slack = if stride.is_multiple_of(LINE) { misaligned } else { LINE - 1 };
+        let row_bytes = (slack + row_bytes).next_multiple_of(LINE);
+        let bytes = rows.next_multiple_of(Self::ROWS) * row_bytes;
+        Self { start: start.wrapping_sub(misaligned), bytes, stride, row_bytes, column: 0 }
+    }
+
+    /// The same extent, so many bytes further on.
+    #[inline]
+    #[must_use]
+    pub fn shifted(self, bytes: usize) -> Self {
+        Self { start: self.start.wrapping_add(bytes), ..self }
+    }
+}
+
+/// Up to two regions, and the pace that covers them.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookahead {
+    regions: [Region; 2],
+    tile_bytes: usize,
+}
+
+impl Lookahead {
+    /// Nothing to fetch.
+    pub const NONE: Self = Self { regions: [Region::EMPTY; 2], tile_bytes: 0 };
+
+    /// Fetches `region` in the course of so many `tiles`.
+    #[inline]
+    pub fn new(region: Region, tiles: usize) -> Self {
+        Self { regions: [region, Region::EMPTY], tile_bytes: share(region.bytes, tiles) }
+    }
+
+    /// Fetches `first`, and then `second`.
+    #[inline]
+    pub fn of_both(first: Region, second: Region, tiles: usize) -> Self {
+        // A tile fetches from one region, so the first one's last tile is partly idle.
+        let tiles = tiles.saturating_sub(usize::from(second.bytes > 0));
+        Self { regions: [first, second], tile_bytes: share(first.bytes + second.bytes, tiles) }
+    }
+
+    /// Whether the pace takes more than one stream. In contiguous memory, the hardware fills in
+    /// every other line.
+    #[inline]
+    pub(super) fn is_dense(&self) -> bool {
+        self.tile_bytes > PANEL * LINE * if self.regions[0].stride == 0 { 2 } else { 1 }
+    }
+
+    /// The share of a pass over `columns` of a tile of `[depth, width]`, in so many `streams`.
+    /// With nothing left to fetch, it fetches a tile from `c`, which is needed at the end.
+    #[inline(always)]
+    pub(super) fn take(
+        &mut self,
+        [depth, width]: [usize; 2],
+        columns: usize,
+        streams: usize,
+        c: *const f32,
+    ) -> Fetcher {
+        let [region, following] = &mut self.regions;
+        if region.bytes == 0 {
+            if following.bytes == 0 {
+                let step = TILE_ROWS * size_of::<f32>();
+                return Fetcher { next: c.cast(), streams, gap: 0, step, turn: step * UNROLL };
+            }
+            (*region, following.bytes) = (*following, 0);
+        }
+        let wanted = self.tile_bytes * (columns / streams);
+        let step = if depth * width == PANEL * PANEL {
+            wanted.div_ceil(PANEL * PANEL)
+        } else {
+            share(wanted, depth * width)
+        };
+        if region.stride == 0 {
+            // Several streams, each in a page of its own, draw more bandwidth than one.
+            let (next, gap) = (region.start, step * depth);
+            region.start = next.wrapping_add(gap * streams);
+            region.bytes = region.bytes.saturating_sub(gap * streams);
+            return Fetcher { next, streams, gap, step, turn: step * UNROLL };
+        }
+
+        // One stream takes a few lines of a row in each turn. Several take a row in each step.
+        let (next, stride) = (region.start.wrapping_add(region.column), region.stride);
+        let (rows, bytes, step, turn) = if streams == 1 {
+            let bytes = (step * UNROLL).next_multiple_of(LINE).min(LINE * UNROLL);
+            let bytes = bytes.min(region.row_bytes - region.column);
+            (Region::ROWS, bytes, bytes / UNROLL, stride)
+        } else {
+            (PANEL, streams * LINE, stride, stride.wrapping_mul(UNROLL))
+        };
+        region.bytes = region.bytes.saturating_sub(rows * bytes);
+        region.column += bytes;
+        if region.column >= region.row_bytes {
+            (region.start, region.column) =
+                (region.start.wrapping_add(stride.wrapping_mul(rows)), 0);
+        }
+        Fetcher { next, streams, gap: LINE, step, turn }
+    }
+}
+
+/// A 32-bit division is three times as fast, and the figure is only a hint.
+#[inline(always)]
+fn share(total: usize, parts: usize) -> usize {
+    if parts <= 1 { total } else { (total as u32).div_ceil((parts as u32).max(1)) as usize }
+}
+
+/// One pass's share of a [`Lookahead`].
+pub(super) struct Fetcher {
+    next: *const u8,
+    streams: usize,
+    /// The bytes between streams, between steps, and between turns of the loop.
+    gap: usize,
+    step: usize,
+    turn: usize,
+}
+
+impl Fetcher {
+    /// Fetches for the `step`th step of this turn.
+    #[inline(always)]
+    pub(super) fn fetch(&self, step: usize) {
+        let first = self.next.wrapping_add(step.wrapping_mul(self.step));
+        for stream in 0..self.streams {
+            prefetch(first.wrapping_add(stream * self.gap));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn next_turn(&mut self) {
+        self.next = self.next.wrapping_add(self.turn);
+    }
+}
