@@ -1,11 +1,14 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod queues;
+
 use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use std::thread::LocalKey;
 
+use queues::Queues;
 #[cfg(feature = "rayon")]
 use rayon::join;
 
@@ -47,12 +50,9 @@ pub fn run_with_scratch<T: Send>(
     if workers <= 1 || count <= 1 {
         return (0..count).for_each(|index| task(&mut scratch[..share], index));
     }
-    let next = AtomicUsize::new(0);
-    let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < count);
-    fork(workers.min(count), share, scratch, &|scratch| {
-        while let Some(index) = take() {
-            task(scratch, index);
-        }
+    let (workers, queues) = (workers.min(count), Queues::new(workers, count));
+    fork(0..workers, share, scratch, &|worker, scratch| {
+        queues.drain(worker, |index| task(scratch, index))
     });
 }
 
@@ -84,17 +84,20 @@ pub fn with_spare<T: Default, R>(
 }
 
 fn fork<T: Send>(
-    workers: usize,
+    workers: Range<usize>,
     share: usize,
     scratch: &mut [T],
-    work: &(dyn Fn(&mut [T]) + Sync),
+    work: &(dyn Fn(usize, &mut [T]) + Sync),
 ) {
-    if workers == 1 {
-        return work(&mut scratch[..share]);
+    if workers.len() == 1 {
+        return work(workers.start, &mut scratch[..share]);
     }
-    let half = workers / 2;
-    let (first, second) = scratch.split_at_mut(half * share);
-    join(|| fork(half, share, first, work), || fork(workers - half, share, second, work));
+    let half = workers.len() / 2;
+    let ((first, second), middle) = (scratch.split_at_mut(half * share), workers.start + half);
+    join(
+        || fork(workers.start..middle, share, first, work),
+        || fork(middle..workers.end, share, second, work),
+    );
 }
 
 #[cfg(test)]
@@ -103,7 +106,7 @@ mod tests {
 
     #[test]
     fn each_task_runs_once_with_its_own_scratch() {
-        for (workers, count) in [(1, 5), (2, 0), (3, 2), (7, 1000)] {
+        for (workers, count) in [(1, 5), (2, 0), (3, 2), (7, 1000), (40, 999)] {
             let mut scratch = vec![0; workers * 2];
             tilewise_testkit::on_threads(workers, || {
                 run_with_scratch(workers, count, &mut scratch, &|own, index| {

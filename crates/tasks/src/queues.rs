@@ -1,0 +1,48 @@
+//! Dealing out the indices of tasks.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// More workers than this share queues, so that the queues fit on the stack.
+const MAX_QUEUES: usize = 16;
+
+/// Each worker starts on its own run of indices, and then helps with the others. Neighbouring tasks
+/// read neighbouring memory, so they gain from following each other on one core.
+pub(crate) struct Queues {
+    queues: [Queue; MAX_QUEUES],
+    len: usize,
+}
+
+/// Has a cache line to itself.
+#[derive(Default)]
+#[repr(align(64))]
+struct Queue {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Queues {
+    /// `workers` and `count` are at least 1.
+    pub(crate) fn new(workers: usize, count: usize) -> Self {
+        let (mut queues, len) =
+            (<[Queue; MAX_QUEUES]>::default(), workers.min(count).min(MAX_QUEUES));
+        let (each, longer, mut end) = (count / len, count % len, 0);
+        for (index, queue) in queues[..len].iter_mut().enumerate() {
+            let next = AtomicUsize::new(end);
+            end += each + usize::from(index < longer);
+            *queue = Queue { next, end };
+        }
+        Self { queues, len }
+    }
+
+    /// Calls `task` with indices that no other worker gets, until none is left.
+    pub(crate) fn drain(&self, worker: usize, mut task: impl FnMut(usize)) {
+        let (before, own_and_after) = self.queues[..self.len].split_at(worker % self.len);
+        for queue in own_and_after.iter().chain(before) {
+            while let index = queue.next.fetch_add(1, Ordering::Relaxed)
+                && index < queue.end
+            {
+                task(index);
+            }
+        }
+    }
+}
