@@ -88,7 +88,7 @@ impl Blocking {
         }
     }
 
-    /// Wider tasks come first, so that the narrow ones even out the finish.
+    /// Tasks that follow each other share their columns of B, or go on to the next ones.
     pub(super) fn task(&self, product: &Product<'_>, index: usize) -> Task {
         if self.row_blocks * self.column_blocks == 1 {
             return Task { batch: index, rows: 0..product.m, panels: 0..self.panels };
@@ -96,9 +96,7 @@ impl Blocking {
         let (row_block, rest) = (index % self.row_blocks, index / self.row_blocks);
         let (column_block, batch) = (rest % self.column_blocks, rest / self.column_blocks);
         let panels = product.n.div_ceil(PANEL);
-        let start = |block: usize| {
-            block * (panels / self.column_blocks) + block.min(panels % self.column_blocks)
-        };
+        let start = |block: usize| (block * panels).div_ceil(self.column_blocks);
         Task {
             batch,
             rows: row_block * self.rows..product.m.min((row_block + 1) * self.rows),

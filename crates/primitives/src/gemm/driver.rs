@@ -91,6 +91,7 @@ impl<'a> Worker<'a> {
             for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(height * PANEL)) {
                 // SAFETY: tasks partition the rows and panels of each matrix, and this is the only live block.
                 let c = unsafe { self.c(panel) };
+                self.epilogue.prefetch(panel * PANEL);
                 for depth in blocks.clone() {
                     let share = shares.next();
                     let aside = if end < k { next_a } else { c.as_block() };
@@ -173,6 +174,10 @@ impl<'a> Worker<'a> {
     /// Packs `rows`, of which the first is row `first` of the task.
     fn pack_next_a(&mut self, rows: Block<'_>, first: usize) {
         let [count, len] = rows.shape();
+        // The blocks of a single row lie end to end.
+        if self.task.rows.len() == 1 && !self.integer {
+            return copy(rows, BlockMut::row(&mut self.next_a[..len]));
+        }
         let blocks = self.next_a.chunks_exact_mut(self.task.rows.len() * PANEL);
         for (depth, packed) in pieces(0..len, self.block_depth).zip(blocks) {
             let (block, packed) =

@@ -1,8 +1,8 @@
 //! What happens to finished sums on their way to C.
 
 use tilewise_dtypes::internal::{Block, BlockMut, Raw, cast, cast_mut, copy};
-use tilewise_simd::dispatch;
 use tilewise_simd::tile::PANEL;
+use tilewise_simd::{LINE, dispatch, prefetch};
 
 use super::product::matrix;
 use super::{Gemm, IntegerGemm};
@@ -24,6 +24,16 @@ pub(super) enum Epilogue<'a> {
 type Row = [f32; PANEL];
 
 impl Epilogue<'_> {
+    /// Fetches what [`finish`](Self::finish) reads for each column of a panel.
+    #[inline]
+    pub(super) fn prefetch(&self, column: usize) {
+        if let Self::Float { column_scales: Some(scales), .. } = self {
+            for offset in (0..=PANEL).step_by(LINE / size_of::<f32>()) {
+                prefetch(scales.as_ptr().wrapping_add(column + offset));
+            }
+        }
+    }
+
     /// Writes one panel of `sums` to `c`, which starts at `[row, column]` of its matrix.
     pub(super) fn finish(
         &self,
@@ -79,10 +89,11 @@ impl Epilogue<'_> {
         }
         if options.alpha != 1.0 || column_scales.is_some() || options.bias.is_some() {
             let (mut factors, mut bias) = ([options.alpha; PANEL], [0.0; PANEL]);
-            factors
-                .iter_mut()
-                .zip(column_scales.map_or(&[][..], |scales| &scales[column..]))
-                .for_each(|(factor, scale)| *factor *= scale);
+            if let Some(scales) = column_scales {
+                for (factor, scale) in factors.iter_mut().zip(&scales[column..][..width]) {
+                    *factor *= scale;
+                }
+            }
             if let Some(all) = options.bias {
                 copy(all.part(0..1, column..column + width), BlockMut::row(&mut bias[..width]));
             }
