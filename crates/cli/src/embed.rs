@@ -13,6 +13,9 @@ use crate::bert::{Bert, Pipeline};
 use crate::files::ModelFiles;
 use crate::{note, text_of};
 
+/// Enough tokens to keep the products busy, and few enough that activations stay in cache.
+const BATCH_TOKENS: usize = 512;
+
 #[derive(Args)]
 pub(crate) struct Options {
     /// The texts; - reads all of standard input as one
@@ -67,13 +70,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
     let texts: Vec<&[u32]> = encodings.iter().map(|encoding| encoding.get_ids()).collect();
     let started = Instant::now();
-    let (states, mut tokens) = (model.encode(&texts)?, 0);
-    let states = View::new(&states, &[states.len() / model.hidden, model.hidden])?;
     let mut embeddings = Vec::new();
-    for text in &texts {
-        embeddings.push(pipeline.pool(states.narrowed(0, tokens..tokens + text.len())?)?);
-        tokens += text.len();
+    for batch in batches(&texts) {
+        let (states, mut done) = (model.encode(batch)?, 0);
+        let states = View::new(&states, &[states.len() / model.hidden, model.hidden])?;
+        for text in batch {
+            embeddings.push(pipeline.pool(states.narrowed(0, done..done + text.len())?)?);
+            done += text.len();
+        }
     }
+    let tokens: usize = texts.iter().map(|text| text.len()).sum();
     let rate = tokens as f64 / started.elapsed().as_secs_f64();
     ensure!(embeddings.iter().flatten().all(|x| x.is_finite()), "the model's output is not finite");
 
@@ -88,4 +94,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     note(format_args!("{tokens} tokens at {rate:.0}/s, on {}", simd_tier()));
     Ok(())
+}
+
+/// Runs of texts with at least [`BATCH_TOKENS`] between them, and then the rest.
+fn batches<'a>(texts: &'a [&'a [u32]]) -> impl Iterator<Item = &'a [&'a [u32]]> {
+    let mut tokens = 0;
+    texts.chunk_by(move |text, _| {
+        tokens += text.len();
+        let has_room = tokens < BATCH_TOKENS;
+        tokens = if has_room { tokens } else { 0 };
+        has_room
+    })
 }

@@ -12,7 +12,7 @@ use tilewise_primitives::{Sampler, penalize_repeats, top_k};
 
 use crate::files::{ModelFiles, Weights};
 use crate::linear::Precision;
-use crate::llama::{Llama, Settings};
+use crate::llama::{Llama, Session, Settings};
 use crate::{note, text_of};
 
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -161,12 +161,13 @@ fn complete(
 ) -> Result<Report> {
     // The last new token is never fed, so it needs no position.
     let wanted = options.max_tokens.min(model.settings.max_positions - prompt_ids.len() + 1);
-    let mut session =
-        model.start(options.storage(), prompt_ids.len() + wanted.saturating_sub(1))?;
+    let (tokens, chunk) =
+        (prompt_ids.len() + wanted.saturating_sub(1), options.chunk.get().min(prompt_ids.len()));
+    let mut session = Session::new(model, options.storage(), tokens, chunk)?;
     let mut rng = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
 
     let started = Instant::now();
-    prompt_ids.chunks(options.chunk.get()).try_for_each(|chunk| session.feed(chunk))?;
+    prompt_ids.chunks(chunk).try_for_each(|chunk| session.feed(chunk))?;
     let mut logits = session.logits()?;
     let prefill_tokens_per_s = rate(prompt_ids.len(), started.elapsed());
     let mut first_top_ids = vec![0; logits.len().min(5)];

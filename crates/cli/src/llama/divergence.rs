@@ -3,7 +3,7 @@
 use tilewise_flash_core::Storage;
 use tilewise_primitives::Softmax;
 
-use super::{Llama, Settings};
+use super::{Llama, Session, Settings};
 use crate::files::{ModelFiles, Weights};
 use crate::generate::DEFAULT_MODEL;
 use crate::linear::Precision;
@@ -29,7 +29,7 @@ fn kl_divergence_from_f32_cache_and_stored_weights() {
             precision,
         )
         .unwrap();
-        let mut session = model.start(storage, TOKENS).unwrap();
+        let mut session = Session::new(&model, storage, TOKENS, 1).unwrap();
         let next = |&id| {
             session.feed(&[id]).unwrap();
             let logits = session.logits().unwrap();
