@@ -5,9 +5,7 @@ use std::ops::Range;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_flash_core::*;
-use tilewise_testkit::{
-    Number, Rng, Tensor, assert_close, config, edge_len, indices, on_threads, wild_size,
-};
+use tilewise_testkit::{Number, Rng, Tensor, assert_close, config, edge_len, indices, on_threads};
 
 #[derive(Clone, Debug)]
 struct Problem {
@@ -250,22 +248,5 @@ fn at_the_sizes_of_latent_attention() {
             storage,
         )
         .unwrap();
-    }
-}
-
-proptest! {
-    #![proptest_config(config(2000))]
-
-    #[test]
-    fn wild_arguments_give_an_error_or_the_right_answer(
-        shape in [wild_size(), wild_size(), wild_size()], keys in 0..70_usize, kv_heads in wild_size(), mask in vec(0..3_usize, 0..6),
-        left in proptest::option::of(wild_size()), start: i64,
-    ) {
-        let ones = |shape: &[usize]| View::new(&[1.0_f32], &[])?.broadcast(shape);
-        let mut data = vec![7.0_f32; shape.iter().fold(1_usize, |count, &extent| count.saturating_mul(extent)).min(5000)];
-        let (Ok(q), Ok(kv), Ok(out)) = (ones(&shape), ones(&[keys, kv_heads, shape[2]]), ViewMut::new(&mut data, &shape)) else { return Ok(()) };
-        let scoring = Scoring::new().mask(View::new(&[true], &[])?.broadcast(&mask)?);
-        let outcome = attention(q, Context::tensors(kv, kv), out, Visibility::window(left, Some(usize::MAX)).query_start(start), &scoring);
-        prop_assert!(data.iter().all(|&x| if outcome.is_ok() { x == 0.0 || (x - 1.0).abs() < 1e-6 } else { x == 7.0 }), "{:?}", outcome);
     }
 }

@@ -35,17 +35,28 @@ impl Sequence {
             .unwrap();
     }
 
-    fn in_chunks(&self, storage: Storage, left: Option<usize>, chunk: usize) -> Vec<f32> {
-        let mut cache = KvCache::new(CacheConfig::new(1, 1, DIM).storage(storage)).unwrap();
+    /// Takes the first `dim` of each head.
+    fn in_chunks(
+        &self,
+        storage: Storage,
+        dim: usize,
+        left: Option<usize>,
+        chunk: usize,
+    ) -> Vec<f32> {
+        let mut cache = KvCache::new(CacheConfig::new(1, 1, dim).storage(storage)).unwrap();
         let id =
             left.map_or(cache.create(), |left| cache.create_windowed(Window::new(left))).unwrap();
-        let mut out = vec![f32::NAN; KEYS * HEADS * DIM];
-        for (index, out) in out.chunks_mut(chunk * HEADS * DIM).enumerate() {
+        let mut out = vec![f32::NAN; KEYS * HEADS * dim];
+        for (index, out) in out.chunks_mut(chunk * HEADS * dim).enumerate() {
             let range = index * chunk..KEYS.min((index + 1) * chunk);
-            self.append(&mut cache, id, range.clone());
-            let out = ViewMut::new(out, &[range.len(), HEADS, DIM]).unwrap();
+            let [q, k, v] =
+                [(&self.q, HEADS), (&self.kv[0], 1), (&self.kv[1], 1)].map(|(data, heads)| {
+                    tokens(data, heads, range.clone()).narrowed(2, 0..dim).unwrap()
+                });
+            cache.append(id, 0, k, v).unwrap();
+            let out = ViewMut::new(out, q.shape()).unwrap();
             attention(
-                tokens(&self.q, HEADS, range),
+                q,
                 Context::cached(&cache, 0, &[id]),
                 out,
                 Visibility::window(left, Some(0)),
@@ -77,14 +88,15 @@ impl Sequence {
 #[test]
 fn whole_in_chunks_or_token_by_token_on_any_threads() {
     let sequence = Sequence::new(1);
-    for (storage, left) in
-        [(Storage::F16, None), (Storage::Int8, Some(600)), (Storage::Bf16, Some(40))]
+    // Long ranges cover the tree of steps, and wide heads the panels.
+    for (storage, dim, left) in
+        [(Storage::F16, 12, None), (Storage::Int8, 12, Some(600)), (Storage::Bf16, DIM, Some(40))]
     {
-        let whole = on_threads(1, || sequence.in_chunks(storage, left, KEYS));
+        let whole = on_threads(1, || sequence.in_chunks(storage, dim, left, KEYS));
         assert!(whole.iter().all(|x| x.is_finite()));
         for (threads, chunk) in [(2, 1), (7, 37), (2, 700)] {
             assert_same_bits(
-                &on_threads(threads, || sequence.in_chunks(storage, left, chunk)),
+                &on_threads(threads, || sequence.in_chunks(storage, dim, left, chunk)),
                 &whole,
             );
         }

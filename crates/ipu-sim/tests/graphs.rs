@@ -74,6 +74,22 @@ fn follows_the_host<T: Scalar + Number>(shape: ShiftShape, token_len: usize) -> 
 }
 
 #[test]
+fn types_cross_threads() {
+    fn shareable<T: Send + Sync + std::fmt::Debug>() {}
+    shareable::<(
+        Graph,
+        Simulator,
+        Program,
+        Profile,
+        Fault,
+        Attention,
+        CachePipeline<f16>,
+        Tensor<f32>,
+        ShiftCache<u8>,
+    )>();
+}
+
+#[test]
 fn the_cache_pipeline_matches_the_shift_cache() -> Result<()> {
     for axis in [SequenceAxis::Rows, SequenceAxis::Last] {
         for (heads, max_len, dim, slots) in [(3, 11, 5, 3), (1, 3, 2, 1), (6, 8, 4, 2)] {

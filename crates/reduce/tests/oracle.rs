@@ -4,8 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_reduce::*;
 use tilewise_testkit::{
-    Number, Rng, Tensor, assert_close, config, edge_len, indices, random, same_on_any_threads,
-    wild_size,
+    Number, Rng, Tensor, WildLayout, assert_close, config, edge_len, indices, random,
+    same_on_any_threads, wild_layout, wild_size,
 };
 
 /// The first NaN, or else the first extreme.
@@ -139,11 +139,22 @@ proptest! {
     }
 
     #[test]
-    fn wild_arguments_give_an_error_and_write_nothing(shape in vec(0..4_usize, 0..9), axes in vec(wild_size(), 0..3), out_shape in vec(0..4_usize, 0..4)) {
-        let mut out = vec![7; out_shape.iter().product()];
-        let outcome = Reduction::over(&axes).sum(View::new(&[1_i8], &[])?.broadcast(&shape)?, ViewMut::new(&mut out, &out_shape)?);
-        let want = if outcome.is_ok() { axes.iter().map(|&axis| shape[axis] as i32).product() } else { 7 };
-        prop_assert!(out.iter().all(|&sum| sum == want));
+    fn wild_arguments_give_an_error_or_the_right_answer(x in wild_layout(0..5), axes in vec(wild_size(), 0..3), out in wild_layout(0..4), fit: bool) {
+        let kept = Vec::from_iter((0..x.shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| x.shape[axis]));
+        let count = axes.iter().filter_map(|&axis| x.shape.get(axis)).fold(1_usize, |count, &extent| count.saturating_mul(extent));
+        let (out, ones, how) = (if fit { out.reshaped(&kept) } else { out }, WildLayout::memory(1_i8), Reduction::over(&axes));
+        // A valid reduction that is this long would never end.
+        let (Ok(x), ..10_000) = (x.view(&ones), count) else { return Ok(()) };
+        out.check_output(-7, |sum| sum as usize == count, |out| how.sum(x, out));
+        out.check_output(-7, |sum| sum + 7 == count as i32, |out| how.accumulate().sum_squares(x, out));
+        out.check_output(-7.0, |mean| mean == 1.0 || count == 0, |out| how.mean(x, out));
+        out.check_output(-7.0, |y| (y - 1.0 - (count as f32).ln()).abs() < 1e-5 || count == 0, |out| how.log_sum_exp(x, out));
+        out.check_output(-7, |min| min == 1 || count == 0, |out| how.min(x, out));
+        out.check_output(-7, |max| max == 1 || count == 0, |out| how.max(x, out));
+        out.check_output(-7, |min| min == 1 || count == 0, |out| how.min_max(x, out, ViewMut::new(&mut [0; 1000][..kept.iter().product::<usize>().min(1000)], &kept)?));
+        out.check_output(7, |max| max == 1 || count == 0, |out| how.abs_max(x, out));
+        out.check_output(7, |index| index == 0, |out| how.argmin(x, out));
+        out.check_output(7, |index| index == 0, |out| how.argmax(x, out));
     }
 }
 

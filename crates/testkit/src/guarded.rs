@@ -20,6 +20,13 @@ unsafe impl<T: Sync> Sync for Guarded<T> {}
 impl<T: Element> Guarded<T> {
     /// `len` zeros. Pages are mapped as they are touched, so `len` can be huge.
     pub fn zeroed(len: usize) -> Self {
+        Self::mapped(len)
+    }
+}
+
+impl<T: Copy> Guarded<T> {
+    /// Zero bytes, which the caller replaces unless they are valid as `T`.
+    fn mapped(len: usize) -> Self {
         let (page, bytes) = (region::page::size(), len * size_of::<T>());
         let usable = bytes.next_multiple_of(page);
         let mut mapping =
@@ -32,8 +39,9 @@ impl<T: Element> Guarded<T> {
 
     /// A copy of `values`.
     pub fn new(values: &[T]) -> Self {
-        let mut guarded = Self::zeroed(values.len());
-        guarded.copy_from_slice(values);
+        let guarded = Self::mapped(values.len());
+        // SAFETY: the new mapping has room for this many, at a multiple of their size.
+        unsafe { guarded.start.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
         guarded
     }
 

@@ -3,6 +3,7 @@
 mod allocator;
 mod guarded;
 mod tensor;
+mod wild;
 
 pub use allocator::CountingAllocator;
 pub use fastrand::Rng;
@@ -10,6 +11,7 @@ pub use guarded::Guarded;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 pub use tensor::{Number, Tensor, indices, random};
+pub use wild::{WildLayout, wild_layout, wild_size};
 
 /// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs.
 pub fn config(cases: u32) -> ProptestConfig {
@@ -25,11 +27,6 @@ pub fn config(cases: u32) -> ProptestConfig {
 pub fn edge_len() -> impl Strategy<Value = usize> {
     let near = |edge: usize| edge - 1..edge + 2;
     prop_oneof![3 => 0..20_usize, 1 => near(32), 1 => near(48), 2 => near(64), 1 => near(128), 1 => near(256), 1 => 20..300_usize]
-}
-
-/// Mostly small sizes, and some that overflow whatever they are multiplied by.
-pub fn wild_size() -> impl Strategy<Value = usize> {
-    prop_oneof![12 => 0..5_usize, 2 => 5..70_usize, 1 => Just(usize::MAX), 1 => Just(usize::MAX / 2), 1 => Just(usize::MAX / 8 + 1)]
 }
 
 /// Runs `job` inside a new pool of `threads` threads.

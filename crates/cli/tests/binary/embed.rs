@@ -1,4 +1,5 @@
-use serde_json::json;
+use serde_json::{Value, json};
+use tilewise_testkit::assert_close;
 
 use crate::folder::{Folder, Shapes, VOCABULARY};
 use crate::{assert_refused, json_lines};
@@ -34,6 +35,39 @@ fn folder() -> Folder {
         json!([{"path": "", "type": "sentence_transformers.models.Normalize"}]).to_string(),
     );
     folder
+}
+
+#[test]
+fn pooling_follows_the_folder() {
+    let folder = folder();
+    let pooled = |config: Value, text: &str| -> Vec<f32> {
+        folder.write("pooling/config.json", config.to_string());
+        serde_json::from_value(
+            json_lines(&mut folder.command(&["embed", text]))[0]["embedding"].take(),
+        )
+        .unwrap()
+    };
+    std::fs::create_dir(folder.path("pooling")).unwrap();
+    folder.write(
+        "modules.json",
+        json!([{"path": "pooling", "type": "sentence_transformers.models.Pooling"}]).to_string(),
+    );
+    let [first, mean] = ["cls", "mean"].map(|mode| pooled(json!({"pooling_mode": mode}), "a b"));
+    let max =
+        pooled(json!({"pooling_mode_max_tokens": true, "pooling_mode_mean_tokens": false}), "a b");
+    // With two tokens, the first and the mean give the second.
+    let want =
+        first.iter().zip(&mean).map(|(&first, mean)| f64::from(first.max(2.0 * mean - first)));
+    assert_close(&max, &Vec::from_iter(want), 1e-6);
+    assert_ne!(first, mean);
+}
+
+#[test]
+fn many_texts_keep_their_order() {
+    let (folder, texts) = (folder(), ["a b c d e", "f g h", "i"]);
+    let many = json_lines(folder.command(&["embed"]).args(texts.repeat(150)));
+    assert_eq!(many.len(), 450);
+    assert!(many[0] != many[1] && many.chunks(3).all(|three| three == &many[..3]));
 }
 
 #[test]

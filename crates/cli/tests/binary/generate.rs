@@ -3,6 +3,7 @@ use std::process::Stdio;
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
+use tilewise_testkit::assert_close;
 
 use crate::folder::{Folder, Shapes, VOCABULARY, with};
 use crate::{assert_refused, json_lines, tilewise};
@@ -69,6 +70,21 @@ fn folders_as_people_have_them_give_the_same_result() {
         json!({"weight_map": {"a": "first.safetensors", "b": "second.safetensors"}}).to_string(),
     );
     assert_eq!(result(&folder, &[]), clean);
+}
+
+/// The figures are those of transformers 5.27, in `float32`, on the same folder.
+#[test]
+fn biases_and_llama_3_scaling_match_transformers() {
+    let scaling = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64});
+    let config =
+        with(config(), json!({"attention_bias": true, "mlp_bias": true, "rope_scaling": scaling}));
+    let projections = shapes().into_iter().filter(|(name, _)| name.contains("_proj"));
+    let biases = projections.map(|(name, shape)| (name.replace("weight", "bias"), vec![shape[0]]));
+    let folder = Folder::new(&config, &shapes().into_iter().chain(biases).collect());
+    let logits: Vec<f32> =
+        serde_json::from_value(result(&folder, &["--kv", "f32"])[2].take()).unwrap();
+
+    assert_close(&logits, &[0.962_221_1, 0.664_245_2, 0.536_533_5, 0.527_886_2, 0.506_172_3], 1e-6);
 }
 
 #[test]

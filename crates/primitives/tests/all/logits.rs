@@ -1,7 +1,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_primitives::*;
-use tilewise_testkit::{Guarded, assert_close, config};
+use tilewise_testkit::{Guarded, assert_close, config, random};
 
 proptest! {
     #![proptest_config(config(200))]
@@ -15,6 +15,50 @@ proptest! {
         top_k(&logits, &mut ids)?;
         prop_assert_eq!(&ids, &order[..ids.len()]);
     }
+
+    #[test]
+    fn the_nucleus_is_the_shortest_head_with_enough_mass(seed: u64, len in 1..600_usize, spread in 0.0..20.0_f32, p in 0.01..1.0_f32) {
+        let logits = Vec::from_iter(random::<f32>(seed, len).iter().map(|x| x * spread));
+        let (mut cut, weights) = (logits.clone(), probabilities(&logits, 1.0, len));
+        top_p(&mut cut, p)?;
+        let (kept, dropped): (Vec<_>, Vec<_>) = (0..len).partition(|&id| cut[id] == logits[id]);
+        let least = kept.iter().map(|&id| weights[id]).fold(1.0, f64::min);
+        let mass: f64 = kept.iter().map(|&id| weights[id]).sum();
+        prop_assert!(dropped.iter().all(|&id| cut[id] == f32::NEG_INFINITY && weights[id] <= least * (1.0 + 1e-5)));
+        prop_assert!(mass > f64::from(p) - 1e-5 && mass - least < f64::from(p) + 1e-5);
+    }
+
+    #[test]
+    fn a_draw_falls_in_its_share(seed: u64, len in 1..600_usize, k in 1..700_usize, temperature in 0.05..3.0_f32, uniform in 0.0..1.0_f32) {
+        let logits = random::<f32>(seed, len);
+        let id = Sampler::new().top_k(k).temperature(temperature).sample(&logits, uniform)? as usize;
+        let weights = probabilities(&logits, temperature.into(), k);
+        let into_share = f64::from(uniform) - weights[..id].iter().sum::<f64>();
+        prop_assert!(weights[id] > 0.0 && (-1e-5..weights[id] + 1e-5).contains(&into_share));
+    }
+
+    #[test]
+    fn only_earlier_tokens_are_penalised(seed: u64, previous in vec(0..50_u32, 0..40), penalty in 0.5..2.0_f32) {
+        let logits = random::<bf16>(seed, 50);
+        let mut got = Guarded::new(&logits);
+        penalize_repeats(&mut got, &previous, penalty)?;
+        for (id, x) in logits.into_iter().map(f32::from).enumerate() {
+            let factor = if previous.contains(&(id as u32)) { penalty } else { 1.0 };
+            prop_assert_eq!(got[id], bf16::from_f32(if x < 0.0 { x * factor } else { x / factor }));
+        }
+    }
+}
+
+/// The softmax of the `k` greatest logits.
+fn probabilities(logits: &[f32], temperature: f64, k: usize) -> Vec<f64> {
+    let mut order = Vec::from_iter(0..logits.len());
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let mut weights = vec![0.0; logits.len()];
+    for &id in order.iter().take(k) {
+        weights[id] = (f64::from(logits[id]) / temperature).exp();
+    }
+    let total: f64 = weights.iter().sum();
+    weights.iter().map(|weight| weight / total).collect()
 }
 
 /// How many of 1,000 evenly spaced draws give each token.

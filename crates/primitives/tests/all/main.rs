@@ -5,3 +5,4 @@ mod errors;
 mod gemm;
 mod logits;
 mod rows;
+mod wild;

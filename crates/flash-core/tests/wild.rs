@@ -1,0 +1,84 @@
+//! Arbitrary shapes, strides and handles: an error that writes nothing, or the right answer.
+//!
+//! Where all values are 1, a row is 1 if it sees anything, and otherwise 0.
+
+use proptest::collection::vec;
+use proptest::option;
+use proptest::prelude::*;
+use tilewise_flash_core::*;
+use tilewise_testkit::{WildLayout, config, wild_layout, wild_size};
+
+fn is_an_average(x: f32) -> bool {
+    x == 0.0 || (x - 1.0).abs() < 1e-5
+}
+
+/// Planning for more than this takes the time and memory that it should.
+fn is_long(size: usize) -> bool {
+    size > 100
+}
+
+proptest! {
+    #![proptest_config(config(2000))]
+
+    #[test]
+    fn on_tensors(
+        layouts in [wild_layout(2..5), wild_layout(3..5), wild_layout(0..5), wild_layout(0..3)], fit in prop::bool::weighted(0.8),
+        left in option::of(wild_size()), start: i64,
+    ) {
+        let [q, mut kv, mut out, mask] = layouts;
+        if fit {
+            let (mut shape, rank) = (q.shape.clone(), q.shape.len());
+            shape[rank.saturating_sub(3)..rank - 1].fill(kv.shape[0] % 70);
+            shape[rank - 2] = kv.shape[1] % 3;
+            (kv, out) = (kv.reshaped(&shape), out.reshaped(&q.shape));
+        }
+        let (ones, keep) = (WildLayout::memory(1.0_f32), WildLayout::memory(true));
+        let (Ok(q), Ok(kv), Ok(keep), Ok(bias)) = (q.view(&ones), kv.view(&ones), mask.view(&keep), mask.view(&ones)) else { return Ok(()) };
+        if kv.shape().iter().copied().any(is_long) {
+            return Ok(());
+        }
+        let visibility = Visibility::window(left, Some(usize::MAX)).query_start(start);
+        for scoring in [Scoring::new(), Scoring::new().mask(keep), Scoring::new().bias(bias)] {
+            out.check_output(7.0, is_an_average, |out| attention(q, Context::tensors(kv, kv), out, visibility, &scoring));
+        }
+    }
+
+    #[test]
+    fn on_a_cache(
+        segments in vec((wild_size(), wild_size(), 0..6_usize), 0..3), heads in wild_size(), layer in wild_size(),
+        ranges in vec((wild_size(), wild_size()), 0..3), left in option::of(wild_size()), layouts in [wild_layout(3..4), wild_layout(3..4)],
+    ) {
+        let (ones, config) = (WildLayout::memory(1.0_f32), CacheConfig::new(2, 1, 2));
+        let (mut cache, foreign) = (KvCache::new(config)?, KvCache::new(config)?.create()?);
+        let (whole, windowed, freed) = (cache.create()?, cache.create_windowed(Window::new(3))?, cache.create()?);
+        for (id, tokens) in [(whole, 66), (windowed, 68), (windowed, 1)] {
+            let rows = View::new(&ones[..2 * tokens], &[tokens, 1, 2])?;
+            (0..2).try_for_each(|layer| cache.append(id, layer, rows, rows))?;
+        }
+        cache.free(freed)?;
+        let handles = Vec::from_iter(segments.iter().map(|segment| [whole, whole, whole, windowed, freed, foreign][segment.2]));
+
+        let ranges = Vec::from_iter(ranges.into_iter().map(|(start, end)| start..end));
+        let visibility = if left.is_some() { Visibility::window(left, Some(0)) } else { Visibility::ranges(&ranges) };
+        let planned = Vec::from_iter(segments.iter().map(|&(queries, keys, _)| Segment::new(queries, keys, visibility)));
+        let Ok(mut plan) = Plan::new(Heads::new(heads, 1, 2), &planned) else { return Ok(()) };
+        let [q, out] = layouts.map(|layout| layout.reshaped(&[segments.iter().map(|segment| segment.0).sum(), heads, 2]));
+        let Ok(q) = q.view(&ones) else { return Ok(()) };
+        out.check_output(7.0, is_an_average, |out| {
+            plan.run(q, Context::cached(&cache, layer, &handles), out, &Scoring::new())?;
+            assert!(!handles.contains(&freed) && !handles.contains(&foreign));
+            Ok(())
+        });
+    }
+
+    #[test]
+    fn merging(layouts in [wild_layout(1..4), wild_layout(0..3), wild_layout(0..4)], fit: bool, shards in 0..3_usize, sinks in option::of(0..3_usize)) {
+        let [values, mut sums, mut out] = layouts;
+        if fit {
+            (sums, out) = (sums.reshaped(&values.shape[..values.shape.len() - 1]), out.reshaped(&values.shape));
+        }
+        let (ones, sinks) = (WildLayout::memory(1.0_f32), sinks.map(|heads| vec![f32::NEG_INFINITY; heads]));
+        let (Ok(values), Ok(sums)) = (values.view(&ones), sums.view(&ones)) else { return Ok(()) };
+        out.check_output(7.0, is_an_average, |out| merge(&vec![Partial::new(values, sums); shards], sinks.as_deref(), out));
+    }
+}
