@@ -23,6 +23,14 @@ def run(*command: str | Path, folder: Path = HERE, **variables: str) -> None:
     subprocess.run(command, cwd=folder, env=environment, stdout=sys.stderr, check=True)
 
 
+def run_quietly(*command: str | Path) -> None:
+    """Shows what the command prints only if it fails."""
+    done = subprocess.run(command, cwd=HERE, capture_output=True, text=True)
+    if done.returncode:
+        print(done.stdout, done.stderr, file=sys.stderr)
+    done.check_returncode()
+
+
 def python_peers() -> None:
     wanted, stamp = (HERE / "requirements.txt").read_text(), VENV / "requirements.txt"
     if not stamp.exists() or stamp.read_text() != wanted:

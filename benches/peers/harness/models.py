@@ -30,7 +30,7 @@ def inputs(workload: Workload) -> tuple[list[str], list[list[int]]]:
 
 
 def reference(workload: Workload) -> np.ndarray:
-    """transformers' embeddings, or its three likeliest first tokens."""
+    """transformers' embeddings, or its likeliest first tokens: more for 8 bits, which move the logits."""
     import torch
     from transformers import AutoModel, AutoModelForCausalLM
 
@@ -51,7 +51,8 @@ def reference(workload: Workload) -> np.ndarray:
                 [model(torch.tensor([text])).last_hidden_state[0].mean(0).numpy() for text in ids]
             )
         model = AutoModelForCausalLM.from_pretrained(folder(workload.op), dtype=torch.float32)
-        return model(torch.tensor(ids), logits_to_keep=1).logits[0, -1].topk(3).indices.numpy()
+        logits = model(torch.tensor(ids), logits_to_keep=1).logits[0, -1]
+        return logits.topk(20 if workload.dtype == "i8" else 3).indices.numpy()
 
 
 def normalised(rows: Any) -> np.ndarray:

@@ -84,4 +84,6 @@ def disagreement(workload: Workload, variant: str, got: np.ndarray, want: np.nda
         return f"it has {got.size} elements, not {want.size}"
     narrow = any(mark in variant or mark in workload.dtype for mark in ("16", "8"))
     error = np.abs(got - want.ravel()).max() / np.abs(want).max()
-    return None if error <= (5e-2 if narrow else 1e-3) else f"it is off by {error:.1e} of the largest value"
+    # llama.cpp looks GELU up in a table of f16 values, whatever the weights are.
+    tolerance = 5e-2 if narrow else 5e-3 if workload.op == "embed" else 1e-3
+    return None if error <= tolerance else f"it is off by {error:.1e} of the largest value"

@@ -83,7 +83,7 @@ def load(workload: Workload, dtype: str, positions: int, sequences: int, flash: 
     path = install.INSTALLED / f"{'encoder' if workload.op == 'embed' else 'generator'}-{dtype}.gguf"
     if not path.exists():
         converter, partial_path = install.LLAMA_SOURCE / "convert_hf_to_gguf.py", path.with_suffix(".part")
-        install.run(
+        install.run_quietly(
             install.PYTHON,
             converter,
             models.folder(workload.op),
