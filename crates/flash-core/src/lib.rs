@@ -19,7 +19,7 @@ pub use output::Output;
 pub use plan::{Heads, Plan, Row, Segment, Strip};
 pub use scoring::Scoring;
 pub use tilewise_dtypes::{
-    Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, convert, f16, simd_tier,
+    Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
 };
 pub use tilewise_kv_pack::{CacheConfig, KvCache, SequenceId, Storage, Window};
 pub use visibility::Visibility;

@@ -28,7 +28,7 @@ pub use program::{Program, Transfer};
 pub use simulator::Simulator;
 pub use target::Target;
 pub use tensor::Tensor;
-pub use tilewise_dtypes::{View, ViewMut, f16};
+pub use tilewise_dtypes::{Element, Error, ErrorKind, View, ViewMut, f16};
 pub use tilewise_kv_pack::ipu::{SequenceAxis, ShiftShape};
 pub use value::{Scalar, Value};
 pub use vertex::{Field, Vertex, Workers};

@@ -25,7 +25,8 @@ pub trait Vertex: Send + Sync + 'static {
 }
 
 /// How many of a tile's workers run a vertex.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Workers {
     /// One, beside the tile's other such vertices: Poplar's `Vertex`.
     One,

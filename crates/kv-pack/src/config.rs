@@ -17,7 +17,7 @@ pub enum Storage {
 }
 
 /// The shape, storage and capacity of a [`KvCache`](crate::KvCache).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct CacheConfig {
     pub(crate) layers: usize,
@@ -30,35 +30,35 @@ pub struct CacheConfig {
 
 impl CacheConfig {
     /// An f16 cache with no capacity limit, whose values have the size of its keys.
-    pub fn new(layers: usize, kv_heads: usize, head_dim: usize) -> Self {
+    pub const fn new(layers: usize, kv_heads: usize, head_dim: usize) -> Self {
         Self {
             layers,
             kv_heads,
             head_dim,
             value_dim: head_dim,
-            storage: Storage::default(),
+            storage: Storage::F16,
             capacity_bytes: usize::MAX,
         }
     }
 
     /// Gives values a head size of their own.
-    pub fn value_dim(self, value_dim: usize) -> Self {
+    pub const fn value_dim(self, value_dim: usize) -> Self {
         Self { value_dim, ..self }
     }
 
     /// Sets the element type.
-    pub fn storage(self, storage: Storage) -> Self {
+    pub const fn storage(self, storage: Storage) -> Self {
         Self { storage, ..self }
     }
 
     /// Limits the memory in pages. Nothing is allocated until it is needed.
-    pub fn capacity_bytes(self, capacity_bytes: usize) -> Self {
+    pub const fn capacity_bytes(self, capacity_bytes: usize) -> Self {
         Self { capacity_bytes, ..self }
     }
 }
 
 /// How much of its past a sliding-window sequence keeps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Window {
     pub(crate) left: usize,
@@ -69,12 +69,12 @@ impl Window {
     /// For queries that see their own key and the `left` before it.
     ///
     /// A model whose `sliding_window` is 4096 has a `left` of 4095.
-    pub fn new(left: usize) -> Self {
+    pub const fn new(left: usize) -> Self {
         Self { left, margin: 0 }
     }
 
     /// Keeps enough more that `tokens` can be rolled back, besides those of the latest step.
-    pub fn margin(self, tokens: usize) -> Self {
+    pub const fn margin(self, tokens: usize) -> Self {
         Self { margin: tokens, ..self }
     }
 }

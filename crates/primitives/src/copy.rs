@@ -1,6 +1,6 @@
 //! Copies, conversions, transposes and gathers.
 
-use tilewise_dtypes::internal::{self, Raw, RawMut, same_len, same_shape};
+use tilewise_dtypes::internal::{self, Axis, Raw, RawMut, merge_axes, same_len, same_shape};
 use tilewise_dtypes::{Element, Float, MAX_RANK, Result, View, ViewMut, ensure};
 
 use crate::rows::{read_row, write_row};
@@ -79,34 +79,27 @@ pub(crate) fn check_ids(argument: &str, ids: &[u32], limit: usize) -> Result<()>
     Ok(())
 }
 
+/// An axis, with its strides in the input and the output.
 #[derive(Clone, Copy)]
-struct Axis {
+struct Route {
     extent: usize,
     from: usize,
     to: usize,
 }
 
 /// The axes from the output's innermost outwards, with runs merged, padded with axes of extent 1.
-fn merged_axes(x: &Raw<'_>, out: &RawMut<'_>) -> [Axis; MAX_RANK] {
-    const UNIT: Axis = Axis { extent: 1, from: 1, to: 1 };
-    let (mut axes, mut merged, mut len) = ([UNIT; MAX_RANK], [UNIT; MAX_RANK], 0_usize);
+fn routes(x: &Raw<'_>, out: &RawMut<'_>) -> [Route; MAX_RANK] {
+    let mut axes = [Axis::UNIT; MAX_RANK];
     for (axis, ((extent, from), (_, to))) in
         axes.iter_mut().zip(x.layout.axes().zip(out.layout().axes()))
     {
-        *axis = Axis { extent, from, to };
+        *axis = Axis { extent, strides: [to, from, 0] };
     }
-    axes.sort_unstable_by_key(|axis| axis.to);
-    for axis in axes.into_iter().filter(|axis| axis.extent > 1) {
-        match merged[..len].last_mut() {
-            Some(inner)
-                if (inner.from * inner.extent, inner.to * inner.extent) == (axis.from, axis.to) =>
-            {
-                inner.extent *= axis.extent
-            }
-            _ => (merged[len], len) = (axis, len + 1),
-        }
-    }
-    merged
+    merge_axes(&mut axes).0.map(|Axis { extent, strides: [to, from, _] }| Route {
+        extent,
+        from,
+        to,
+    })
 }
 
 pub(crate) fn copy_raw(x: &Raw<'_>, out: &RawMut<'_>) -> Result<()> {
@@ -115,7 +108,7 @@ pub(crate) fn copy_raw(x: &Raw<'_>, out: &RawMut<'_>) -> Result<()> {
         return Ok(());
     }
     // Blocks span the output's innermost axis and the input's, so both sides use whole cache lines.
-    let mut axes = merged_axes(x, out);
+    let mut axes = routes(x, out);
     let transposed = (1..MAX_RANK)
         .find(|&axis| axes[0].from > 1 && axes[axis].from == 1 && axes[axis].extent > 1);
     axes.swap(1, transposed.unwrap_or(1));

@@ -1,9 +1,8 @@
 //! Mapping any axes of any view on to the two loops.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{Layout, same_shape};
+use tilewise_dtypes::internal::{Axis, Layout, merge_axes, same_shape};
 use tilewise_dtypes::{MAX_RANK, Result, ensure};
 
 /// The elements that the tiled loop takes at once.
@@ -17,17 +16,8 @@ pub(crate) const GRAIN: usize = 1 << 17;
 /// that the order of additions never depends on the threads.
 pub(crate) const MIN_TASKS: usize = 128;
 
-/// An axis, with its strides in the input and in two more places: the outputs if it is kept, and
-/// the row-major index if it is reduced.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Axis {
-    pub(crate) extent: usize,
-    pub(crate) strides: [usize; 3],
-}
-
-const UNIT: Axis = Axis { extent: 1, strides: [1, 0, 0] };
-
-/// Axes from the innermost outwards. There is always at least one.
+/// Axes from the innermost outwards. There is always at least one. Their strides are in the input
+/// and in two more places: the outputs if they are kept, and the row-major index if they are reduced.
 #[derive(Debug)]
 pub(crate) struct Axes {
     axes: [Axis; MAX_RANK],
@@ -35,25 +25,9 @@ pub(crate) struct Axes {
 }
 
 impl Axes {
-    /// Sorts by stride, drops axes of extent 1, and merges neighbours that form one run.
     fn new(axes: &mut [Axis]) -> Self {
-        axes.sort_unstable_by_key(|axis| {
-            (axis.strides[0] == 0, axis.strides[0], Reverse(axis.extent))
-        });
-        let mut merged = Self { axes: [UNIT; _], len: 0 };
-        for &axis in axes.iter().filter(|axis| axis.extent != 1) {
-            match merged.axes[..merged.len].last_mut() {
-                Some(inner)
-                    if inner.strides.map(|stride| stride.wrapping_mul(inner.extent))
-                        == axis.strides =>
-                {
-                    inner.extent *= axis.extent
-                }
-                _ => (merged.axes[merged.len], merged.len) = (axis, merged.len + 1),
-            }
-        }
-        merged.len = merged.len.max(1);
-        merged
+        let (axes, len) = merge_axes(axes);
+        Self { axes, len: len.max(1) }
     }
 
     #[inline]
@@ -120,7 +94,7 @@ impl Plan {
             strides_at_input_rank(axes, input, outputs[1])?,
         ];
         let (mut kept, mut reduced, mut index_stride) =
-            ([UNIT; MAX_RANK], [UNIT; MAX_RANK], usize::from(indexed));
+            ([Axis::UNIT; MAX_RANK], [Axis::UNIT; MAX_RANK], usize::from(indexed));
         for axis in (0..rank).rev() {
             let (extent, stride) = (input.shape()[axis], input.strides()[axis]);
             if axes.contains(&axis) {

@@ -1,5 +1,6 @@
 //! How the Tilewise crates talk to each other. **Internal**: it changes in any release.
 
+mod axes;
 mod block;
 mod buffer;
 mod copy;
@@ -8,12 +9,13 @@ mod quantize;
 mod raw;
 mod stage;
 
+pub use axes::{Axis, merge_axes};
 pub use block::{Block, BlockMut};
 pub use buffer::{Buffer, reserve};
 pub use copy::copy;
 pub use num_traits::{AsPrimitive, WrappingAdd, WrappingMul, WrappingSub};
 pub use order::Ordered;
-pub use quantize::quantize_row;
+pub use quantize::{largest_magnitude, quantize_row};
 pub use raw::{
     Raw, RawMut, bytes, bytes_mut, cast, cast_mut, lanes_of, lanes_of_mut, parts, parts_mut,
 };

@@ -13,7 +13,7 @@ use crate::kernel::ScratchSizes;
 use crate::{Context, Output, Scoring, Visibility};
 
 /// The counts and sizes of a layer's heads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Heads {
     pub(crate) query: usize,
@@ -127,7 +127,7 @@ impl Plan {
         Ok(())
     }
 
-    /// The strips, in the order in which threads take them.
+    /// The strips, segment by segment and head by head.
     pub fn strips(&self) -> impl ExactSizeIterator<Item = Strip<'_>> {
         self.schedule.strips.iter().map(|strip| Strip::new(&self.schedule, strip))
     }

@@ -4,7 +4,8 @@ use tilewise_dtypes::internal::{element_count, reserve, same_len};
 use tilewise_dtypes::{Element, Result, ensure};
 
 /// Which axis of a shift cache the tokens lie along.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum SequenceAxis {
     /// Each slot is `[heads, max_len, head_dim]`.
     Rows,

@@ -17,14 +17,15 @@ const BLOCK: usize = 16 * LANES;
 const VECTORS: usize = 16;
 const PREFETCH_BYTES: usize = 4096;
 
-pub(crate) struct FloatSum<T, const SQUARED: bool>(PhantomData<T>);
+pub(crate) struct FloatSum<T, const SQUARED: bool, const MEAN: bool = false>(PhantomData<T>);
+pub(crate) type Mean<T> = FloatSum<T, false, true>;
 
-impl<T: Float, const SQUARED: bool> Accumulator for FloatSum<T, SQUARED> {
+impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T, SQUARED, MEAN> {
     type Input = T;
     type Total = f64;
     type Output = f32;
     const IDENTITY: f64 = 0.0;
-    const RESUME: Resume<f32, f64> = Some(f64::from);
+    const RESUME: Resume<f32, f64> = if MEAN { None } else { Some(f64::from) };
 
     fn merge(a: f64, b: f64) -> f64 {
         a + b
@@ -45,34 +46,8 @@ impl<T: Float, const SQUARED: bool> Accumulator for FloatSum<T, SQUARED> {
         ));
     }
 
-    fn finish(total: f64, _: usize) -> f32 {
-        total as f32
-    }
-}
-
-pub(crate) struct Mean<T>(PhantomData<T>);
-
-impl<T: Float> Accumulator for Mean<T> {
-    type Input = T;
-    type Total = f64;
-    type Output = f32;
-    const IDENTITY: f64 = 0.0;
-    const RESUME: Resume<f32, f64> = None;
-
-    fn merge(a: f64, b: f64) -> f64 {
-        a + b
-    }
-
-    fn rows(rows: Rows<'_, T>, len: usize, indices: Indices, totals: &mut [f64]) {
-        FloatSum::<T, false>::rows(rows, len, indices, totals);
-    }
-
-    fn columns(rows: Rows<'_, T>, indices: Indices, totals: &mut [f64]) {
-        FloatSum::<T, false>::columns(rows, indices, totals);
-    }
-
     fn finish(total: f64, count: usize) -> f32 {
-        (total / count as f64) as f32
+        (if MEAN { total / count as f64 } else { total }) as f32
     }
 }
 
