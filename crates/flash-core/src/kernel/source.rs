@@ -2,7 +2,6 @@
 
 use tilewise_dtypes::internal::{Block, Raw, panel_range};
 use tilewise_kv_pack::internal::{Half, Pages};
-use tilewise_simd::tile::PANEL;
 
 use crate::context::Origin;
 use crate::job::{Job, Place};
@@ -11,7 +10,7 @@ use crate::plan::StripPlan;
 pub(super) struct Source<'a> {
     stored: Stored<'a>,
     /// For keys and for values.
-    panels: [usize; 2],
+    dims: [usize; 2],
 }
 
 enum Stored<'a> {
@@ -47,13 +46,12 @@ impl<'a> Source<'a> {
                 Stored::Cached { pages, head: strip.kv_head, keys: tokens.len() }
             }
         };
-        Self { stored, panels: [heads.dim, heads.value_dim].map(|dim| dim.div_ceil(PANEL)) }
+        Self { stored, dims: [heads.dim, heads.value_dim] }
     }
 
-    /// The blocks in one page.
     #[inline]
-    pub(super) fn panels(&self, half: Half) -> usize {
-        self.panels[usize::from(half == Half::Values)]
+    pub(super) fn dim(&self, half: Half) -> usize {
+        self.dims[usize::from(half == Half::Values)]
     }
 
     /// The right operand of a product: `[dims, keys]` for keys, and `[keys, dims]` for values.

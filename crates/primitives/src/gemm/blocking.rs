@@ -7,7 +7,7 @@ use tilewise_simd::tile::{PANEL, TILE_ROWS};
 use super::product::Product;
 
 /// The rows times the panels in a task, whose sums then stay in the second-level cache...
-const MAX_AREA: usize = 1536;
+const MAX_AREA: usize = 2048;
 /// ...beside two stretches of A, each of this many rows of one block.
 const A_ROWS: usize = 704;
 /// What taking in a block of B costs, in rows of A packed: as it lies, and if it is transposed.
@@ -18,7 +18,7 @@ const TASKS_PER_WORKER: usize = 4;
 /// Reading a weight from memory costs about as much as multiplying this many rows by it.
 const FETCH_ROWS: usize = 8;
 /// The multiply-adds that make another thread worth waking: about 10 µs.
-const GRAIN: usize = 500_000;
+pub(super) const GRAIN: usize = 500_000;
 
 pub(super) struct Blocking {
     pub(super) workers: usize,

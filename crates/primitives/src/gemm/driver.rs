@@ -15,16 +15,19 @@ use tilewise_simd::tile::{Extent, Lookahead, PANEL, Region, TILE_ROWS, multiply}
 
 use super::blocking::{Blocking, Task};
 use super::epilogue::Epilogue;
-use super::pairs;
 use super::product::{Form, Product, matrix, place};
+use super::{pairs, small};
 use crate::work::{pieces, with_scratch};
 
 /// Up to this many rows are bound by reading B, and have no turn to spare for fetching more.
-const STREAMING_ROWS: usize = 4 * TILE_ROWS;
+pub(super) const STREAMING_ROWS: usize = 4 * TILE_ROWS;
 
 pub(super) fn run(product: &Product<'_>, epilogue: &Epilogue<'_>) -> Result<()> {
     if product.c.layout().count() == 0 {
         return Ok(());
+    }
+    if epilogue.is_a_copy() && small::suits(product) {
+        return small::run(product);
     }
     let blocking @ Blocking { workers, tasks, rows, panels, depth_blocks, .. } =
         Blocking::new(product);

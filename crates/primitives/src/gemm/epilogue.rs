@@ -24,6 +24,19 @@ pub(super) enum Epilogue<'a> {
 type Row = [f32; PANEL];
 
 impl Epilogue<'_> {
+    /// Whether float sums go to C as they are.
+    pub(super) fn is_a_copy(&self) -> bool {
+        matches!(
+            self,
+            Self::Float {
+                options: Gemm { alpha: 1.0, beta: 0.0, bias: None, activation: None, .. },
+                residual: None,
+                row_scales: None,
+                column_scales: None
+            }
+        )
+    }
+
     /// Fetches what [`finish`](Self::finish) reads for each column of a panel.
     #[inline]
     pub(super) fn prefetch(&self, column: usize) {

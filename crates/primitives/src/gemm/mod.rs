@@ -8,6 +8,7 @@ mod integer;
 mod packed;
 mod pairs;
 mod product;
+mod small;
 
 pub use float::Gemm;
 pub use integer::{IntegerGemm, shift_compensation};

@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use tilewise_primitives::*;
 use tilewise_testkit::{
-    Number, Rng, Tensor, assert_close, assert_same_bits, config, edge_len, indices, random,
-    same_on_any_threads,
+    Guarded, Number, Rng, Tensor, assert_close, assert_same_bits, config, edge_len, indices,
+    random, same_on_any_threads,
 };
 
 /// The product of `[batch, m, k]` and `[k, n]`, in row-major order.
@@ -140,6 +140,45 @@ fn a_row_ignores_its_neighbours_and_the_threads() {
     for rows in [1, 2, 5, 7, 37] {
         assert_same_bits(&last(rows), &all[(m - rows) * n..]);
     }
+}
+
+#[test]
+fn small_products_have_the_bits_of_large_ones() -> Result<()> {
+    let ([batches, m, n, k], [a_stride, c_stride]) = ([2, 100, 80, 70], [75, 83]);
+    let (a, b) = (Guarded::new(&random::<f32>(1, batches * m * a_stride)), random::<f16>(2, n * k));
+    let first = |rows: usize| -> Result<Vec<f32>> {
+        let mut c = Guarded::filled(f32::NAN, batches * m * c_stride);
+        Gemm::new().run(
+            View::new(&a, &[batches, m, a_stride])?
+                .narrowed(1, 0..rows)?
+                .narrowed(2, 5..a_stride)?,
+            View::new(&b, &[n, k])?.transposed(),
+            ViewMut::new(&mut c, &[batches, m, c_stride])?
+                .narrowed(1, 0..rows)?
+                .narrowed(2, 3..c_stride)?,
+        )?;
+        Ok(c.to_vec())
+    };
+    for rows in [25, 31, 44] {
+        let mut want = first(m)?;
+        want.chunks_mut(m * c_stride).for_each(|matrix| matrix[rows * c_stride..].fill(f32::NAN));
+        assert_same_bits(&first(rows)?, &want);
+    }
+    Ok(())
+}
+
+#[test]
+fn products_deeper_than_one_stretch() -> Result<()> {
+    for [m, n, k] in [[1, 20, 46_000], [20, 70, 2400], [130, 130, 700]] {
+        let (a, b) = (random::<f32>(1, m * k), random::<bf16>(2, k * n));
+        let (view, want, mut c) =
+            (View::new(&b, &[k, n])?, naive(&a, &b, m, [k, n]), vec![f32::NAN; m * n]);
+        for b in [Matrix::from(view), Matrix::from(&PackedMatrix::new(view)?)] {
+            Gemm::new().run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
+            assert_close(&c, &want, 1e-5);
+        }
+    }
+    Ok(())
 }
 
 #[test]

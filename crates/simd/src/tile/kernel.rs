@@ -3,20 +3,23 @@
 use std::marker::PhantomData;
 use std::slice;
 
+use super::kinds::{InPlace, Kept, Kind, Pairs, Resident, Unpacked};
 use super::panel::Rows;
 use super::{Lookahead, PANEL, TILE_ROWS, UNROLL};
 
-use crate::{Format, LINE, Lane, MAX_LANES, Simd, dispatch, with_float};
+use crate::{Format, LINE, MAX_LANES, Simd, dispatch, with_float};
 
 /// Operands with `depth` aligned rows of `width` in B, and rows that long in A and C. `a` and `c`
-/// move down as tiles are done.
+/// move down as tiles are done. Their strides are [`PANEL`], unless B is staged.
 pub(super) struct Checked<'a> {
     pub(super) depth: usize,
     pub(super) width: usize,
     pub(super) accumulate: bool,
     pub(super) a: *const f32,
+    pub(super) a_stride: usize,
     pub(super) b: Rows,
     pub(super) c: *mut f32,
+    pub(super) c_stride: usize,
     pub(super) ahead: &'a mut Lookahead,
 }
 
@@ -40,6 +43,9 @@ impl Checked<'_> {
     /// A and C have that many rows left, and `height` is from 1 to [`TILE_ROWS`].
     pub(super) unsafe fn run(&mut self, height: usize, count: usize) {
         match self.b.format {
+            _ if [self.a_stride, self.c_stride] != [PANEL; 2] => {
+                dispatch!(|s| self.by_height(s, Unpacked, height, count))
+            }
             Format::I32 => dispatch!(|s| self.by_height(s, Pairs, height, count)),
             Format::F32 if self.b.stride == PANEL && !self.ahead.is_dense() => {
                 dispatch!(|s| self.by_height(s, Resident, height, count))
@@ -92,8 +98,8 @@ impl Checked<'_> {
                     self.pass::<S, K, ROWS, 1>(s, kind, column)
                 };
             }
-            self.a = self.a.wrapping_add(ROWS * PANEL);
-            self.c = self.c.wrapping_add(ROWS * PANEL);
+            self.a = self.a.wrapping_add(ROWS.wrapping_mul(self.a_stride));
+            self.c = self.c.wrapping_add(ROWS.wrapping_mul(self.c_stride));
         }
     }
 
@@ -107,9 +113,12 @@ impl Checked<'_> {
     ) -> usize {
         let (columns, turns) = (VECTORS * S::LANES, self.depth / UNROLL);
         assert!(column + columns <= self.width);
-        let stride = if K::STRIDED { self.b.stride } else { PANEL };
+        // Constant strides save the loop registers and additions.
+        let b_stride = if K::B_STRIDED { self.b.stride } else { PANEL };
+        let [a_stride, c_stride] =
+            if K::A_AND_C_STRIDED { [self.a_stride, self.c_stride] } else { [PANEL; 2] };
         let b = self.b.start.cast::<K::B>().wrapping_add(column);
-        let mut step = Step { kind: kind.skip(column), a: self.a, b, stride };
+        let mut step = Step { kind: kind.skip(column), a: self.a, a_stride, b, b_stride };
 
         let streams = if K::FROM_MEMORY { (columns * size_of::<K::B>()).div_ceil(LINE) } else { 1 };
         let mut fetcher = self.ahead.take([self.depth, self.width], columns, streams, self.c);
@@ -128,20 +137,21 @@ impl Checked<'_> {
             unsafe { step.add_to(s, &mut sums) };
         }
 
+        let c = self.c.wrapping_add(column);
         // SAFETY: the caller of `run` vouches for the rows, and the assertion covers the columns.
-        let c =
-            unsafe { slice::from_raw_parts_mut(self.c.add(column), (ROWS - 1) * PANEL + columns) };
+        let row_of_c =
+            |row: usize| unsafe { slice::from_raw_parts_mut(c.add(row * c_stride), columns) };
         if self.accumulate {
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
-                    let earlier = s.load(&c[row * PANEL + vector * S::LANES..]);
+                    let earlier = s.load(&row_of_c(row)[vector * S::LANES..]);
                     sums[row][vector] = K::add(s, sums[row][vector], earlier);
                 }
             }
         }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                s.store(&mut c[row * PANEL + vector * S::LANES..], sums[row][vector]);
+                s.store(&mut row_of_c(row)[vector * S::LANES..], sums[row][vector]);
             }
         }
         columns
@@ -152,8 +162,9 @@ impl Checked<'_> {
 struct Step<K: Kind> {
     kind: K,
     a: *const f32,
+    a_stride: usize,
     b: *const K::B,
-    stride: usize,
+    b_stride: usize,
 }
 
 impl<K: Kind> Step<K> {
@@ -181,97 +192,12 @@ impl<K: Kind> Step<K> {
         }
         for row in 0..ROWS {
             // SAFETY: the caller vouches for the rows and the step.
-            let a = s.splat(unsafe { self.a.add(row * PANEL).read() });
+            let a = s.splat(unsafe { self.a.add(row * self.a_stride).read() });
             for vector in 0..VECTORS {
                 sums[row][vector] = K::mul_add(s, a, b[vector], sums[row][vector]);
             }
         }
-        (self.a, self.b) = (self.a.wrapping_add(1), self.b.wrapping_add(self.stride));
+        (self.a, self.b) = (self.a.wrapping_add(1), self.b.wrapping_add(self.b_stride));
         self.kind = self.kind.skip(PANEL);
-    }
-}
-
-/// How one kind of B is read and multiplied.
-trait Kind: Copy {
-    type B: Lane;
-    /// If not, the stride is `PANEL`, which saves the loop some additions.
-    const STRIDED: bool;
-    /// Whether B may come from memory at the pace of the loop, rather than being reused.
-    const FROM_MEMORY: bool = false;
-
-    /// Where the widened elements go, if they are kept.
-    #[inline(always)]
-    fn copy(self) -> Option<*mut f32> {
-        None
-    }
-
-    /// Moves that place on.
-    #[inline(always)]
-    fn skip(self, _elements: usize) -> Self {
-        self
-    }
-
-    #[inline(always)]
-    fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
-        s.mul_add(a, b, sum)
-    }
-
-    #[inline(always)]
-    fn add<S: Simd>(_: S, a: S::F32, b: S::F32) -> S::F32 {
-        a + b
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Resident;
-
-impl Kind for Resident {
-    type B = f32;
-    const STRIDED: bool = false;
-}
-
-#[derive(Clone, Copy)]
-struct InPlace<T>(PhantomData<T>);
-
-impl<T: Lane> Kind for InPlace<T> {
-    type B = T;
-    const FROM_MEMORY: bool = true;
-    const STRIDED: bool = true;
-}
-
-/// The stores hide behind the multiplications, which a separate copy's would not.
-#[derive(Clone, Copy)]
-struct Kept<T>(*mut f32, PhantomData<T>);
-
-impl<T: Lane> Kind for Kept<T> {
-    type B = T;
-    const STRIDED: bool = true;
-
-    #[inline(always)]
-    fn copy(self) -> Option<*mut f32> {
-        Some(self.0)
-    }
-
-    #[inline(always)]
-    fn skip(self, elements: usize) -> Self {
-        Self(self.0.wrapping_add(elements), PhantomData)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Pairs;
-
-impl Kind for Pairs {
-    type B = f32;
-    const STRIDED: bool = false;
-
-    #[inline(always)]
-    fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
-        s.as_floats(s.dot_pairs(s.as_ints(a), s.as_ints(b)) + s.as_ints(sum))
-    }
-
-    #[inline(always)]
-    fn add<S: Simd>(s: S, a: S::F32, b: S::F32) -> S::F32 {
-        s.as_floats(s.as_ints(a) + s.as_ints(b))
     }
 }

@@ -9,6 +9,7 @@
 //! was widened beforehand. That is what makes a row's bits independent of the other rows.
 
 mod kernel;
+mod kinds;
 mod lookahead;
 mod panel;
 
@@ -20,7 +21,7 @@ pub use panel::Panel;
 
 use crate::MAX_LANES;
 
-/// The width of a block, and the row stride of A and C.
+/// The width of a block.
 pub const PANEL: usize = 64;
 /// The most rows in one tile.
 pub const TILE_ROWS: usize = 6;
@@ -63,7 +64,7 @@ fn heights(rows: usize) -> [(usize, usize); 2] {
     [(height + 1, taller), (height, count - taller)]
 }
 
-/// `c = a * b`, or `c += a * b`, fetching `ahead` on the way.
+/// `c = a * b`, or `c += a * b`, fetching `ahead` on the way. Rows of A and C are [`PANEL`] apart.
 ///
 /// # Panics
 ///
@@ -76,21 +77,48 @@ pub fn multiply(
     c: &mut [f32],
     ahead: &mut Lookahead,
 ) {
+    check_and_run(extent, (a, PANEL), b, (c, PANEL), ahead);
+}
+
+/// Like [`multiply`], with the row strides of A and C given, for a B [of floats](Panel::of_floats).
+#[inline]
+pub fn multiply_strided(
+    extent: &Extent,
+    a: (&[f32], usize),
+    b: &mut Panel<'_>,
+    c: (&mut [f32], usize),
+) {
+    assert!(b.is_staged());
+    check_and_run(extent, a, b, c, &mut { Lookahead::NONE });
+}
+
+#[inline(always)]
+fn check_and_run(
+    extent: &Extent,
+    (a, a_stride): (&[f32], usize),
+    b: &mut Panel<'_>,
+    (c, c_stride): (&mut [f32], usize),
+    ahead: &mut Lookahead,
+) {
     let Extent { rows, depth, columns, accumulate } = extent;
-    let (a, c) = (a.as_chunks::<PANEL>().0, c.as_chunks_mut::<PANEL>().0);
-    let (a, c) = (&a[rows.clone()], &mut c[rows.clone()]);
-    assert!(u32::try_from(rows.len()).is_ok());
+    assert!(rows.start < rows.end && u32::try_from(rows.end).is_ok());
     assert!(depth.start <= depth.end && depth.end <= b.shape()[0]);
     assert!(columns.start <= columns.end && columns.end <= b.shape()[1]);
     assert!((columns.start | columns.end).is_multiple_of(COLUMN_GROUP));
+    let last_row = |stride: usize| (rows.end - 1).saturating_mul(stride);
+    assert!(
+        a[last_row(a_stride)..].len() >= depth.end && c[last_row(c_stride)..].len() >= columns.end
+    );
 
     let mut on = Checked {
         depth: depth.len(),
         width: columns.len(),
         accumulate: *accumulate,
-        a: a.as_ptr().cast::<f32>().wrapping_add(depth.start),
+        a: a.as_ptr().wrapping_add(rows.start * a_stride + depth.start),
+        a_stride,
         b: b.from(depth.start, columns.start),
-        c: c.as_mut_ptr().cast::<f32>().wrapping_add(columns.start),
+        c: c.as_mut_ptr().wrapping_add(rows.start * c_stride + columns.start),
+        c_stride,
         ahead,
     };
     let mut rows = rows.len();
@@ -98,13 +126,13 @@ pub fn multiply(
         && [on.depth, on.width] == b.shape()
         && let Some(copy) = b.move_to_spare()
     {
-        // SAFETY: the slices have more than a tile of rows, and the assertions cover the rest.
+        // SAFETY: there is more than a tile of rows, and the assertions cover their extent.
         unsafe { on.run_and_keep(copy) };
         (on.b, rows) = (b.from(0, 0), rows - TILE_ROWS);
     }
     for (height, count) in heights(rows) {
         if count > 0 {
-            // SAFETY: the heights add up to the slices' rows, and the assertions cover the rest.
+            // SAFETY: the heights add up to the rows that are left, and the assertions cover them.
             unsafe { on.run(height, count) };
         }
     }

@@ -69,6 +69,12 @@ impl<'a> Panel<'a> {
         self.shape
     }
 
+    /// Whether the rows are `f32` and [`PANEL`] apart, and will stay where they are.
+    #[inline]
+    pub(super) fn is_staged(&self) -> bool {
+        self.rows.format == Format::F32 && self.rows.stride == PANEL && self.spare.is_none()
+    }
+
     /// The rows from one element on.
     #[inline]
     pub(super) fn from(&self, row: usize, column: usize) -> Rows {

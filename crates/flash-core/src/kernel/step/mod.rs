@@ -26,6 +26,8 @@ pub(super) struct Step<'a> {
     visible: &'a mut [Bits],
     tiles: [Bits; MAX_STRIP_ROWS / TILE_ROWS],
     seen: Bits,
+    /// Whether every row sees every key, as in most steps.
+    whole: bool,
     /// The bands of the page at hand.
     bands: [Band; MAX_STRIP_ROWS / TILE_ROWS],
 }
@@ -48,6 +50,7 @@ impl<'a> Step<'a> {
             visible,
             tiles: [[0; _]; _],
             seen: [0; _],
+            whole: false,
             bands: std::array::repeat(Band::default()),
         }
     }
@@ -57,6 +60,12 @@ impl<'a> Step<'a> {
         self.first_page = step * STEP_PAGES;
         visible::find(self.rows, step * STEP_KEYS, self.visible);
         let tiles = row_tiles(self.rows.len());
+        self.whole = self.visible.iter().all(|bits| *bits == [u64::MAX; _]);
+        if self.whole {
+            self.seen = [u64::MAX; _];
+            self.tiles[..tiles.len()].fill(self.seen);
+            return true;
+        }
         for (bits, rows) in self.tiles.iter_mut().zip(tiles.clone()) {
             *bits = union(&self.visible[rows]);
         }
@@ -75,8 +84,10 @@ impl<'a> Step<'a> {
         self.multiply_pages(Half::Keys, first_seen, state.values);
         self.weigh(&mut state, scales);
         self.multiply_pages(Half::Values, more.then_some((Half::Keys, STEP_PAGES)), state.values);
-        self.clear_blind_tiles(state.values);
-        self.redo_rows_spoiled_by_hidden_values(state.values);
+        if !self.whole {
+            self.clear_blind_tiles(state.values);
+            self.redo_rows_spoiled_by_hidden_values(state.values);
+        }
     }
 
     /// The scales of keys and of values for each page, on their way into the cache.

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use tilewise_dtypes::internal::{stage, stage_copy};
 use tilewise_kv_pack::internal::Half;
-use tilewise_simd::tile::{COLUMN_GROUP, Extent, Lookahead, PANEL, Region, multiply, row_tiles};
+use tilewise_simd::tile::{
+    COLUMN_GROUP, Extent, Lookahead, PANEL, Region, TILE_ROWS, multiply, row_tiles,
+};
 
 use super::Step;
 use crate::kernel::STEP_PAGES;
@@ -36,7 +38,8 @@ impl Step<'_> {
         out: &mut [f32],
     ) {
         let (source, first_page, height) = (self.source, self.first_page, self.rows.len());
-        let panels = source.panels(half);
+        let (panels, ragged) =
+            (source.dim(half).div_ceil(PANEL), !source.dim(half).is_multiple_of(PANEL));
         let mut upcoming = None;
         for page in 0..STEP_PAGES {
             if self.seen[page] == 0 {
@@ -44,21 +47,24 @@ impl Step<'_> {
             }
             let (bands, tiles) = self.find_bands(half, page);
             let next_page = self.seen_from(page + 1).map(|page| (half, page)).or(then);
+            // A small last panel has no time to fetch a whole one, so each fetches its like in the next
+            // page. Otherwise short strips fetch the very next block, and so find each block only once.
+            let page_ahead = ragged || tiles > 2;
             for panel in 0..panels {
                 let block =
                     upcoming.take().unwrap_or_else(|| source.block(half, first_page + page, panel));
-                // A tall strip fetches a page ahead, so that a small last panel has little to fetch.
+
                 let (next, next_panel) = match panel + 1 {
-                    _ if tiles > 2 => (next_page, panel),
+                    _ if page_ahead => (next_page, panel),
                     following if following < panels => (Some((half, page)), following),
                     _ => (next_page, 0),
                 };
                 let mut region = Region::EMPTY;
                 if let Some((half, page)) = next
-                    && next_panel < source.panels(half)
+                    && next_panel * PANEL < source.dim(half)
                 {
                     let next = source.block(half, first_page + page, next_panel);
-                    (region, upcoming) = (next.region(), (tiles <= 2).then_some(next));
+                    (region, upcoming) = (next.region(), (!page_ahead).then_some(next));
                 }
                 let ahead = &mut Lookahead::new(region, tiles);
                 // Narrow bands would each widen the block again.
@@ -88,6 +94,10 @@ impl Step<'_> {
     /// Fills in the bands of a page, and counts them and their tiles.
     #[inline(always)]
     fn find_bands(&mut self, half: Half, page: usize) -> (usize, usize) {
+        if self.whole {
+            self.bands[0] = Band { rows: 0..self.rows.len(), keys: 0..PANEL, started: page > 0 };
+            return (1, self.rows.len().div_ceil(TILE_ROWS));
+        }
         let (mut bands, mut tiles) = (0, 0);
         for (rows, seen) in row_tiles(self.rows.len()).zip(&self.tiles) {
             if seen[page] == 0 {

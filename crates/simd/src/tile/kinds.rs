@@ -1,0 +1,99 @@
+//! How each kind of B is read and multiplied.
+
+use std::marker::PhantomData;
+
+use crate::{Lane, Simd};
+
+pub(super) trait Kind: Copy {
+    type B: Lane;
+    const B_STRIDED: bool = false;
+    const A_AND_C_STRIDED: bool = false;
+    /// Whether B may come from memory at the pace of the loop, rather than being reused.
+    const FROM_MEMORY: bool = false;
+
+    /// Where the widened elements go, if they are kept.
+    #[inline(always)]
+    fn copy(self) -> Option<*mut f32> {
+        None
+    }
+
+    /// Moves that place on.
+    #[inline(always)]
+    fn skip(self, _elements: usize) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
+        s.mul_add(a, b, sum)
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(_: S, a: S::F32, b: S::F32) -> S::F32 {
+        a + b
+    }
+}
+
+/// Staged, or packed as `f32`: in cache, and read many times.
+#[derive(Clone, Copy)]
+pub(super) struct Resident;
+
+impl Kind for Resident {
+    type B = f32;
+}
+
+/// A resident B, with A and C where the caller has them.
+#[derive(Clone, Copy)]
+pub(super) struct Unpacked;
+
+impl Kind for Unpacked {
+    type B = f32;
+    const A_AND_C_STRIDED: bool = true;
+}
+
+/// Widened as it is read.
+#[derive(Clone, Copy)]
+pub(super) struct InPlace<T>(pub(super) PhantomData<T>);
+
+impl<T: Lane> Kind for InPlace<T> {
+    type B = T;
+    const FROM_MEMORY: bool = true;
+    const B_STRIDED: bool = true;
+}
+
+/// Widened and stored. The stores hide behind the multiplications, which a separate copy's would not.
+#[derive(Clone, Copy)]
+pub(super) struct Kept<T>(pub(super) *mut f32, pub(super) PhantomData<T>);
+
+impl<T: Lane> Kind for Kept<T> {
+    type B = T;
+    const B_STRIDED: bool = true;
+
+    #[inline(always)]
+    fn copy(self) -> Option<*mut f32> {
+        Some(self.0)
+    }
+
+    #[inline(always)]
+    fn skip(self, elements: usize) -> Self {
+        Self(self.0.wrapping_add(elements), PhantomData)
+    }
+}
+
+/// Integers, multiplied two at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Pairs;
+
+impl Kind for Pairs {
+    type B = f32;
+
+    #[inline(always)]
+    fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
+        s.as_floats(s.dot_pairs(s.as_ints(a), s.as_ints(b)) + s.as_ints(sum))
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(s: S, a: S::F32, b: S::F32) -> S::F32 {
+        s.as_floats(s.as_ints(a) + s.as_ints(b))
+    }
+}
