@@ -72,6 +72,7 @@ fn length(criterion: &mut Criterion) {
 fn shapes(criterion: &mut Criterion) {
     for dim in [32, 33, 48, 63, 64, 65, 72, 80, 96, 128, 129, 256] {
         Case::new([8, 2, dim], 128, 1024).run(criterion, "prefill by head size", dim);
+        Case::new([16, 4, dim], 1, 8192).run(criterion, "decode by head size", dim);
     }
     for group in [1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 16] {
         Case::new([2 * group, 2, 128], 1, 2048).run(criterion, "decode by group", group);

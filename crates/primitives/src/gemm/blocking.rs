@@ -63,10 +63,9 @@ impl Blocking {
         // A task packs each of its rows and takes in each of its panels. For a given area, the
         // sum of those costs is least when they are equal.
         let area = (m * all_panels).div_ceil(wanted).min(MAX_AREA);
-        let ideal = (area
-            * if b.has_contiguous_rows() { BLOCK_COST } else { TRANSPOSED_BLOCK_COST })
-        .isqrt();
-        let ideal = ideal.max(area / all_panels).max(8 * TILE_ROWS);
+        let block_cost = if b.has_contiguous_rows() { BLOCK_COST } else { TRANSPOSED_BLOCK_COST };
+        let ideal =
+            (area * block_cost).isqrt().max(area / all_panels).clamp(8 * TILE_ROWS, A_ROWS / 2);
         let rows = m.div_ceil(((m + ideal / 2) / ideal).max(1)).next_multiple_of(TILE_ROWS).min(m);
         let row_blocks = m.div_ceil(rows);
         let for_cache = all_panels.div_ceil((MAX_AREA / rows).max(1));

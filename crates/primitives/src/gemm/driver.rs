@@ -32,32 +32,18 @@ pub(super) fn run(product: &Product<'_>, epilogue: &Epilogue<'_>) -> Result<()> 
     let blocking @ Blocking { workers, tasks, rows, panels, depth_blocks, .. } =
         Blocking::new(product);
     let a_len = depth_blocks * rows * PANEL;
-    with_scratch(
-        workers,
-        tasks,
-        2 * STAGING + 2 * a_len + panels * rows * PANEL,
-        &|scratch, index| {
-            let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
-            let (a, scratch) = scratch.split_at_mut(a_len);
-            let (next_a, sums) = scratch.split_at_mut(a_len);
-            let integer = !product.a.format.is_float();
-            let block_depth = if integer { 2 * PANEL } else { PANEL };
-            let task = blocking.task(product, index);
-            let stretch_len = depth_blocks * block_depth;
-            Worker {
-                product,
-                epilogue,
-                task,
-                integer,
-                block_depth,
-                stretch_len,
-                staging,
-                a,
-                next_a,
-            }
+    let scratch_len = 2 * STAGING + 2 * a_len + panels * rows * PANEL;
+    with_scratch(workers, tasks, scratch_len, &|scratch, index| {
+        let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
+        let (a, scratch) = scratch.split_at_mut(a_len);
+        let (next_a, sums) = scratch.split_at_mut(a_len);
+        let integer = !product.a.format.is_float();
+        let block_depth = if integer { 2 * PANEL } else { PANEL };
+        let task = blocking.task(product, index);
+        let stretch_len = depth_blocks * block_depth;
+        Worker { product, epilogue, task, integer, block_depth, stretch_len, staging, a, next_a }
             .run(sums);
-        },
-    )
+    })
 }
 
 struct Worker<'a> {

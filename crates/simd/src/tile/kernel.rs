@@ -6,7 +6,6 @@ use std::slice;
 use super::kinds::{InPlace, Kept, Kind, Pairs, Resident, Unpacked};
 use super::panel::Rows;
 use super::{Lookahead, PANEL, TILE_ROWS, UNROLL};
-
 use crate::{Format, LINE, MAX_LANES, Simd, dispatch, with_float};
 
 /// Operands with `depth` aligned rows of `width` in B, and rows that long in A and C. `a` and `c`
@@ -119,7 +118,6 @@ impl Checked<'_> {
             if K::A_AND_C_STRIDED { [self.a_stride, self.c_stride] } else { [PANEL; 2] };
         let b = self.b.start.cast::<K::B>().wrapping_add(column);
         let mut step = Step { kind: kind.skip(column), a: self.a, a_stride, b, b_stride };
-
         let streams = if K::FROM_MEMORY { (columns * size_of::<K::B>()).div_ceil(LINE) } else { 1 };
         let mut fetcher = self.ahead.take([self.depth, self.width], columns, streams, self.c);
 

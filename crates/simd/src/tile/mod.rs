@@ -35,7 +35,7 @@ const UNROLL: usize = 4;
 const WORTH_KEEPING: usize = 2 * TILE_ROWS;
 
 /// The part of a product to compute.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Extent {
     /// Rows of A and C.
     pub rows: Range<usize>,
