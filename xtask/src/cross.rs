@@ -18,6 +18,8 @@ pub(crate) fn run() -> Result<()> {
             .args(libraries())
             .arg("--locked")
             .env("CARGO_TARGET_DIR", target_dir().join("cross"))
+            // Emulated arithmetic is some thirty times slower.
+            .env("TILEWISE_EMULATED", "1")
             .env_remove("TILEWISE_TIER");
         command
     };

@@ -13,8 +13,10 @@ use proptest::test_runner::RngSeed;
 pub use tensor::{Number, Tensor, indices, random};
 pub use wild::{WildLayout, wild_layout, wild_size};
 
-/// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs.
+/// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs, and
+/// `TILEWISE_EMULATED` runs only the first fifth.
 pub fn config(cases: u32) -> ProptestConfig {
+    let cases = if std::env::var_os("TILEWISE_EMULATED").is_some() { cases / 5 } else { cases };
     let mut config =
         ProptestConfig { cases, failure_persistence: None, ..ProptestConfig::default() };
     if config.rng_seed == RngSeed::Random {
