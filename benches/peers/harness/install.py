@@ -25,7 +25,7 @@ def run(*command: str | Path, folder: Path = HERE, **variables: str) -> None:
 
 def run_quietly(*command: str | Path) -> None:
     """Shows what the command prints only if it fails."""
-    done = subprocess.run(command, cwd=HERE, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=HERE, capture_output=True, text=True, check=False)
     if done.returncode:
         print(done.stdout, done.stderr, file=sys.stderr)
     done.check_returncode()
