@@ -29,16 +29,17 @@ def generate(workload: Workload, path: str, dtype: str) -> Variant:
     generator = ctranslate2.Generator(path, compute_type=dtype, intra_threads=workload.threads)
     tokenizer, new = Tokenizer.from_file(f"{models.folder(workload.op)}/tokenizer.json"), workload.shape[1]
     prompt = [tokenizer.id_to_token(token) for token in models.inputs(workload)[1][0]]
-    # A static prompt is computed once, and only the tokens after the first are timed.
-    static, start = (prompt[:-1] or None, prompt[-1:]) if new else (None, prompt)
+    if not new:
+        options = {"max_length": 1, "include_prompt_in_result": False}
+        return Variant(lambda _: generator.generate_batch([prompt], **options)[0].sequences_ids[0])
 
     def call(_: int) -> tuple[int, float]:
-        started = perf_counter()
+        # A static prompt is computed once, and only the tokens after the first are timed.
         steps = generator.generate_tokens(
-            start, max_length=new + 1, min_length=new + 1 if new else 0, static_prompt=static
+            prompt[-1:], max_length=new + 1, min_length=new + 1, static_prompt=prompt[:-1] or None
         )
         tokens = [(step.token_id, perf_counter()) for step in steps]
-        return tokens[0][0], tokens[-1][1] - (tokens[0][1] if new else started)
+        return tokens[0][0], (tokens[-1][1] - tokens[0][1]) * new / (len(tokens) - 1)
 
     return Variant(call, lambda result: [result[0]], lambda result: result[1])
 
