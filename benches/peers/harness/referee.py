@@ -54,7 +54,11 @@ class Contestant:
         return [install.ours()] if self.name == "ours" else [install.rivals(), self.name]
 
     def ask(self, **request: Any) -> dict[str, Any]:
-        if self.process is None or self.process.poll() is not None:
+        if self.process and self.process.poll() is not None:
+            if "prepare" not in request:
+                raise RuntimeError(f"{self.name} ended between turns, with status {self.process.returncode}")
+            self.process = None
+        if self.process is None:
             self.process = subprocess.Popen(
                 self.command(), cwd=install.HERE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )
