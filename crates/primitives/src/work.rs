@@ -6,6 +6,7 @@ use std::ops::Range;
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{Buffer, element_count};
 use tilewise_simd::MAX_LANES;
+use tilewise_tasks::Indices;
 
 /// The elements that make another thread worth waking for a pass over memory.
 pub(crate) const GRAIN: usize = 1 << 15;
@@ -17,10 +18,22 @@ pub(crate) fn with_scratch(
     len: usize,
     task: &(dyn Fn(&mut [f32], usize) + Sync),
 ) -> Result<()> {
+    with_workers(workers, count, len, &|scratch, indices| {
+        indices.for_each(|index| task(scratch, index))
+    })
+}
+
+/// Like [`with_scratch`], for a worker that carries something over from task to task.
+pub(crate) fn with_workers(
+    workers: usize,
+    count: usize,
+    len: usize,
+    work: &(dyn Fn(&mut [f32], Indices<'_>) + Sync),
+) -> Result<()> {
     thread_local!(static SCRATCH: Cell<Buffer> = Cell::default());
     let total = element_count("scratch", &[workers, len.div_ceil(MAX_LANES), MAX_LANES])?;
     tilewise_tasks::with_spare(&SCRATCH, |scratch| {
-        tilewise_tasks::run_with_scratch(workers, count, scratch.at_least(total)?, task);
+        tilewise_tasks::run_workers(workers, count, scratch.at_least(total)?, work);
         Ok(())
     })
 }

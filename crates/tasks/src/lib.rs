@@ -46,14 +46,27 @@ pub fn run_with_scratch<T: Send>(
     scratch: &mut [T],
     task: &(dyn Fn(&mut [T], usize) + Sync),
 ) {
+    run_workers(workers, count, scratch, &|scratch, indices| {
+        indices.for_each(|index| task(scratch, index))
+    });
+}
+
+/// The indices that one worker draws, mostly in runs that count up.
+pub type Indices<'a> = &'a mut dyn Iterator<Item = usize>;
+
+/// Like [`run_with_scratch`], for a worker that carries something over from task to task.
+pub fn run_workers<T: Send>(
+    workers: usize,
+    count: usize,
+    scratch: &mut [T],
+    work: &(dyn Fn(&mut [T], Indices<'_>) + Sync),
+) {
     let share = scratch.len() / workers.max(1);
     if workers <= 1 || count <= 1 {
-        return (0..count).for_each(|index| task(&mut scratch[..share], index));
+        return work(&mut scratch[..share], &mut (0..count));
     }
     let (workers, queues) = (workers.min(count), Queues::new(workers, count));
-    fork(0..workers, share, scratch, &|worker, scratch| {
-        queues.drain(worker, |index| task(scratch, index))
-    });
+    fork(0..workers, share, scratch, &|worker, scratch| work(scratch, &mut queues.draw(worker)));
 }
 
 /// Calls `task` on each item, with its index, on every thread.

@@ -1,5 +1,6 @@
 //! Dealing out the indices of tasks.
 
+use std::iter::repeat_with;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// More workers than this share queues, so that the queues fit on the stack.
@@ -34,15 +35,12 @@ impl Queues {
         Self { queues, len }
     }
 
-    /// Calls `task` with indices that no other worker gets, until none is left.
-    pub(crate) fn drain(&self, worker: usize, mut task: impl FnMut(usize)) {
+    /// Indices that no other worker gets, until none is left.
+    pub(crate) fn draw(&self, worker: usize) -> impl Iterator<Item = usize> {
         let (before, own_and_after) = self.queues[..self.len].split_at(worker % self.len);
-        for queue in own_and_after.iter().chain(before) {
-            while let index = queue.next.fetch_add(1, Ordering::Relaxed)
-                && index < queue.end
-            {
-                task(index);
-            }
-        }
+        own_and_after.iter().chain(before).flat_map(|queue| {
+            repeat_with(|| queue.next.fetch_add(1, Ordering::Relaxed))
+                .take_while(|&index| index < queue.end)
+        })
     }
 }

@@ -10,14 +10,15 @@
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::{Block, BlockMut, STAGING, copy, panel_range, stage};
+use tilewise_dtypes::internal::{Block, BlockMut, STAGING, panel_range, stage};
 use tilewise_simd::tile::{Extent, Lookahead, PANEL, Region, TILE_ROWS, multiply};
 
 use super::blocking::{Blocking, Task};
 use super::epilogue::Epilogue;
 use super::product::{Form, Product, matrix, place};
+use super::stretches::Stretches;
 use super::{pairs, small};
-use crate::work::{pieces, with_scratch};
+use crate::work::{pieces, with_workers};
 
 /// Up to this many rows are bound by reading B, and have no turn to spare for fetching more.
 pub(super) const STREAMING_ROWS: usize = 4 * TILE_ROWS;
@@ -29,20 +30,18 @@ pub(super) fn run(product: &Product<'_>, epilogue: &Epilogue<'_>) -> Result<()> 
     if epilogue.is_a_copy() && small::suits(product) {
         return small::run(product);
     }
-    let blocking @ Blocking { workers, tasks, rows, panels, depth_blocks, .. } =
-        Blocking::new(product);
-    let a_len = depth_blocks * rows * PANEL;
-    let scratch_len = 2 * STAGING + 2 * a_len + panels * rows * PANEL;
-    with_scratch(workers, tasks, scratch_len, &|scratch, index| {
+    let blocking @ Blocking { workers, tasks, rows, panels, .. } = Blocking::new(product);
+    let a_len = Stretches::len(&blocking);
+    let scratch_len = 2 * STAGING + a_len + panels * rows * PANEL;
+    with_workers(workers, tasks, scratch_len, &|scratch, indices| {
         let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
-        let (a, scratch) = scratch.split_at_mut(a_len);
-        let (next_a, sums) = scratch.split_at_mut(a_len);
-        let integer = !product.a.format.is_float();
-        let block_depth = if integer { 2 * PANEL } else { PANEL };
-        let task = blocking.task(product, index);
-        let stretch_len = depth_blocks * block_depth;
-        Worker { product, epilogue, task, integer, block_depth, stretch_len, staging, a, next_a }
-            .run(sums);
+        let (a, sums) = scratch.split_at_mut(a_len);
+        let a = Stretches::new(product, &blocking, a);
+        let mut worker = Worker { product, epilogue, task: Task::default(), staging, a };
+        for index in indices {
+            worker.task = blocking.task(product, index);
+            worker.run(sums);
+        }
     })
 }
 
@@ -50,53 +49,85 @@ struct Worker<'a> {
     product: &'a Product<'a>,
     epilogue: &'a Epilogue<'a>,
     task: Task,
-    /// Integers are multiplied two at a time, so their blocks are twice as deep.
-    integer: bool,
-    block_depth: usize,
-    stretch_len: usize,
     staging: &'a mut [f32],
-    /// This stretch of A and the next, as `[block][row][64]`.
-    a: &'a mut [f32],
-    next_a: &'a mut [f32],
+    a: Stretches<'a>,
+}
+
+struct Stretch {
+    index: usize,
+    depth: Range<usize>,
+}
+
+/// What is fetched a few rows at a time, beside the blocks of B.
+#[derive(Clone, Copy)]
+enum Aside<'a> {
+    /// The next stretch, which is then packed.
+    A(Block<'a>),
+    /// The panel that is about to be written.
+    C(Block<'a>),
+    Nothing,
 }
 
 impl<'a> Worker<'a> {
     fn run(&mut self, sums: &mut [f32]) {
         let (k, Task { batch, rows, panels }) = (self.product.k, self.task.clone());
-        let (height, a) = (rows.len(), matrix(&self.product.a, batch).part(rows, 0..k));
+        let (height, stretch_len) = (rows.len(), self.a.depth());
+        let unpacked = self.a.turn_to(&self.task).then(|| matrix(&self.product.a, batch));
+        let stretch_of =
+            |a: Block<'a>, start: usize| a.part(rows.clone(), start..k.min(start + stretch_len));
+        if let Some(a) = unpacked {
+            self.a.pack(0, stretch_of(a, 0), 0);
+        }
         if k == 0 {
             sums.fill(0.0);
         }
-        self.pack_next_a(a.part(0..height, 0..k.min(self.stretch_len)), 0);
-        for start in (0..k.max(1)).step_by(self.stretch_len) {
-            std::mem::swap(&mut self.a, &mut self.next_a);
-            let end = k.min(start + self.stretch_len);
-            let blocks = pieces(start..end, self.run_len());
-            let next_a = a.part(0..height, end..k.min(end + self.stretch_len));
-            // The last stretch fetches C instead, again for each panel.
-            let turns = blocks.len() * if end < k { panels.len() } else { 1 };
-            let mut shares = Shares::new(height, turns);
-
-            for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(height * PANEL)) {
+        for (index, start) in (0..k.max(1)).step_by(stretch_len).enumerate() {
+            let end = k.min(start + stretch_len);
+            let stretch = &Stretch { index, depth: start..end };
+            let turns = pieces(start..end, self.run_len()).len();
+            let each_panel = panels.clone().zip(sums.chunks_exact_mut(height * PANEL));
+            if end < k {
+                let aside = unpacked.map_or(Aside::Nothing, |a| Aside::A(stretch_of(a, end)));
+                let shares = &mut Shares::new(height, turns * panels.len());
+                for (panel, sums) in each_panel {
+                    self.add_stretch(stretch, panel, sums, aside, shares);
+                }
+                continue;
+            }
+            for (panel, sums) in each_panel {
                 // SAFETY: tasks partition the rows and panels of each matrix, and this is the only live block.
                 let c = unsafe { self.c(panel) };
                 self.epilogue.prefetch(panel * PANEL);
-                for depth in blocks.clone() {
-                    let share = shares.next();
-                    let aside = if end < k { next_a } else { c.as_block() };
-                    let aside = aside.part(share.clone(), 0..aside.shape()[1]);
-                    let b = self.product.b.block(batch, depth.clone(), panel);
-                    let ahead = &mut self.lookahead(b, start..end, depth.end, panel, aside);
-                    self.multiply(depth.start - start, b, depth.start > 0, sums, ahead);
-                    if end < k && !share.is_empty() {
-                        self.pack_next_a(aside, share.start);
-                    }
+                let shares = &mut Shares::new(height, turns);
+                self.add_stretch(stretch, panel, sums, Aside::C(c.as_block()), shares);
+                self.epilogue.finish(sums, c, batch, [rows.start, panel * PANEL], self.staging);
+            }
+        }
+    }
+
+    /// Adds one stretch's products to the sums of one panel.
+    #[inline(always)]
+    fn add_stretch(
+        &mut self,
+        stretch: &Stretch,
+        panel: usize,
+        sums: &mut [f32],
+        aside: Aside<'_>,
+        shares: &mut Shares,
+    ) {
+        for depth in pieces(stretch.depth.clone(), self.run_len()) {
+            let share = shares.next();
+            let fetched = match aside {
+                Aside::A(all) | Aside::C(all) if !share.is_empty() => {
+                    Some(all.part(share.clone(), 0..all.shape()[1]))
                 }
-                if end == k {
-                    let corner = [self.task.rows.start, panel * PANEL];
-                    self.epilogue.finish(sums, c, batch, corner, self.staging);
-                    shares = Shares::new(height, turns);
-                }
+                _ => None,
+            };
+            let b = self.product.b.block(self.task.batch, depth.clone(), panel);
+            let ahead = &mut self.lookahead(b, &stretch.depth, depth.end, panel, fetched);
+            self.multiply(stretch, depth.start, b, sums, ahead);
+            if let (Aside::A(_), Some(rows)) = (aside, fetched) {
+                self.a.pack(stretch.index + 1, rows, share.start);
             }
         }
     }
@@ -110,7 +141,7 @@ impl<'a> Worker<'a> {
     /// The depth of B that is taken at once.
     #[inline]
     fn run_len(&self) -> usize {
-        if self.is_streaming() { self.stretch_len } else { self.block_depth }
+        if self.is_streaming() { self.a.depth() } else { self.product.block_depth() }
     }
 
     /// The task's rows of one panel of C.
@@ -132,68 +163,45 @@ impl<'a> Worker<'a> {
     fn lookahead(
         &self,
         b: Block<'_>,
-        stretch: Range<usize>,
+        stretch: &Range<usize>,
         done: usize,
         panel: usize,
-        aside: Block<'_>,
+        aside: Option<Block<'_>>,
     ) -> Lookahead {
-        let (k, Task { batch, rows, panels }) = (self.product.k, &self.task);
-        let (tiles, [depth, width]) = (rows.len().div_ceil(TILE_ROWS), b.shape());
+        let (&Product { n, k, .. }, Task { batch, rows, panels }) = (self.product, &self.task);
+        let (tiles, block_depth) = (rows.len().div_ceil(TILE_ROWS), self.product.block_depth());
         if self.is_streaming() {
-            let block_bytes = self.block_depth * width * b.format().size();
-            return Lookahead::new(
-                b.region().shifted(block_bytes),
-                tiles * depth.div_ceil(self.block_depth),
-            );
+            let [depth, width] = b.shape();
+            let region = b.region().shifted(block_depth * width * b.format().size());
+            return Lookahead::new(region, tiles * depth.div_ceil(block_depth));
         }
         let (first, panel) = match panel + 1 {
             _ if done < stretch.end => (done, panel),
             next if next < panels.end => (stretch.start, next),
+            // The worker's next task is most likely the next panels.
+            next if done == k && next * PANEL < n => (0, next),
             _ => (stretch.end, panels.start),
         };
-        let next =
-            self.product.b.block(*batch, first..k.min(first + self.block_depth), panel).region();
-        Lookahead::of_both(
-            next,
-            if rows.len() > STREAMING_ROWS { aside.region() } else { Region::EMPTY },
-            tiles,
-        )
+        let next = self.product.b.block(*batch, first..k.min(first + block_depth), panel);
+        let aside = aside.filter(|_| rows.len() > STREAMING_ROWS);
+        Lookahead::of_both(next.region(), aside.map_or(Region::EMPTY, |rows| rows.region()), tiles)
     }
 
-    /// Packs `rows`, of which the first is row `first` of the task.
-    fn pack_next_a(&mut self, rows: Block<'_>, first: usize) {
-        let [count, len] = rows.shape();
-        // The blocks of a single row lie end to end.
-        if self.task.rows.len() == 1 && !self.integer {
-            return copy(rows, BlockMut::row(&mut self.next_a[..len]));
-        }
-        let blocks = self.next_a.chunks_exact_mut(self.task.rows.len() * PANEL);
-        for (depth, packed) in pieces(0..len, self.block_depth).zip(blocks) {
-            let (block, packed) =
-                (rows.part(0..count, depth), &mut packed[first * PANEL..][..count * PANEL]);
-            if self.integer {
-                pairs::pack_a(block, packed);
-            } else {
-                copy(block, BlockMut::rows(packed, block.shape(), PANEL));
-            }
-        }
-    }
-
-    /// Multiplies the stretch of A, from its column `first`, by `b`.
+    /// Multiplies A, from its column `first`, by `b`.
     #[inline]
     fn multiply(
         &mut self,
+        stretch: &Stretch,
         first: usize,
         b: Block<'_>,
-        mut accumulate: bool,
         sums: &mut [f32],
         ahead: &mut Lookahead,
     ) {
         let (height, [depth, width]) = (self.task.rows.len(), b.shape());
-        let mut a = &self.a[if self.integer { first / 2 } else { first } * height..];
-        for rows in pieces(0..depth, self.block_depth) {
-            let block = b.part(rows, 0..width);
-            let panel = &mut if self.integer {
+        let mut a = self.a.blocks(stretch.index, first - stretch.depth.start);
+        for rows in pieces(0..depth, self.product.block_depth()) {
+            let (accumulate, block) = (first + rows.start > 0, b.part(rows, 0..width));
+            let panel = &mut if self.product.is_integer() {
                 pairs::stage_b(block, self.staging)
             } else {
                 stage(block, self.staging)
@@ -201,7 +209,7 @@ impl<'a> Worker<'a> {
             let [depth, width] = panel.shape();
             let extent = Extent { rows: 0..height, depth: 0..depth, columns: 0..width, accumulate };
             multiply(&extent, a, panel, sums, ahead);
-            (a, accumulate) = (&a[height * PANEL..], true);
+            a = &a[height * PANEL..];
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::Function;
 /// views' strides. Further leading axes of `c` are a batch, to which `a` and `b` broadcast.
 ///
 /// A row's bits do not depend on the other rows, on the threads, or on whether `b` is packed. Scratch
-/// is kept for the calling thread, so a repeated call does not allocate.
+/// is kept for the calling thread, so a repeated call does not allocate. It is at most 5 MB a worker.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Gemm<'a> {

@@ -9,6 +9,7 @@ mod packed;
 mod pairs;
 mod product;
 mod small;
+mod stretches;
 
 pub use float::Gemm;
 pub use integer::{IntegerGemm, shift_compensation};

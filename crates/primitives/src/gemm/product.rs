@@ -5,6 +5,7 @@ use std::ops::Range;
 use tilewise_dtypes::internal::{Block, Layout, Raw, RawMut, panel_range};
 use tilewise_dtypes::{Element, MAX_RANK, Result, View, ensure};
 use tilewise_simd::Format;
+use tilewise_simd::tile::PANEL;
 
 use super::PackedMatrix;
 
@@ -112,6 +113,17 @@ impl<'a> Product<'a> {
             view.layout = batched("b", &view.layout, [k, n])?;
         }
         Ok(Self { a, b, c, batches: leading.iter().product(), m, n, k })
+    }
+
+    #[inline]
+    pub(super) fn is_integer(&self) -> bool {
+        !self.a.format.is_float()
+    }
+
+    /// Integers are multiplied two at a time, so their blocks are twice as deep.
+    #[inline]
+    pub(super) fn block_depth(&self) -> usize {
+        if self.is_integer() { 2 * PANEL } else { PANEL }
     }
 }
 

@@ -169,7 +169,8 @@ fn small_products_have_the_bits_of_large_ones() -> Result<()> {
 
 #[test]
 fn products_deeper_than_one_stretch() -> Result<()> {
-    for [m, n, k] in [[1, 20, 46_000], [20, 70, 2400], [130, 130, 700]] {
+    // The last is too large for a worker to keep its rows of A.
+    for [m, n, k] in [[1, 20, 70_000], [20, 70, 4400], [130, 130, 1500], [48, 20, 23_000]] {
         let (a, b) = (random::<f32>(1, m * k), random::<bf16>(2, k * n));
         let (view, want, mut c) =
             (View::new(&b, &[k, n])?, naive(&a, &b, m, [k, n]), vec![f32::NAN; m * n]);
@@ -179,6 +180,12 @@ fn products_deeper_than_one_stretch() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn workers_go_from_one_block_of_rows_to_the_next() -> Result<()> {
+    floats::<f32, bf16, f32>([3, 130, 330, 140], 1)?;
+    integers::<u8, i8>([2, 130, 200, 270], 2)
 }
 
 #[test]
