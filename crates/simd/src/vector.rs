@@ -47,6 +47,13 @@ pub trait Simd: Lanewise {
     /// The lanes, followed by unspecified values.
     fn lanes(self, x: Self::F32) -> [f32; MAX_LANES];
 
+    /// Returns `x`, but has the compiler compute it before any later load. Where registers are few,
+    /// this stops it from loading ahead and spilling sums to make room.
+    #[inline(always)]
+    fn settle(self, x: Self::F32) -> Self::F32 {
+        x
+    }
+
     /// Fewer than `LANES` values, followed by zeros.
     #[inline(always)]
     fn pad<T: Lane>(self, values: &[T]) -> [T; MAX_LANES] {

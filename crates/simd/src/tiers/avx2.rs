@@ -1,5 +1,6 @@
 //! 256-bit vectors. Tails go through the stack: masked loads may fault on some CPUs and emulators.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::x86::resize;
@@ -71,6 +72,7 @@ impl Simd for Avx2 {
             self.as_floats(I(_mm256_cmpeq_epi32((self.splat_int(bits.cast_signed()) & own_bit).0, own_bit.0)))
         }
         fn mask_to_bits(self, mask: F) -> u32 { _mm256_movemask_ps(mask.0).cast_unsigned() }
+        fn settle(self, x: F) -> F { F(settle(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm256_cvtepi16_epi32(resize(*values))) }
@@ -102,4 +104,12 @@ impl Simd for Avx2 {
             }
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn settle(mut x: __m256) -> __m256 {
+    // SAFETY: the template is a comment, so nothing runs.
+    unsafe { asm!("/* {} */", inout(ymm_reg) x, options(nostack, preserves_flags)) };
+    x
 }

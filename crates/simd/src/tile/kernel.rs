@@ -3,17 +3,30 @@
 use std::marker::PhantomData;
 use std::slice;
 
-use super::kinds::{InPlace, Kept, Kind, Pairs, Resident, Unpacked};
+use super::kinds::{InPlace, Kept, Kind, Pairs, Resident, Tall, Unpacked};
+use super::lookahead::NextTile;
 use super::panel::Rows;
 use super::{Lookahead, PANEL, TILE_ROWS, UNROLL};
 use crate::{Format, LINE, MAX_LANES, Simd, dispatch, with_float};
 
+/// Where the rows of A and C are.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Residence {
+    /// Packed, and few enough for the first-level cache.
+    Near,
+    /// Packed, and further away.
+    Far,
+    /// Where the caller has them.
+    Unpacked,
+}
+
 /// Operands with `depth` aligned rows of `width` in B, and rows that long in A and C. `a` and `c`
-/// move down as tiles are done. Their strides are [`PANEL`], unless B is staged.
+/// move down as tiles are done. Their strides are [`PANEL`], unless they are unpacked, and then B is staged.
 pub(super) struct Checked<'a> {
     pub(super) depth: usize,
     pub(super) width: usize,
     pub(super) accumulate: bool,
+    pub(super) rows: Residence,
     pub(super) a: *const f32,
     pub(super) a_stride: usize,
     pub(super) b: Rows,
@@ -41,12 +54,16 @@ impl Checked<'_> {
     ///
     /// A and C have that many rows left, and `height` is from 1 to [`TILE_ROWS`].
     pub(super) unsafe fn run(&mut self, height: usize, count: usize) {
+        let resident = self.b.format == Format::F32 && self.b.stride == PANEL;
+        let tall = resident && self.rows == Residence::Far && self.ahead.fits::<Tall>();
         match self.b.format {
-            _ if [self.a_stride, self.c_stride] != [PANEL; 2] => {
+            _ if self.rows == Residence::Unpacked => {
                 dispatch!(|s| self.by_height(s, Unpacked, height, count))
             }
             Format::I32 => dispatch!(|s| self.by_height(s, Pairs, height, count)),
-            Format::F32 if self.b.stride == PANEL && !self.ahead.is_dense() => {
+            _ if tall && height == 6 => dispatch!(|s| self.tiles::<_, _, 6>(s, Tall, count)),
+            _ if tall && height == 5 => dispatch!(|s| self.tiles::<_, _, 5>(s, Tall, count)),
+            _ if resident && self.ahead.fits::<Resident>() => {
                 dispatch!(|s| self.by_height(s, Resident, height, count))
             }
             format => with_widened!(format, |T| {
@@ -121,14 +138,22 @@ impl Checked<'_> {
         let streams = if K::FROM_MEMORY { (columns * size_of::<K::B>()).div_ceil(LINE) } else { 1 };
         let mut fetcher = self.ahead.take([self.depth, self.width], columns, streams, self.c);
 
+        let mut next_tile = NextTile::new([self.a, self.c], ROWS, column..column + columns);
+
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
         for _ in 0..turns {
             for index in 0..UNROLL {
-                fetcher.fetch(index);
+                if index * K::FETCHING_STEPS % UNROLL < K::FETCHING_STEPS {
+                    fetcher.fetch(index);
+                }
+                if K::FETCHES_ROWS {
+                    next_tile.fetch(index);
+                }
                 // SAFETY: the loops take `depth` steps, and the assertion covers the columns.
                 unsafe { step.add_to(s, &mut sums) };
             }
             fetcher.next_turn();
+            next_tile.next_turn();
         }
         for _ in turns * UNROLL..self.depth {
             // SAFETY: as above.
@@ -177,25 +202,60 @@ impl<K: Kind> Step<K> {
         s: S,
         sums: &mut [[S::F32; VECTORS]; ROWS],
     ) {
-        let mut b = [s.splat(0.0); VECTORS];
-        for vector in 0..VECTORS {
-            let lane = vector * S::LANES;
-            // SAFETY: the caller vouches for this much of the row, and so of its copy.
-            unsafe {
-                b[vector] = s.load(slice::from_raw_parts(self.b.add(lane), S::LANES));
-                if let Some(copy) = self.kind.copy() {
-                    s.store(slice::from_raw_parts_mut(copy.add(lane), S::LANES), b[vector]);
+        // The shorter side stays in registers, and the other passes through one.
+        if const { ROWS < VECTORS && S::REGISTERS < 32 } {
+            let mut a = [s.splat(0.0); ROWS];
+            for row in 0..ROWS {
+                // SAFETY: the caller vouches for the rows.
+                a[row] = unsafe { self.load_a(s, row) };
+            }
+            for vector in 0..VECTORS {
+                // SAFETY: the caller vouches for the vectors.
+                let b = unsafe { self.load_b(s, vector) };
+                for row in 0..ROWS {
+                    sums[row][vector] = s.settle(K::mul_add(s, a[row], b, sums[row][vector]));
                 }
             }
-        }
-        for row in 0..ROWS {
-            // SAFETY: the caller vouches for the rows and the step.
-            let a = s.splat(unsafe { self.a.add(row * self.a_stride).read() });
+        } else {
+            let mut b = [s.splat(0.0); VECTORS];
             for vector in 0..VECTORS {
-                sums[row][vector] = K::mul_add(s, a, b[vector], sums[row][vector]);
+                // SAFETY: the caller vouches for the vectors.
+                b[vector] = unsafe { self.load_b(s, vector) };
+            }
+            for row in 0..ROWS {
+                // SAFETY: the caller vouches for the rows.
+                let a = unsafe { self.load_a(s, row) };
+                for vector in 0..VECTORS {
+                    sums[row][vector] = s.settle(K::mul_add(s, a, b[vector], sums[row][vector]));
+                }
             }
         }
         (self.a, self.b) = (self.a.wrapping_add(1), self.b.wrapping_add(self.b_stride));
         self.kind = self.kind.skip(PANEL);
+    }
+
+    /// # Safety
+    ///
+    /// The step is within the depth, and A has this row.
+    #[inline(always)]
+    unsafe fn load_a<S: Simd>(&self, s: S, row: usize) -> S::F32 {
+        // SAFETY: the caller vouches for the row and the step.
+        s.splat(unsafe { self.a.add(row * self.a_stride).read() })
+    }
+
+    /// # Safety
+    ///
+    /// The step is within the depth, and a row of B has this vector.
+    #[inline(always)]
+    unsafe fn load_b<S: Simd>(&self, s: S, vector: usize) -> S::F32 {
+        let lane = vector * S::LANES;
+        // SAFETY: the caller vouches for this much of the row, and so of its copy.
+        unsafe {
+            let b = s.load(slice::from_raw_parts(self.b.add(lane), S::LANES));
+            if let Some(copy) = self.kind.copy() {
+                s.store(slice::from_raw_parts_mut(copy.add(lane), S::LANES), b);
+            }
+            b
+        }
     }
 }

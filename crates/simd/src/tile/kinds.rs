@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::UNROLL;
 use crate::{Lane, Simd};
 
 pub(super) trait Kind: Copy {
@@ -10,6 +11,10 @@ pub(super) trait Kind: Copy {
     const A_AND_C_STRIDED: bool = false;
     /// Whether B may come from memory at the pace of the loop, rather than being reused.
     const FROM_MEMORY: bool = false;
+    /// The steps in each turn of the loop that fetch ahead. A fetch takes a load port, as B does.
+    const FETCHING_STEPS: usize = UNROLL;
+    /// Whether each tile fetches the next one's rows of A and C.
+    const FETCHES_ROWS: bool = false;
 
     /// Where the widened elements go, if they are kept.
     #[inline(always)]
@@ -42,13 +47,24 @@ impl Kind for Resident {
     type B = f32;
 }
 
-/// A resident B, with A and C where the caller has them.
+/// A resident B, with more rows of A and C than fit beside it in the first-level cache.
+#[derive(Clone, Copy)]
+pub(super) struct Tall;
+
+impl Kind for Tall {
+    type B = f32;
+    const FETCHING_STEPS: usize = 2;
+    const FETCHES_ROWS: bool = true;
+}
+
+/// A small product in cache, with A and C where the caller has them.
 #[derive(Clone, Copy)]
 pub(super) struct Unpacked;
 
 impl Kind for Unpacked {
     type B = f32;
     const A_AND_C_STRIDED: bool = true;
+    const FETCHING_STEPS: usize = 0;
 }
 
 /// Widened as it is read.

@@ -4,6 +4,9 @@
 //! loop has a fixed number of them in each step, and only their addresses set the pace: a line that
 //! is asked for again costs next to nothing.
 
+use std::ops::Range;
+
+use super::kinds::Kind;
 use super::{PANEL, TILE_ROWS, UNROLL};
 use crate::{LINE, prefetch};
 
@@ -73,11 +76,11 @@ impl Lookahead {
         Self { regions: [first, second], tile_bytes: share(first.bytes + second.bytes, tiles) }
     }
 
-    /// Whether the pace takes more than one stream. In contiguous memory, the hardware fills in
-    /// every other line.
+    /// Whether one stream keeps the pace. In contiguous memory, the hardware fills in every other line.
     #[inline]
-    pub(super) fn is_dense(&self) -> bool {
-        self.tile_bytes > PANEL * LINE * if self.regions[0].stride == 0 { 2 } else { 1 }
+    pub(super) fn fits<K: Kind>(&self) -> bool {
+        let fetches = PANEL / UNROLL * K::FETCHING_STEPS;
+        self.tile_bytes <= fetches * LINE * if self.regions[0].stride == 0 { 2 } else { 1 }
     }
 
     /// The share of a pass over `columns` of a tile of `[depth, width]`, in so many `streams`.
@@ -160,5 +163,34 @@ impl Fetcher {
     #[inline(always)]
     pub(super) fn next_turn(&mut self) {
         self.next = self.next.wrapping_add(self.turn);
+    }
+}
+
+/// One pass's share of the next tile's rows of A and C, which are [`PANEL`] apart.
+pub(super) struct NextTile {
+    starts: [*const f32; 2],
+    /// The elements that are behind, and that each turn of the loop covers.
+    done: usize,
+    turn: usize,
+}
+
+impl NextTile {
+    #[inline(always)]
+    pub(super) fn new(starts: [*const f32; 2], rows: usize, columns: Range<usize>) -> Self {
+        let turn = rows * (columns.end - columns.start) * UNROLL / PANEL;
+        Self { starts, done: rows * (PANEL + columns.start), turn }
+    }
+
+    /// Steps alternate between A and C. The later two are idle if a turn is within a line.
+    #[inline(always)]
+    pub(super) fn fetch(&self, step: usize) {
+        if step < 2 || self.turn * size_of::<f32>() > LINE {
+            prefetch(self.starts[step % 2].wrapping_add(self.done + step / 2 * self.turn / 2));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn next_turn(&mut self) {
+        self.done += self.turn;
     }
 }

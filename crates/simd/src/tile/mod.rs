@@ -15,7 +15,7 @@ mod panel;
 
 use std::ops::Range;
 
-use kernel::Checked;
+use kernel::{Checked, Residence};
 pub use lookahead::{Lookahead, Region};
 pub use panel::Panel;
 
@@ -33,6 +33,9 @@ pub const COLUMN_GROUP: usize = MAX_LANES;
 const UNROLL: usize = 4;
 /// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
 const WORTH_KEEPING: usize = 2 * TILE_ROWS;
+
+/// Up to this many rows of A and C stay in the first-level cache beside B.
+const NEAR_ROWS: usize = 4 * TILE_ROWS;
 
 /// The part of a product to compute.
 #[derive(Clone, Debug)]
@@ -77,7 +80,8 @@ pub fn multiply(
     c: &mut [f32],
     ahead: &mut Lookahead,
 ) {
-    check_and_run(extent, (a, PANEL), b, (c, PANEL), ahead);
+    let residence = if extent.rows.len() > NEAR_ROWS { Residence::Far } else { Residence::Near };
+    check_and_run(extent, residence, (a, PANEL), b, (c, PANEL), ahead);
 }
 
 /// Like [`multiply`], with the row strides of A and C given, for a B [of floats](Panel::of_floats).
@@ -89,12 +93,13 @@ pub fn multiply_strided(
     c: (&mut [f32], usize),
 ) {
     assert!(b.is_staged());
-    check_and_run(extent, a, b, c, &mut { Lookahead::NONE });
+    check_and_run(extent, Residence::Unpacked, a, b, c, &mut { Lookahead::NONE });
 }
 
 #[inline(always)]
 fn check_and_run(
     extent: &Extent,
+    residence: Residence,
     (a, a_stride): (&[f32], usize),
     b: &mut Panel<'_>,
     (c, c_stride): (&mut [f32], usize),
@@ -114,6 +119,7 @@ fn check_and_run(
         depth: depth.len(),
         width: columns.len(),
         accumulate: *accumulate,
+        rows: residence,
         a: a.as_ptr().wrapping_add(rows.start * a_stride + depth.start),
         a_stride,
         b: b.from(depth.start, columns.start),
