@@ -39,17 +39,19 @@ pub enum Function {
 
 impl Function {
     pub(crate) fn apply(self, data: InOut<'_>) {
-        // Sine and cosine look across their lanes to choose a reduction, so they are not grouped.
         macro_rules! on_lanes {
-            ($function:path $(, $grouped:ident)?) => {{
+            ($function:path) => {
+                on_lanes!($function, $function)
+            };
+            ($function:path, $on_group:path) => {{
                 #[inline(always)]
                 fn kernel<S: Simd>(s: S, data: InOut<'_>) {
                     for mut data in data.split_at_line() {
-                        $(while data.len() >= $grouped::<S>::LANES {
-                            let y = $function($grouped(s), $grouped(s).load(data.input()));
-                            $grouped(s).store(data.output(), y);
-                            data.skip($grouped::<S>::LANES);
-                        })?
+                        while data.len() >= Grouped::<S>::LANES {
+                            let y = $on_group(Grouped(s), Grouped(s).load(data.input()));
+                            Grouped(s).store(data.output(), y);
+                            data.skip(Grouped::<S>::LANES);
+                        }
                         while data.len() > 0 {
                             let y = $function(s, s.load(data.input()));
                             s.store(data.output(), y);
@@ -61,18 +63,18 @@ impl Function {
             }};
         }
         match self {
-            Self::Exp => on_lanes!(math::exp, Grouped),
-            Self::Log => on_lanes!(math::log, Grouped),
-            Self::Sin => on_lanes!(math::sin),
-            Self::Cos => on_lanes!(math::cos),
-            Self::Tanh => on_lanes!(math::tanh, Grouped),
-            Self::Erf => on_lanes!(math::erf, Grouped),
-            Self::Relu => on_lanes!(math::relu, Grouped),
-            Self::Sigmoid => on_lanes!(math::sigmoid, Grouped),
-            Self::Swish => on_lanes!(math::swish, Grouped),
-            Self::Gelu => on_lanes!(math::gelu, Grouped),
-            Self::GeluTanh => on_lanes!(math::gelu_tanh, Grouped),
-            Self::GeluSigmoid => on_lanes!(math::gelu_sigmoid, Grouped),
+            Self::Exp => on_lanes!(math::exp),
+            Self::Log => on_lanes!(math::log),
+            Self::Sin => on_lanes!(math::sin, math::grouped_sin),
+            Self::Cos => on_lanes!(math::cos, math::grouped_cos),
+            Self::Tanh => on_lanes!(math::tanh),
+            Self::Erf => on_lanes!(math::erf),
+            Self::Relu => on_lanes!(math::relu),
+            Self::Sigmoid => on_lanes!(math::sigmoid),
+            Self::Swish => on_lanes!(math::swish),
+            Self::Gelu => on_lanes!(math::gelu),
+            Self::GeluTanh => on_lanes!(math::gelu_tanh),
+            Self::GeluSigmoid => on_lanes!(math::gelu_sigmoid),
         }
     }
 }

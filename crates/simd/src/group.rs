@@ -91,7 +91,7 @@ impl<S: Simd> Lanewise for Grouped<S> {
     type Mask = Group<S::Mask>;
 
     forward! {
-        mul_add(a: F32, b: F32, c: F32) -> F32;
+
         max(a: F32, b: F32) -> F32;
         min(a: F32, b: F32) -> F32;
         scale(x: F32, n: F32) -> F32;
@@ -108,6 +108,12 @@ impl<S: Simd> Lanewise for Grouped<S> {
     #[inline(always)]
     fn splat(self, value: f32) -> Self::F32 {
         Group([self.0.splat(value); GROUP])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32 {
+        // Short of registers, the compiler would run the four chains one after another.
+        each!(|i| self.0.settle(self.0.mul_add(a.0[i], b.0[i], c.0[i])))
     }
 
     #[inline(always)]

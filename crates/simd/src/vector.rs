@@ -47,8 +47,8 @@ pub trait Simd: Lanewise {
     /// The lanes, followed by unspecified values.
     fn lanes(self, x: Self::F32) -> [f32; MAX_LANES];
 
-    /// Returns `x`, but has the compiler compute it before any later load. Where registers are few,
-    /// this stops it from loading ahead and spilling sums to make room.
+    /// Returns `x`, but has the compiler compute it here. Left to reorder a long loop, the compiler
+    /// loads far ahead and spills sums to make room.
     #[inline(always)]
     fn settle(self, x: Self::F32) -> Self::F32 {
         x

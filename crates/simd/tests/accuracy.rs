@@ -130,8 +130,9 @@ bounds! {
 fn a_group_gives_the_bits_of_its_vectors() {
     fn check<S: Simd>(s: S, x: &[f32]) {
         macro_rules! same {
-            ($($function:ident)*) => {$(
-                let group = math::$function(Grouped(s), Grouped(s).load(x));
+            ($($function:ident)*) => { same!($($function: $function)*) };
+            ($($function:ident: $on_group:ident)*) => {$(
+                let group = math::$on_group(Grouped(s), Grouped(s).load(x));
                 for (vector, x) in group.0.into_iter().zip(x.chunks(S::LANES)) {
                     let [grouped, alone] = [vector, math::$function(s, s.load(x))].map(|y| s.lanes(y).map(|y| (!y.is_nan()).then(|| y.to_bits())));
                     assert_eq!(grouped, alone);
@@ -139,6 +140,7 @@ fn a_group_gives_the_bits_of_its_vectors() {
             )*};
         }
         same!(exp log tanh erf sigmoid swish gelu gelu_tanh gelu_sigmoid softmax_weight);
+        same!(sin: grouped_sin cos: grouped_cos);
     }
     for first in (0..=u32::MAX).step_by(1 << 25) {
         let x = Vec::from_iter((0..64).map(|i| f32::from_bits(first.wrapping_add(i * 1_000_003))));

@@ -162,11 +162,10 @@ fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
             let bits = visible[row][page];
             if bits != u64::MAX {
                 let page = tile.page(page, row);
-                update!(s, page, |x, lane| s.select(
-                    s.bits_to_mask((bits >> lane) as u32),
-                    x,
-                    hidden
-                ));
+                // Left to itself this becomes a masked store, which is slow on AMD's cores.
+                update!(s, page, |x, lane| {
+                    s.settle(s.select(s.bits_to_mask((bits >> lane) as u32), x, hidden))
+                });
             }
         }
     }

@@ -24,6 +24,11 @@ pub(super) fn exp_parts<S: Lanewise>(s: S, x: S::F32) -> (S::F32, S::F32) {
 /// `e^x`, within 2 ULP: `2^n * e^r`, with `|r| <= ln(2) / 2`.
 #[inline(always)]
 pub fn exp<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
+    // Here every result is normal.
+    if s.all(s.lt(s.abs(x), s.splat(86.0))) {
+        let (factor, n) = exp_parts(s, x);
+        return s.scale_normal(factor, n);
+    }
     // Rounding a result to zero is as slow as making a subnormal, and -inf is common in logits.
     let vanishes = s.lt(x, s.splat(-104.0));
     let (factor, n) = exp_parts(s, s.select(vanishes, s.splat(0.0), s.min(s.splat(89.0), x)));

@@ -11,7 +11,7 @@ mod trigonometric;
 
 pub use activation::{erf, gelu, gelu_sigmoid, gelu_tanh, relu, sigmoid, swish, tanh};
 pub use exponential::{exp, log, softmax_weight};
-pub use trigonometric::{cos, sin, sin_cos_of_product};
+pub use trigonometric::{cos, grouped_cos, grouped_sin, sin, sin_cos_of_product};
 
 use crate::Lanewise;
 

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
 use super::{ROUNDER, coefficients, polynomial};
-use crate::{MAX_LANES, Simd};
+use crate::{Group, Grouped, Lanewise, MAX_LANES, Simd};
 
 /// What π/2 exceeds its nearest `f64` by.
 const HALF_PI_REST: f64 = 6.123_233_995_736_766e-17;
@@ -36,6 +36,18 @@ pub fn cos<S: Simd>(s: S, x: S::F32) -> S::F32 {
     shifted_sine(s, s.abs(x), 1, f64::cos)
 }
 
+/// [`sin`] for a group.
+#[inline(always)]
+pub fn grouped_sin<S: Simd>(g: Grouped<S>, x: Group<S::F32>) -> Group<S::F32> {
+    g.flip_sign(shifted_sines(g, g.abs(x), 0, f64::sin), g.as_ints(x))
+}
+
+/// [`cos`] for a group.
+#[inline(always)]
+pub fn grouped_cos<S: Simd>(g: Grouped<S>, x: Group<S::F32>) -> Group<S::F32> {
+    shifted_sines(g, g.abs(x), 1, f64::cos)
+}
+
 /// The sines and cosines of `factor` times the first `S::LANES` values, with the product in `f64`.
 #[inline(always)]
 pub fn sin_cos_of_product<S: Simd>(
@@ -49,6 +61,24 @@ pub fn sin_cos_of_product<S: Simd>(
     }
     let (r, n) = reduce_wide(s, &angles);
     (sine_in_quadrant(s, r, n), sine_in_quadrant(s, r, n + s.splat_int(1)))
+}
+
+/// [`shifted_sine`] for a group, whose vectors go one by one if any argument is large.
+#[inline(always)]
+fn shifted_sines<S: Simd>(
+    g: Grouped<S>,
+    mut a: Group<S::F32>,
+    quarters: i32,
+    exact: fn(f64) -> f64,
+) -> Group<S::F32> {
+    if S::HAS_FMA && g.all(g.lt(a, g.splat(NARROW_LIMIT))) {
+        let (r, n) = reduce_narrow(g, a);
+        return sine_in_quadrant(g, r, n + g.splat_int(quarters));
+    }
+    for vector in &mut a.0 {
+        *vector = shifted_sine(g.0, *vector, quarters, exact);
+    }
+    a
 }
 
 /// `sin(a + quarters * π/2)` for `a >= 0`; `exact` is the same function, for huge arguments.
@@ -87,7 +117,7 @@ fn replace_huge(
 
 /// `r`, and an integer whose low bits are `n`.
 #[inline(always)]
-fn reduce_narrow<S: Simd>(s: S, x: S::F32) -> (S::F32, S::I32) {
+fn reduce_narrow<S: Lanewise>(s: S, x: S::F32) -> (S::F32, S::I32) {
     let rounded = s.mul_add(x, s.splat(FRAC_2_PI as f32), s.splat(ROUNDER));
     let n = rounded - s.splat(ROUNDER);
     let mut r = x;
@@ -112,7 +142,7 @@ fn reduce_wide<S: Simd>(s: S, x: &[f64; MAX_LANES]) -> (S::F32, S::I32) {
 }
 
 #[inline(always)]
-fn sine_in_quadrant<S: Simd>(s: S, r: S::F32, n: S::I32) -> S::F32 {
+fn sine_in_quadrant<S: Lanewise>(s: S, r: S::F32, n: S::I32) -> S::F32 {
     let square = r * r;
     let sine = s.mul_add(polynomial(s, square, &coefficients::SIN) * square, r, r);
     let cosine = s.mul_add(polynomial(s, square, &coefficients::COS), square, s.splat(1.0));

@@ -1,6 +1,5 @@
 //! 256-bit vectors. Tails go through the stack: masked loads may fault on some CPUs and emulators.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::x86::resize;
@@ -10,6 +9,7 @@ token! {
     /// Proof of AVX2 as Haswell has it.
     Avx2: "avx2", "fma", "f16c"
 }
+settle!(__m256: ymm_reg, "avx");
 vector!(F(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 vector!(I(__m256i): Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32,
     BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);
@@ -104,12 +104,4 @@ impl Simd for Avx2 {
             }
         }
     }
-}
-
-#[inline]
-#[target_feature(enable = "avx")]
-fn settle(mut x: __m256) -> __m256 {
-    // SAFETY: the template is a comment, so nothing runs.
-    unsafe { asm!("/* {} */", inout(ymm_reg) x, options(nostack, preserves_flags)) };
-    x
 }

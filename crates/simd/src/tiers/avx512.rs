@@ -10,6 +10,7 @@ token! {
     /// Proof of AVX-512 as Skylake has it.
     Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"
 }
+settle!(__m512: zmm_reg, "avx512f");
 vector!(F(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 vector!(I(__m512i): Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32,
     BitAnd bitand _mm512_and_epi32, BitOr bitor _mm512_or_epi32, BitXor bitxor _mm512_xor_epi32);
@@ -73,6 +74,7 @@ impl Simd for Avx512 {
             let x = _mm512_max_ps(x, _mm512_permute_ps::<0x4E>(x));
             _mm512_cvtss_f32(_mm512_max_ps(x, _mm512_permute_ps::<0xB1>(x)))
         }
+        fn settle(self, x: F) -> F { F(settle(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
         // The plain intrinsic suppresses exceptions, and so cannot take its operand from memory.
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(resize(*bits))) }

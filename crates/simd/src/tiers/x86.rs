@@ -47,6 +47,21 @@ macro_rules! vector {
     };
 }
 
+/// Declares `settle`: an instruction that does nothing, which the compiler must keep in its place.
+macro_rules! settle {
+    ($raw:ty: $class:ident, $feature:tt) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn settle(mut x: $raw) -> $raw {
+            // SAFETY: the template is a comment, so nothing runs.
+            unsafe {
+                std::arch::asm!("/* {} */", inout($class) x, options(nomem, nostack, preserves_flags))
+            };
+            x
+        }
+    };
+}
+
 /// The first bytes of `value` as a `U`, or `value` followed by zeros if `U` is larger.
 #[inline(always)]
 pub(super) fn resize<T: wide::bytemuck::Pod, U: wide::bytemuck::Pod>(value: T) -> U {
