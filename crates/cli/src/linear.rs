@@ -10,13 +10,14 @@ use crate::files::{Tensor, Weights, with_values};
 pub(crate) enum Precision {
     /// As the model stores them
     Stored,
-    /// 8-bit integers with a scale for each output; activations stay f32
+    /// 8-bit integers with a scale for each output; activations are rounded to 16 bits
     Int8,
 }
 
 pub(crate) struct Linear {
     pub(crate) matrix: PackedMatrix,
     bias: Option<Vec<f32>>,
+    precision: Precision,
 }
 
 /// How to read linear layers.
@@ -54,7 +55,7 @@ impl Loader<'_> {
                 PackedMatrix::new(view)?
             }
         });
-        Ok(Linear { matrix, bias: self.biased.then_some(bias) })
+        Ok(Linear { matrix, bias: self.biased.then_some(bias), precision: self.precision })
     }
 }
 
@@ -64,6 +65,7 @@ impl Linear {
         let [inputs, outputs] = self.matrix.shape();
         let (rows, gemm) =
             (x.len() / inputs, self.bias.as_ref().map_or(gemm, |bias| gemm.bias(bias)));
+        let gemm = if self.precision == Precision::Int8 { gemm.round_to_i16() } else { gemm };
         Ok(gemm.run(
             View::new(x, &[rows, inputs])?,
             &self.matrix,

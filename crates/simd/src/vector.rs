@@ -47,6 +47,12 @@ pub trait Simd: Lanewise {
     /// The lanes, followed by unspecified values.
     fn lanes(self, x: Self::F32) -> [f32; MAX_LANES];
 
+    /// Sign-extends to pairs of `i16`, with `low` in each lane's lower half.
+    #[inline(always)]
+    fn pair_i8(self, low: &[i8; MAX_LANES], high: &[i8; MAX_LANES]) -> Self::I32 {
+        (self.widen_i8(low) & self.splat_int(0xFFFF)) | self.shl(self.widen_i8(high), 16)
+    }
+
     /// Returns `x`, but has the compiler compute it here. Left to reorder a long loop, the compiler
     /// loads far ahead and spills sums to make room.
     #[inline(always)]

@@ -19,7 +19,7 @@ pub use quantize::{largest_magnitude, quantize_row};
 pub use raw::{
     Raw, RawMut, bytes, bytes_mut, cast, cast_mut, lanes_of, lanes_of_mut, parts, parts_mut,
 };
-pub use stage::{STAGING, panel_range, stage, stage_copy};
+pub use stage::{STAGING, byte_pairs, panel_range, stage, stage_copy};
 
 pub use crate::error::error;
 pub use crate::layout::Layout;

@@ -1,5 +1,6 @@
 //! Turning a block into an operand of the register tile.
 
+use tilewise_simd::Format;
 use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel};
 
 use super::{Block, BlockMut, copy};
@@ -17,6 +18,16 @@ pub fn stage<'a>(block: Block<'a>, staging: &'a mut [f32]) -> Panel<'a> {
     }
     // SAFETY: the block checked its elements, and its rows were just found contiguous.
     unsafe { Panel::in_place(start, format, shape, strides[0], staging) }
+}
+
+/// `block`, which is at most 128 x 64, as a panel of pairs, if it holds `i8` that can be read in place.
+#[inline]
+pub fn byte_pairs(block: Block<'_>) -> Option<Panel<'_>> {
+    let Block { start, format, shape: [depth, width], strides, .. } = block;
+    let whole = depth.is_multiple_of(2) && width.is_multiple_of(COLUMN_GROUP);
+    // SAFETY: the block checked its elements, and its rows are contiguous and come in twos.
+    (format == Format::I8 && strides[1] == 1 && whole)
+        .then(|| unsafe { Panel::of_byte_pairs(start, [depth / 2, width], strides[0]) })
 }
 
 /// Widens `block` into rows of [`PANEL`], and pads its width with zeros.

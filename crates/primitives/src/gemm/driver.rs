@@ -202,7 +202,7 @@ impl<'a> Worker<'a> {
         for rows in pieces(0..depth, self.product.block_depth()) {
             let (accumulate, block) = (first + rows.start > 0, b.part(rows, 0..width));
             let panel = &mut if self.product.is_integer() {
-                pairs::stage_b(block, self.staging)
+                pairs::stage_b(block, height, self.staging)
             } else {
                 stage(block, self.staging)
             };

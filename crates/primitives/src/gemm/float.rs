@@ -6,7 +6,7 @@ use tilewise_simd::Format;
 
 use super::epilogue::Epilogue;
 use super::product::{Form, Product};
-use super::{Matrix, PackedMatrix, driver, integer};
+use super::{Matrix, PackedMatrix, driver, integer, rounding};
 use crate::Function;
 
 /// `c = activation(alpha * a * b + beta * c + bias) + residual`, with `f32` sums.
@@ -24,6 +24,7 @@ pub struct Gemm<'a> {
     pub(super) bias: Option<Block<'a>>,
     pub(super) activation: Option<Function>,
     residual: Option<Raw<'a>>,
+    rounds_a: bool,
 }
 
 impl Default for Gemm<'_> {
@@ -35,7 +36,14 @@ impl Default for Gemm<'_> {
 impl<'a> Gemm<'a> {
     /// The plain product `c = a * b`.
     pub const fn new() -> Self {
-        Self { alpha: 1.0, beta: 0.0, bias: None, activation: None, residual: None }
+        Self {
+            alpha: 1.0,
+            beta: 0.0,
+            bias: None,
+            activation: None,
+            residual: None,
+            rounds_a: false,
+        }
     }
 
     /// Scales the product.
@@ -63,11 +71,21 @@ impl<'a> Gemm<'a> {
         Self { residual: Some(Raw::new(residual)), ..self }
     }
 
+    /// Has [`run`](Self::run) round each row of `a` to 16-bit integers with one scale, and multiply
+    /// them exactly by [quantised](PackedMatrix::quantized) weights. With AVX2 that is faster.
+    ///
+    /// A row's step is its largest magnitude over 32,767, or the sum of its magnitudes over 2^24 if
+    /// that is more. A row that holds a NaN or an infinity gives NaN. The rounded copy is scratch too.
+    pub const fn round_to_i16(self) -> Self {
+        Self { rounds_a: true, ..self }
+    }
+
     /// Multiplies floats by floats, or by [quantised](PackedMatrix::quantized) weights.
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit, or `b` holds plain integers.
+    /// If the shapes do not fit, or `b` holds plain integers. After
+    /// [`round_to_i16`](Self::round_to_i16), also as [`run_quantized`](Self::run_quantized).
     pub fn run<'b, A: Float, C: Float>(
         &self,
         a: View<'_, A>,
@@ -105,26 +123,37 @@ impl<'a> Gemm<'a> {
         check_float_weights(b.format(), b.scales())?;
         let product = Product::new(a, b, c)?;
         same_len("bias", self.bias.map_or(product.n, |bias| bias.shape()[1]), product.n)?;
-        if let Some(scales) = a_scales {
+        if a_scales.is_some() || self.rounds_a {
             ensure!(
                 b.scales().is_some(),
                 Parameter,
                 "b holds {}, but quantised weights are expected",
                 b.format().name()
             );
+            integer::check_depth(product.k, [128; 2])?;
+        }
+        if let Some(scales) = a_scales {
             same_shape("a", a.shape(), product.a.shape())?;
             same_len("a_scales", scales.len(), product.batches * product.m)?;
-            integer::check_range(&product)?;
         }
         let mut residual = self.residual;
         if let Some(residual) = &mut residual {
             residual.layout = residual.layout.broadcast("residual", c.shape())?;
         }
-        let row_scales = a_scales.map(|scales| (scales, product.m));
-        driver::run(
-            &product,
-            &Epilogue::Float { options: self, residual, row_scales, column_scales: b.scales() },
-        )
+        let run = |product: &Product<'_>, scales: Option<&[f32]>| {
+            let (row_scales, column_scales) = (scales.map(|all| (all, product.m)), b.scales());
+            driver::run(
+                product,
+                &Epilogue::Float { options: self, residual, row_scales, column_scales },
+            )
+        };
+        if self.rounds_a && a_scales.is_none() && c.layout().count() > 0 {
+            rounding::with_rounded(&product.a, |a, scales| {
+                run(&Product { a, ..product }, Some(scales))
+            })
+        } else {
+            run(&product, a_scales)
+        }
     }
 }
 

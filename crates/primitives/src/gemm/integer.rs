@@ -73,7 +73,7 @@ pub fn shift_compensation(b: View<'_, i8>, out: &mut [i32]) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn check_range(&Product { ref a, ref b, k, .. }: &Product<'_>) -> Result<()> {
+fn check_range(&Product { ref a, ref b, k, .. }: &Product<'_>) -> Result<()> {
     let types = (a.format, b.format());
     let known = matches!(types, (Format::I8 | Format::U8, Format::I8) | (Format::I16, Format::I16));
     ensure!(
@@ -89,6 +89,11 @@ pub(super) fn check_range(&Product { ref a, ref b, k, .. }: &Product<'_>) -> Res
         (_, Form::Plain(b)) => [largest_magnitude(a)?, largest_magnitude(b)?],
         (_, Form::Packed(b)) => [largest_magnitude(a)?, b.largest_magnitude],
     };
+    check_depth(k, largest)
+}
+
+/// Refuses a depth at which products of these magnitudes could overflow.
+pub(super) fn check_depth(k: usize, largest: [u64; 2]) -> Result<()> {
     let bound = u128::from(largest[0] * largest[1]) * k as u128;
     ensure!(
         bound <= i32::MAX as u128,

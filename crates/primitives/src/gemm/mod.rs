@@ -8,6 +8,7 @@ mod integer;
 mod packed;
 mod pairs;
 mod product;
+mod rounding;
 mod small;
 mod stretches;
 

@@ -3,8 +3,10 @@
 //! Multiplying bytes directly would be faster, but on x86 without VNNI that saturates.
 
 use tilewise_dtypes::Element;
-use tilewise_dtypes::internal::{AsPrimitive, Block, BlockMut, STAGING, cast_mut, copy};
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel};
+use tilewise_dtypes::internal::{
+    AsPrimitive, Block, BlockMut, STAGING, byte_pairs, cast_mut, copy,
+};
+use tilewise_simd::tile::{COLUMN_GROUP, PANEL, Panel, TILE_ROWS};
 use tilewise_simd::{Format, dispatch};
 
 /// Packs up to 128 columns of A into rows of 64 pairs.
@@ -16,8 +18,14 @@ pub(super) fn pack_a(block: Block<'_>, packed: &mut [f32]) {
     }
 }
 
-/// Interleaves up to 128 rows of B two by two. `staging` is twice [`STAGING`].
-pub(super) fn stage_b<'a>(block: Block<'_>, staging: &'a mut [f32]) -> Panel<'a> {
+/// Up to 128 rows of B, two by two, for `height` rows of A. `staging` is twice [`STAGING`].
+pub(super) fn stage_b<'a>(block: Block<'a>, height: usize, staging: &'a mut [f32]) -> Panel<'a> {
+    // A single tile would read a copy only once.
+    if height <= TILE_ROWS
+        && let Some(panel) = byte_pairs(block)
+    {
+        return panel;
+    }
     let (pairs, spare) = staging.split_at_mut(STAGING);
     if block.format() == Format::I8 {
         interleave::<i8>(block, cast_mut(pairs), cast_mut(spare));

@@ -26,7 +26,7 @@ pub(crate) fn round<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
 
 /// Rounds values below 2^22 to integers, ties to even.
 #[inline(always)]
-pub(crate) fn round_to_int<S: Lanewise>(s: S, x: S::F32) -> S::I32 {
+pub fn round_to_int<S: Lanewise>(s: S, x: S::F32) -> S::I32 {
     s.as_ints(x + s.splat(ROUNDER)) - s.as_ints(s.splat(ROUNDER))
 }
 

@@ -77,6 +77,9 @@ impl Simd for Avx2 {
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm256_cvtepi16_epi32(resize(*values))) }
         fn widen_i8(self, values: &[i8; MAX_LANES]) -> I { I(_mm256_cvtepi8_epi32(resize(*values))) }
+        fn pair_i8(self, low: &[i8; MAX_LANES], high: &[i8; MAX_LANES]) -> I {
+            I(_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(resize(*low), resize(*high))))
+        }
         fn narrow_f16(self, x: F) -> [i16; MAX_LANES] { resize(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }
         fn narrow_i16(self, x: I) -> [i16; MAX_LANES] {
             resize(_mm_packs_epi32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0)))

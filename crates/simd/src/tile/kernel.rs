@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::slice;
 
-use super::kinds::{InPlace, Kept, Kind, Pairs, Resident, Tall, Unpacked};
+use super::kinds::{BytePairs, InPlace, Kept, Kind, Pairs, Resident, Tall, Unpacked};
 use super::lookahead::NextTile;
 use super::panel::Rows;
 use super::{Lookahead, PANEL, TILE_ROWS, UNROLL};
@@ -54,13 +54,16 @@ impl Checked<'_> {
     ///
     /// A and C have that many rows left, and `height` is from 1 to [`TILE_ROWS`].
     pub(super) unsafe fn run(&mut self, height: usize, count: usize) {
-        let resident = self.b.format == Format::F32 && self.b.stride == PANEL;
+        let resident = self.b.is_resident();
         let tall = resident && self.rows == Residence::Far && self.ahead.fits::<Tall>();
         match self.b.format {
             _ if self.rows == Residence::Unpacked => {
                 dispatch!(|s| self.by_height(s, Unpacked, height, count))
             }
-            Format::I32 => dispatch!(|s| self.by_height(s, Pairs, height, count)),
+            Format::I8 if self.b.paired => {
+                dispatch!(|s| self.by_height(s, BytePairs, height, count))
+            }
+            _ if self.b.paired => dispatch!(|s| self.by_height(s, Pairs, height, count)),
             _ if tall && height == 6 => dispatch!(|s| self.tiles::<_, _, 6>(s, Tall, count)),
             _ if tall && height == 5 => dispatch!(|s| self.tiles::<_, _, 5>(s, Tall, count)),
             _ if resident && self.ahead.fits::<Resident>() => {
@@ -104,7 +107,9 @@ impl Checked<'_> {
                 let vectors = (self.width - column) / S::LANES;
                 column += if const { ROWS == 1 && S::LANES < MAX_LANES } && vectors >= 8 {
                     self.pass::<S, K, ROWS, 8>(s, kind, column)
-                } else if const { ROWS <= 3 || S::REGISTERS >= 32 } && vectors >= 4 {
+                } else if const { ROWS <= 3 - K::PAIRED as usize || S::REGISTERS >= 32 }
+                    && vectors >= 4
+                {
                     self.pass::<S, K, ROWS, 4>(s, kind, column)
                 } else if const { S::LANES == MAX_LANES } && vectors == 3 {
                     self.pass::<S, K, ROWS, 3>(s, kind, column)
@@ -135,7 +140,7 @@ impl Checked<'_> {
             if K::A_AND_C_STRIDED { [self.a_stride, self.c_stride] } else { [PANEL; 2] };
         let b = self.b.start.cast::<K::B>().wrapping_add(column);
         let mut step = Step { kind: kind.skip(column), a: self.a, a_stride, b, b_stride };
-        let streams = if K::FROM_MEMORY { (columns * size_of::<K::B>()).div_ceil(LINE) } else { 1 };
+        let streams = if K::FROM_MEMORY { (columns * K::COLUMN_BYTES).div_ceil(LINE) } else { 1 };
         let mut fetcher = self.ahead.take([self.depth, self.width], columns, streams, self.c);
 
         let mut next_tile = NextTile::new([self.a, self.c], ROWS, column..column + columns);
@@ -251,7 +256,7 @@ impl<K: Kind> Step<K> {
         let lane = vector * S::LANES;
         // SAFETY: the caller vouches for this much of the row, and so of its copy.
         unsafe {
-            let b = s.load(slice::from_raw_parts(self.b.add(lane), S::LANES));
+            let b = K::load(s, self.b.add(lane), self.b_stride);
             if let Some(copy) = self.kind.copy() {
                 s.store(slice::from_raw_parts_mut(copy.add(lane), S::LANES), b);
             }

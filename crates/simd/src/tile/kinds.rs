@@ -1,9 +1,10 @@
 //! How each kind of B is read and multiplied.
 
 use std::marker::PhantomData;
+use std::slice;
 
 use super::UNROLL;
-use crate::{Lane, Simd};
+use crate::{Lane, MAX_LANES, Simd};
 
 pub(super) trait Kind: Copy {
     type B: Lane;
@@ -15,6 +16,20 @@ pub(super) trait Kind: Copy {
     const FETCHING_STEPS: usize = UNROLL;
     /// Whether each tile fetches the next one's rows of A and C.
     const FETCHES_ROWS: bool = false;
+
+    /// The bytes of B that a step reads for each column.
+    const COLUMN_BYTES: usize = size_of::<Self::B>();
+    /// Whether lanes hold integers: two `i16` in A and B, and an `i32` in C.
+    const PAIRED: bool = false;
+
+    /// # Safety
+    ///
+    /// A row of B, which is `stride` from the next, has a vector at `b`.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, b: *const Self::B, _stride: usize) -> S::F32 {
+        // SAFETY: the caller vouches for the vector.
+        s.load(unsafe { slice::from_raw_parts(b, S::LANES) })
+    }
 
     /// Where the widened elements go, if they are kept.
     #[inline(always)]
@@ -30,12 +45,16 @@ pub(super) trait Kind: Copy {
 
     #[inline(always)]
     fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
-        s.mul_add(a, b, sum)
+        if Self::PAIRED {
+            Self::add(s, s.as_floats(s.dot_pairs(s.as_ints(a), s.as_ints(b))), sum)
+        } else {
+            s.mul_add(a, b, sum)
+        }
     }
 
     #[inline(always)]
-    fn add<S: Simd>(_: S, a: S::F32, b: S::F32) -> S::F32 {
-        a + b
+    fn add<S: Simd>(s: S, a: S::F32, b: S::F32) -> S::F32 {
+        if Self::PAIRED { s.as_floats(s.as_ints(a) + s.as_ints(b)) } else { a + b }
     }
 }
 
@@ -102,14 +121,28 @@ pub(super) struct Pairs;
 
 impl Kind for Pairs {
     type B = f32;
+    const PAIRED: bool = true;
+}
+
+/// Bytes, paired as they are read.
+#[derive(Clone, Copy)]
+pub(super) struct BytePairs;
+
+impl Kind for BytePairs {
+    type B = i8;
+    const B_STRIDED: bool = true;
+    const FROM_MEMORY: bool = true;
+    const COLUMN_BYTES: usize = 2;
+    const PAIRED: bool = true;
 
     #[inline(always)]
-    fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sum: S::F32) -> S::F32 {
-        s.as_floats(s.dot_pairs(s.as_ints(a), s.as_ints(b)) + s.as_ints(sum))
-    }
-
-    #[inline(always)]
-    fn add<S: Simd>(s: S, a: S::F32, b: S::F32) -> S::F32 {
-        s.as_floats(s.as_ints(a) + s.as_ints(b))
+    unsafe fn load<S: Simd>(s: S, b: *const i8, stride: usize) -> S::F32 {
+        let (mut low, mut high) = ([0; MAX_LANES], [0; MAX_LANES]);
+        // SAFETY: the caller vouches for the vector, which `Panel::of_byte_pairs` has in two rows.
+        unsafe {
+            b.copy_to_nonoverlapping(low.as_mut_ptr(), S::LANES);
+            b.add(stride / 2).copy_to_nonoverlapping(high.as_mut_ptr(), S::LANES);
+        }
+        s.as_floats(s.pair_i8(&low, &high))
     }
 }

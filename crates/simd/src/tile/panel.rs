@@ -19,10 +19,21 @@ pub struct Panel<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rows {
     pub(super) start: *const u8,
-    /// A float format or `I8`, which are widened; or `I32`, for [pairs](Panel::of_pairs).
+    /// A float format or `I8`.
     pub(super) format: Format,
-    /// The elements between rows. For pairs it is `PANEL`.
+    /// The elements between rows.
     pub(super) stride: usize,
+    /// Whether they are multiplied as [pairs](Panel::of_pairs). Each row of `I8` is then two, half
+    /// the stride apart.
+    pub(super) paired: bool,
+}
+
+impl Rows {
+    /// Whether they are `f32`, and [`PANEL`] apart.
+    #[inline]
+    pub(super) fn is_resident(&self) -> bool {
+        self.format == Format::F32 && self.stride == PANEL && !self.paired
+    }
 }
 
 impl<'a> Panel<'a> {
@@ -30,7 +41,12 @@ impl<'a> Panel<'a> {
     #[inline]
     pub fn of_floats(values: &'a [f32], shape: [usize; 2]) -> Self {
         assert!(shape[0] <= PANEL && shape[1] <= PANEL && values.len() >= shape[0] * PANEL);
-        let rows = Rows { start: values.as_ptr().cast(), format: Format::F32, stride: PANEL };
+        let rows = Rows {
+            start: values.as_ptr().cast(),
+            format: Format::F32,
+            stride: PANEL,
+            paired: false,
+        };
         Self { rows, shape, spare: None, borrow: PhantomData }
     }
 
@@ -39,7 +55,20 @@ impl<'a> Panel<'a> {
     #[inline]
     pub fn of_pairs(values: &'a [f32], shape: [usize; 2]) -> Self {
         let floats = Self::of_floats(values, shape);
-        Self { rows: Rows { format: Format::I32, ..floats.rows }, ..floats }
+        Self { rows: Rows { paired: true, ..floats.rows }, ..floats }
+    }
+
+    /// Like [`of_pairs`](Self::of_pairs), but the pairs are made as bytes are read, from two rows each.
+    ///
+    /// # Safety
+    ///
+    /// Twice `shape[0]` rows of `shape[1]` bytes, `stride` apart, can be read from `start`
+    /// throughout `'a`.
+    #[inline]
+    pub unsafe fn of_byte_pairs(start: *const u8, shape: [usize; 2], stride: usize) -> Self {
+        assert!(shape[0] <= PANEL && shape[1] <= PANEL);
+        let rows = Rows { start, format: Format::I8, stride: stride.wrapping_mul(2), paired: true };
+        Self { rows, shape, spare: None, borrow: PhantomData }
     }
 
     /// Rows that are read where they lie. The first tile of a tall product copies them to `spare`.
@@ -60,7 +89,12 @@ impl<'a> Panel<'a> {
         assert!(format.is_float() || format == Format::I8);
         let ideal = format == Format::F32 && stride == PANEL && start.addr().is_multiple_of(LINE);
         let spare = (!ideal).then_some(spare.as_mut_ptr());
-        Self { rows: Rows { start, format, stride }, shape, spare, borrow: PhantomData }
+        Self {
+            rows: Rows { start, format, stride, paired: false },
+            shape,
+            spare,
+            borrow: PhantomData,
+        }
     }
 
     /// The depth and the width.
@@ -72,13 +106,13 @@ impl<'a> Panel<'a> {
     /// Whether the rows are `f32` and [`PANEL`] apart, and will stay where they are.
     #[inline]
     pub(super) fn is_staged(&self) -> bool {
-        self.rows.format == Format::F32 && self.rows.stride == PANEL && self.spare.is_none()
+        self.rows.is_resident() && self.spare.is_none()
     }
 
     /// The rows from one element on.
     #[inline]
     pub(super) fn from(&self, row: usize, column: usize) -> Rows {
-        let Rows { start, format, stride } = self.rows;
+        let Rows { start, format, stride, .. } = self.rows;
         let offset = row.wrapping_mul(stride).wrapping_add(column).wrapping_mul(format.size());
         Rows { start: start.wrapping_add(offset), ..self.rows }
     }
@@ -87,7 +121,7 @@ impl<'a> Panel<'a> {
     #[inline]
     pub(super) fn move_to_spare(&mut self) -> Option<*mut f32> {
         let spare = self.spare.take()?;
-        self.rows = Rows { start: spare.cast(), format: Format::F32, stride: PANEL };
+        self.rows = Rows { start: spare.cast(), format: Format::F32, stride: PANEL, paired: false };
         Some(spare)
     }
 }

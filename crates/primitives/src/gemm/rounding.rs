@@ -1,0 +1,63 @@
+//! Rounding the rows of A to `i16`, so that quantised weights are multiplied as integers.
+
+use std::cell::Cell;
+
+use tilewise_dtypes::internal::{Buffer, Raw, RawMut, cast_mut, element_count, largest_magnitude};
+use tilewise_dtypes::{Result, View};
+use tilewise_simd::math::round_to_int;
+use tilewise_simd::{Simd, dispatch, each_vector};
+
+use crate::rows::{RowShape, read_row, sum_of, widened};
+use crate::work::Batches;
+
+/// The most that a row's magnitudes add up to before rounding. Rounding adds at most 2^16 at the
+/// greatest depth, and 127 times the total still fits in an `i32`.
+const BUDGET: f64 = (1 << 24) as f64;
+
+/// Lends `job` the rounded `a`, and a scale for each of its rows.
+pub(super) fn with_rounded(
+    a: &Raw<'_>,
+    job: impl FnOnce(Raw<'_>, &[f32]) -> Result<()>,
+) -> Result<()> {
+    thread_local!(static ROUNDED: Cell<Buffer> = Cell::default());
+    let RowShape { count, len } = RowShape::new("a", a.shape())?;
+    let words = element_count("a", &[count, 1 + len.div_ceil(2)])?;
+    tilewise_tasks::with_spare(&ROUNDED, |buffer| {
+        let (scales, rounded) = buffer.at_least::<f32>(words)?.split_at_mut(count);
+        let rounded: &mut [i16] = cast_mut(rounded);
+        let shared = (RawMut::slice(scales), RawMut::slice(rounded));
+        Batches::new(count, len).run_with_scratch(len, &|scratch, batch| {
+            for row in batch {
+                let values = widened(read_row(a, row), scratch);
+                // SAFETY: each row is in one batch, and has a scale and `len` elements of its own.
+                let (scale, out) = unsafe { (shared.0.run(row, 1), shared.1.run(row * len, len)) };
+                scale[0] = round_row(values, out);
+            }
+        })?;
+        job(Raw::new(View::new(&rounded[..count * len], a.shape())?), scales)
+    })
+}
+
+/// Returns the scale, which is NaN if any value is not finite.
+fn round_row(values: &[f32], out: &mut [i16]) -> f32 {
+    let largest = largest_magnitude(values);
+    if !largest.is_finite() {
+        out.fill(0);
+        return f32::NAN;
+    }
+    let finest = (largest / f32::from(i16::MAX)).max(f32::MIN_POSITIVE);
+    dispatch!(|s| round_within_budget(s, values, finest, out))
+}
+
+#[inline(always)]
+fn round_within_budget<S: Simd>(s: S, values: &[f32], finest: f32, out: &mut [i16]) -> f32 {
+    let (len, inverse) = (values.len(), s.splat(1.0 / finest));
+    let total = sum_of!(s, len, |lanes| s.abs(s.load(&values[lanes()])) * inverse);
+    let scale = finest * (total / BUDGET).max(1.0) as f32;
+    let (out, inverse) = (&mut out[..len], s.splat(1.0 / scale));
+    each_vector!(S, len, |lanes| {
+        let rounded = round_to_int(s, s.load(&values[lanes()]) * inverse);
+        s.store(&mut out[lanes()], s.as_floats(rounded));
+    });
+    scale
+}
