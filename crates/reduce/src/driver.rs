@@ -1,6 +1,7 @@
 //! Running a plan with an accumulator.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use tilewise_dtypes::internal::{Block, BlockMut, Layout, bytes, copy, parts, parts_mut, reserve};
@@ -17,8 +18,17 @@ pub(crate) fn reduce<A: Accumulator>(
 ) -> Result<()> {
     let (out, layout) = parts_mut(out);
     let out = Shared::new(out);
-    // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-    run::<A>(how, x, [&layout; 2], |[offset, _], finish| unsafe { out.update(offset, finish) })
+    run::<A>(how, x, [&layout; 2], |[place, _], totals, finish| {
+        // Outputs side by side are one run, whose loop vectorises.
+        let run_len = if place.stride == 1 { totals.len().max(1) } else { 1 };
+        for (index, totals) in totals.chunks(run_len).enumerate() {
+            // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+            let cells = unsafe { out.run(place.offset(index), totals.len()) };
+            for (cell, &total) in cells.iter_mut().zip(totals) {
+                *cell = finish.apply::<A>(total, *cell);
+            }
+        }
+    })
 }
 
 pub(crate) fn reduce_to_pair<A, T>(
@@ -33,26 +43,43 @@ where
 {
     let ((first, first_layout), (second, second_layout)) = (parts_mut(first), parts_mut(second));
     let (first, second) = (Shared::new(first), Shared::new(second));
-    run::<A>(how, x, [&first_layout, &second_layout], |offsets, finish| {
-        // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-        let (first, second) =
-            unsafe { (&mut first.run(offsets[0], 1)[0], &mut second.run(offsets[1], 1)[0]) };
-        (*first, *second) = finish.apply((*first, *second));
+    run::<A>(how, x, [&first_layout, &second_layout], |places, totals, finish| {
+        for (index, &total) in totals.iter().enumerate() {
+            let offsets = places.map(|place| place.offset(index));
+            // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+            let (first, second) =
+                unsafe { (&mut first.run(offsets[0], 1)[0], &mut second.run(offsets[1], 1)[0]) };
+            (*first, *second) = finish.apply::<A>(total, (*first, *second));
+        }
     })
 }
 
-/// A finished total, ready to replace or to continue an output.
-struct Finish<A: Accumulator> {
-    total: A::Total,
+/// Where some evenly spaced outputs lie.
+#[derive(Clone, Copy)]
+struct Place {
+    first: usize,
+    stride: usize,
+}
+
+impl Place {
+    #[inline]
+    fn offset(self, index: usize) -> usize {
+        self.first + index * self.stride
+    }
+}
+
+/// How a total of `count` elements replaces or continues an output.
+#[derive(Clone, Copy)]
+struct Finish {
     count: usize,
     accumulate: bool,
 }
 
-impl<A: Accumulator> Finish<A> {
+impl Finish {
     #[inline]
-    fn apply(self, old: A::Output) -> A::Output {
+    fn apply<A: Accumulator>(self, total: A::Total, old: A::Output) -> A::Output {
         let earlier = A::RESUME.filter(|_| self.accumulate).map(|resume| resume(old));
-        A::finish(earlier.map_or(self.total, |earlier| A::merge(earlier, self.total)), self.count)
+        A::finish(earlier.map_or(total, |earlier| A::merge(earlier, total)), self.count)
     }
 }
 
@@ -60,7 +87,7 @@ fn run<A: Accumulator>(
     how: &Reduction<'_>,
     x: View<'_, A::Input>,
     outputs: [&Layout; 2],
-    write: impl Fn([usize; 2], Finish<A>) + Sync,
+    write: impl Fn([Place; 2], &[A::Total], Finish) + Sync,
 ) -> Result<()> {
     ensure!(
         !how.accumulate || A::RESUME.is_some(),
@@ -68,7 +95,7 @@ fn run<A: Accumulator>(
         "a mean, argmin or argmax cannot accumulate"
     );
     let (data, layout) = parts(&x);
-    let plan = Plan::new(how.axes, &layout, outputs, A::INDEXED)?;
+    let plan = Plan::new(how.axes, &layout, outputs, A::INDEXED, size_of::<A::Total>())?;
     let (count, accumulate, across) =
         (plan.reduced.count(), how.accumulate, plan.kept.inner().strides);
     ensure!(
@@ -82,12 +109,11 @@ fn run<A: Accumulator>(
     let workers = tilewise_tasks::workers(layout.count(), GRAIN);
     let finish = |tile: usize, first: usize, totals: &[A::Total]| {
         let (offsets, _) = plan.tile(tile);
-        for (i, &total) in totals.iter().enumerate() {
-            write(
-                [offsets[1] + (first + i) * across[1], offsets[2] + (first + i) * across[2]],
-                Finish { total, count, accumulate },
-            );
-        }
+        let place = |side: usize| Place {
+            first: offsets[side] + first * across[side],
+            stride: across[side],
+        };
+        write([place(1), place(2)], totals, Finish { count, accumulate });
     };
     if plan.parts == 1 {
         tilewise_tasks::run(workers, plan.tiles, &|tile| {
@@ -144,7 +170,11 @@ fn tile_totals<A: Accumulator>(
     // Strided data is gathered first, a buffer at a time.
     let mut buffer = (!contiguous).then(|| [A::Input::default(); ROW_CHUNK]);
     if plan.streaming {
-        let totals = &mut [A::IDENTITY; STREAM_COLUMNS][..outputs];
+        // Filling all the room would show in a small reduction.
+        let totals = &mut [MaybeUninit::uninit(); STREAM_COLUMNS][..outputs];
+        totals.fill(MaybeUninit::new(A::IDENTITY));
+        // SAFETY: every element was just written.
+        let totals = unsafe { totals.assume_init_mut() };
         let run = if contiguous { STREAM_COLUMNS } else { ROW_CHUNK / STREAM_ROWS };
         for (offset, first, rows) in chunks.map(|chunk| plan.chunk(chunk)) {
             for (i, totals) in totals.chunks_mut(run).enumerate() {
@@ -213,15 +243,5 @@ impl<'a, T: Copy> Shared<'a, T> {
         assert!(offset <= self.len && len <= self.len - offset);
         // SAFETY: the assertion covers the bounds, and the caller vouches for exclusivity.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
-    }
-
-    /// # Safety
-    ///
-    /// Nothing else may touch this element meanwhile.
-    #[inline]
-    unsafe fn update<A: Accumulator<Output = T>>(&self, offset: usize, finish: Finish<A>) {
-        // SAFETY: the caller vouches for exclusivity.
-        let cell = unsafe { &mut self.run(offset, 1)[0] };
-        *cell = finish.apply(*cell);
     }
 }

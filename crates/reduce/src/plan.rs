@@ -9,7 +9,12 @@ use tilewise_dtypes::{MAX_RANK, Result, ensure};
 pub(crate) const ROW_CHUNK: usize = 4096;
 /// The rows, and the most columns, that the streaming loop takes at once.
 pub(crate) const STREAM_ROWS: usize = 16;
-pub(crate) const STREAM_COLUMNS: usize = 2048;
+pub(crate) const STREAM_COLUMNS: usize = 8192;
+/// Fewer columns make more tasks, which an input needs until it is this large.
+const FEW_COLUMNS: usize = 2048;
+const LARGE_INPUT: usize = 1 << 24;
+/// The most bytes of running totals, which should stay near the first-level cache.
+const TOTALS_BYTES: usize = 32 << 10;
 /// The elements that make a task, or another thread, worth having.
 pub(crate) const GRAIN: usize = 1 << 17;
 /// A long reduction with few outputs is cut until there are this many tasks. It is a constant so
@@ -83,6 +88,7 @@ impl Plan {
         input: &Layout,
         outputs: [&Layout; 2],
         indexed: bool,
+        total_size: usize,
     ) -> Result<Self> {
         let rank = input.shape().len();
         for (i, axis) in axes.iter().enumerate() {
@@ -105,16 +111,18 @@ impl Plan {
                     Axis { extent, strides: [stride, out_strides[0][axis], out_strides[1][axis]] };
             }
         }
-        Ok(Self::cut(Axes::new(&mut kept[..rank]), Axes::new(&mut reduced[..rank])))
+        // Memory comes faster in longer runs.
+        let wide = STREAM_COLUMNS.min(TOTALS_BYTES / total_size);
+        let columns = if input.count() >= LARGE_INPUT { wide } else { FEW_COLUMNS };
+        Ok(Self::cut(Axes::new(&mut kept[..rank]), Axes::new(&mut reduced[..rank]), columns))
     }
 
-    fn cut(kept: Axes, reduced: Axes) -> Self {
+    fn cut(kept: Axes, reduced: Axes, columns: usize) -> Self {
         let (across, along) = (kept.inner(), reduced.inner());
         // A short row would spend its time folding lanes, so it is transposed and streamed.
         let streaming = along.extent < STREAM_ROWS
             || (across.extent >= 4 && (1..along.strides[0]).contains(&across.strides[0]));
-        let width =
-            if streaming { STREAM_COLUMNS } else { (GRAIN / reduced.count().max(1)).max(1) };
+        let width = if streaming { columns } else { (GRAIN / reduced.count().max(1)).max(1) };
         let (tiles, chunks) =
             (kept.pieces(width), reduced.pieces(if streaming { STREAM_ROWS } else { ROW_CHUNK }));
         let worth = width.min(across.extent) * reduced.count() / GRAIN;

@@ -187,6 +187,27 @@ fn long_sums_are_accurate_along_either_axis() -> Result<()> {
 }
 
 #[test]
+fn extreme_bytes_add_up_exactly() -> Result<()> {
+    let (len, mut sums) = (10_007, [0, 0]);
+    let how = Reduction::over(&[0]);
+    how.sum(View::new(&vec![u8::MAX; len], &[len])?, (&mut sums[..1]).into())?;
+    how.sum(View::new(&vec![i8::MIN; len], &[len])?, (&mut sums[1..]).into())?;
+    assert_eq!(sums, [255 * 10_007, -128 * 10_007]);
+    Ok(())
+}
+
+#[test]
+fn a_large_input_is_taken_in_wide_tiles() -> Result<()> {
+    let [rows, columns] = [2048, 8200];
+    let (values, mut sums) = (random::<i8>(1, 2 * rows + columns), vec![0; columns]);
+    let x = View::strided(&values, &[rows, columns], &[2, 1])?;
+    Reduction::over(&[0]).sum(x, sums.as_mut_slice().into())?;
+    let want = |column| values[column..].iter().step_by(2).take(rows).map(|&x| i32::from(x)).sum();
+    assert_eq!(sums, Vec::<i32>::from_iter((0..columns).map(want)));
+    Ok(())
+}
+
+#[test]
 fn threads_change_nothing() {
     let x = random::<f32>(1, 1 << 20);
     same_on_any_threads(|| {

@@ -12,6 +12,9 @@ use super::{Accumulator, Indices, Resume, Rows};
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
 
+/// So many bytes, signed or not, add up within an `i16`.
+const BYTES_IN_AN_I16: usize = 128;
+
 pub(crate) trait Monoid {
     type Input: Element;
     type Total: Copy + Send + Sync;
@@ -22,6 +25,14 @@ pub(crate) trait Monoid {
     fn lift(x: Self::Input) -> Self::Total;
     fn merge(a: Self::Total, b: Self::Total) -> Self::Total;
     fn finish(total: Self::Total, count: usize) -> Self::Output;
+
+    #[inline(always)]
+    fn fold(mut total: Self::Total, values: &[Self::Input]) -> Self::Total {
+        for &x in values {
+            total = Self::merge(total, Self::lift(x));
+        }
+        total
+    }
 }
 
 pub(crate) struct Exact<M>(M);
@@ -60,9 +71,7 @@ fn along<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total
             let whole = head == 0 || size_of_val(rest) < WORTH_ALIGNING;
             let run;
             (run, rest) = rest.split_at(if whole { rest.len() } else { head.min(rest.len()) });
-            for &x in run {
-                total = M::merge(total, M::lift(x));
-            }
+            total = M::fold(total, run);
         }
         *slot = total;
     }
@@ -113,6 +122,30 @@ impl<T: Element + AsPrimitive<i32>, const SQUARED: bool> Monoid for IntegerSum<T
     }
 
     fn finish(total: i32, _: usize) -> i32 {
+        total
+    }
+
+    #[inline(always)]
+    fn fold(mut total: i32, mut values: &[T]) -> i32 {
+        // Bytes are first added as `i16`, of which a vector holds twice as many.
+        if size_of::<T>() == 1 && !SQUARED {
+            let groups: &[[T; 32]];
+            (groups, values) = values.as_chunks();
+            for block in groups.chunks(BYTES_IN_AN_I16) {
+                let mut sums = [0_i16; 32];
+                for group in block {
+                    for (sum, x) in sums.iter_mut().zip(group) {
+                        *sum += x.as_() as i16;
+                    }
+                }
+                for sum in sums {
+                    total = total.wrapping_add(sum.into());
+                }
+            }
+        }
+        for &x in values {
+            total = total.wrapping_add(Self::lift(x));
+        }
         total
     }
 }

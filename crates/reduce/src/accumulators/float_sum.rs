@@ -15,7 +15,8 @@ const LANES: usize = 64;
 const BLOCK: usize = 16 * LANES;
 /// Vectors enough for `LANES` on the narrowest tier.
 const VECTORS: usize = 16;
-const PREFETCH_BYTES: usize = 4096;
+/// Shorter rows come from cache more often than not, and there a prefetch only costs.
+const WORTH_FETCHING: usize = 4096;
 
 pub(crate) struct FloatSum<T, const SQUARED: bool, const MEAN: bool = false>(PhantomData<T>);
 pub(crate) type Mean<T> = FloatSum<T, false, true>;
@@ -69,10 +70,9 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
         let mut sums = [s.splat(0.0); VECTORS];
         let (whole, tail) = block.as_chunks::<LANES>();
         for run in whole {
-            // Short rows come from cache more often than not, and there a prefetch only costs.
-            if size_of_val(values) >= PREFETCH_BYTES {
+            if size_of_val(values) >= WORTH_FETCHING {
                 for line in 0..size_of_val(run) / LINE {
-                    prefetch(run.as_ptr().wrapping_byte_add(PREFETCH_BYTES + line * LINE));
+                    prefetch(run.as_ptr().wrapping_byte_add(S::FETCH_LEAD + line * LINE));
                 }
             }
             add::<S, T, SQUARED>(s, &mut sums, run);
