@@ -88,18 +88,23 @@ impl<'a> Norm<'a> {
     ) {
         let (x, len) = (data.input(), data.len());
         let (weight, per_element) = (&weight[..len], 1.0 / len as f64);
-        // The mean is kept in two parts: its rounding error alone could exceed the spread.
-        let (mut rough, mut rest) = (s.splat(0.0), s.splat(0.0));
-        if CENTRED {
-            rough = s.splat((sum_of!(s, len, |lanes| s.load(&x[lanes()])) * per_element) as f32);
-            rest = s
-                .splat((sum_of!(s, len, |lanes| s.load(&x[lanes()]) - rough) * per_element) as f32);
+        macro_rules! mean_of {
+            (|$x:ident| $term:expr) => {
+                (sum_of!(s, len, |lanes| {
+                    let $x = s.load(&x[lanes()]);
+                    $term
+                }) * per_element) as f32
+            };
         }
-        let squares = sum_of!(s, len, |lanes| {
-            let centred = (s.load(&x[lanes()]) - rough) - rest;
-            centred * centred
-        });
-        let scale = s.splat(1.0 / ((squares * per_element) as f32 + self.epsilon).sqrt());
+        let mean = if CENTRED { mean_of!(|x| x) } else { 0.0 };
+        let (rough, mut rest) = (s.splat(mean), s.splat(0.0));
+        let mut variance = mean_of!(|x| (x - rough) * (x - rough));
+        // The mean's rounding error would show beside a small spread, so it gets a second part.
+        if CENTRED && mean * mean > variance {
+            rest = s.splat(mean_of!(|x| x - rough));
+            variance = mean_of!(|x| ((x - rough) - rest) * ((x - rough) - rest));
+        }
+        let scale = s.splat(1.0 / (variance + self.epsilon).sqrt());
         let (offset, bias) = (s.splat(self.weight_offset), bias.get(..len));
         each_vector!(S, len, |lanes| {
             let normal = ((s.load(&data.input()[lanes()]) - rough) - rest) * scale;
