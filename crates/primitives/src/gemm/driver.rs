@@ -124,7 +124,8 @@ impl<'a> Worker<'a> {
                 _ => None,
             };
             let b = self.product.b.block(self.task.batch, depth.clone(), panel);
-            let ahead = &mut self.lookahead(b, &stretch.depth, depth.end, panel, fetched);
+            let ahead = (!self.is_streaming())
+                .then(|| self.lookahead(&stretch.depth, depth.end, panel, fetched));
             self.multiply(stretch, depth.start, b, sums, ahead);
             if let (Aside::A(_), Some(rows)) = (aside, fetched) {
                 self.a.pack(stretch.index + 1, rows, share.start);
@@ -158,11 +159,10 @@ impl<'a> Worker<'a> {
         unsafe { self.product.c.block(offset, [rows.len(), columns.len()], strides) }
     }
 
-    /// Fetches what comes after `b`, which ends at `done` in `panel`, and then `aside`.
+    /// Fetches what comes after the block of B that ends at `done` in `panel`, and then `aside`.
     #[inline]
     fn lookahead(
         &self,
-        b: Block<'_>,
         stretch: &Range<usize>,
         done: usize,
         panel: usize,
@@ -170,11 +170,7 @@ impl<'a> Worker<'a> {
     ) -> Lookahead {
         let (&Product { n, k, .. }, Task { batch, rows, panels }) = (self.product, &self.task);
         let (tiles, block_depth) = (rows.len().div_ceil(TILE_ROWS), self.product.block_depth());
-        if self.is_streaming() {
-            let [depth, width] = b.shape();
-            let region = b.region().shifted(block_depth * width * b.format().size());
-            return Lookahead::new(region, tiles * depth.div_ceil(block_depth));
-        }
+
         let (first, panel) = match panel + 1 {
             _ if done < stretch.end => (done, panel),
             next if next < panels.end => (stretch.start, next),
@@ -187,7 +183,7 @@ impl<'a> Worker<'a> {
         Lookahead::of_both(next.region(), aside.map_or(Region::EMPTY, |rows| rows.region()), tiles)
     }
 
-    /// Multiplies A, from its column `first`, by `b`.
+    /// Multiplies A, from its column `first`, by `b`. With nothing `ahead`, it fetches what follows `b`.
     #[inline]
     fn multiply(
         &mut self,
@@ -195,7 +191,7 @@ impl<'a> Worker<'a> {
         first: usize,
         b: Block<'_>,
         sums: &mut [f32],
-        ahead: &mut Lookahead,
+        ahead: Option<Lookahead>,
     ) {
         let (height, [depth, width]) = (self.task.rows.len(), b.shape());
         let mut a = self.a.blocks(stretch.index, first - stretch.depth.start);
@@ -208,6 +204,8 @@ impl<'a> Worker<'a> {
             };
             let [depth, width] = panel.shape();
             let extent = Extent { rows: 0..height, depth: 0..depth, columns: 0..width, accumulate };
+            let ahead = &mut ahead
+                .unwrap_or_else(|| Lookahead::beyond(block.region(), block.format(), height));
             multiply(&extent, a, panel, sums, ahead);
             a = &a[height * PANEL..];
         }

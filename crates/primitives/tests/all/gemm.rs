@@ -114,31 +114,62 @@ proptest! {
         assert_close(&c.to_vec(), &naive(&x_back.to_vec(), &w_back, m, [k, n]), 1e-5);
         Gemm::new().run(x.view(), &packed, c.view_mut())?;
         assert_close(&c.to_vec(), &naive(&x.to_vec(), &w_back, m, [k, n]), 1e-5);
+
+        // Each element of A moves by at most half a step, which is its row's largest over 32,767.
+        let (x, mut c) = (x.to_vec(), vec![f32::NAN; m * n]);
+        Gemm::new().round_to_i16().run(View::new(&x, &[m, k])?, &packed, ViewMut::new(&mut c, &[m, n])?)?;
+        for (i, want) in naive(&x, &w_back, m, [k, n]).into_iter().enumerate() {
+            let largest = x[i / n * k..][..k].iter().fold(0.0, |largest, x| x.abs().max(largest));
+            let weight: f32 = (0..k).map(|p| w_back[p * n + i % n].abs()).sum();
+            prop_assert!((f64::from(c[i]) - want).abs() <= f64::from(0.51 * largest / 32767.0 * weight));
+        }
     }
+}
+
+#[test]
+fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
+    let run = |rows: &[f32], k: usize| -> Result<Vec<f32>> {
+        let (m, mut c) = (rows.len(), vec![0.0; rows.len()]);
+        let ones = PackedMatrix::quantized(View::strided(&[1.0_f32], &[k, 1], &[0, 0])?)?;
+        let a = View::strided(rows, &[m, k], &[1, 0])?;
+        Gemm::new().round_to_i16().run(a, &ones, ViewMut::new(&mut c, &[m, 1])?).map(|()| c)
+    };
+    for k in [1, 512, 517, 4096, 131_071] {
+        let c = run(&[3.0, -1e-20, 0.0, f32::NAN, f32::INFINITY], k)?;
+        // All magnitudes are equal, so each is at least 2^24 / k steps, and errs by half of one.
+        let bound = 1e-6 + k as f64 / f64::from(1 << 25);
+        assert_close(&[c[0] / (3.0 * k as f32), c[1] / (-1e-20 * k as f32)], &[1.0; 2], bound);
+        assert!(c[2] == 0.0 && c[3].is_nan() && c[4].is_nan());
+    }
+    assert_eq!(run(&[1.0], 131_072).unwrap_err().kind(), ErrorKind::Overflow);
+
+    let (one, mut c) = (View::new(&[1.0_f32], &[1, 1])?, [0.0_f32]);
+    let plain = Gemm::new().round_to_i16().run(one, one, ViewMut::new(&mut c, &[1, 1])?);
+    assert_eq!(plain.unwrap_err().kind(), ErrorKind::Parameter);
+    Ok(())
 }
 
 #[test]
 fn a_row_ignores_its_neighbours_and_the_threads() {
     let (m, n, k) = (300, 450, 333);
     let (a, b) = (random::<f32>(1, m * k), random::<bf16>(2, k * n));
-    let packed = PackedMatrix::new(View::new(&b, &[k, n]).unwrap()).unwrap();
-    let last = |rows: usize| {
+    let view = View::new(&b, &[k, n]).unwrap();
+    let (packed, quantized) =
+        (PackedMatrix::new(view).unwrap(), PackedMatrix::quantized(view).unwrap());
+    let last = |rows: usize, gemm: Gemm<'_>, b: &PackedMatrix| {
         same_on_any_threads(|| {
-            let mut c = vec![f32::NAN; rows * n];
-            Gemm::new()
-                .run(
-                    View::new(&a[(m - rows) * k..], &[rows, k]).unwrap(),
-                    &packed,
-                    ViewMut::new(&mut c, &[rows, n]).unwrap(),
-                )
-                .unwrap();
+            let (a, mut c) =
+                (View::new(&a[(m - rows) * k..], &[rows, k]), vec![f32::NAN; rows * n]);
+            gemm.run(a.unwrap(), b, ViewMut::new(&mut c, &[rows, n]).unwrap()).unwrap();
             c
         })
     };
-    let all = last(m);
-    assert_close(&all[..20 * n], &naive(&a, &b, 20, [k, n]), 1e-5);
-    for rows in [1, 2, 5, 7, 37] {
-        assert_same_bits(&last(rows), &all[(m - rows) * n..]);
+    assert_close(&last(m, Gemm::new(), &packed)[..20 * n], &naive(&a, &b, 20, [k, n]), 1e-5);
+    for (gemm, b) in [(Gemm::new(), &packed), (Gemm::new().round_to_i16(), &quantized)] {
+        let all = last(m, gemm, b);
+        for rows in [1, 2, 3, 4, 5, 6, 7, 37] {
+            assert_same_bits(&last(rows, gemm, b), &all[(m - rows) * n..]);
+        }
     }
 }
 
@@ -171,12 +202,15 @@ fn small_products_have_the_bits_of_large_ones() -> Result<()> {
 fn products_deeper_than_one_stretch() -> Result<()> {
     // The last is too large for a worker to keep its rows of A.
     for [m, n, k] in [[1, 20, 70_000], [20, 70, 4400], [130, 130, 1500], [48, 20, 23_000]] {
-        let (a, b) = (random::<f32>(1, m * k), random::<bf16>(2, k * n));
+        // Sums of small whole numbers are exact.
+        let whole = |seed, len| random::<i8>(seed, len).into_iter().map(|x| f32::from(x / 16));
+        let (a, b) =
+            (Vec::from_iter(whole(1, m * k)), Vec::from_iter(whole(2, k * n).map(bf16::from_f32)));
         let (view, want, mut c) =
             (View::new(&b, &[k, n])?, naive(&a, &b, m, [k, n]), vec![f32::NAN; m * n]);
         for b in [Matrix::from(view), Matrix::from(&PackedMatrix::new(view)?)] {
             Gemm::new().run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
-            assert_close(&c, &want, 1e-5);
+            assert_close(&c, &want, 0.0);
         }
     }
     Ok(())

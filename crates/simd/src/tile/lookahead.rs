@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::kinds::Kind;
 use super::{PANEL, TILE_ROWS, UNROLL};
-use crate::{LINE, prefetch};
+use crate::{Format, LINE, Simd, dispatch, prefetch};
 
 /// Rows of memory to fetch.
 #[derive(Clone, Copy, Debug)]
@@ -42,13 +42,6 @@ impl Region {
         let bytes = rows.next_multiple_of(Self::ROWS) * row_bytes;
         Self { start: start.wrapping_sub(misaligned), bytes, stride, row_bytes, column: 0 }
     }
-
-    /// The same extent, so many bytes further on.
-    #[inline]
-    #[must_use]
-    pub fn shifted(self, bytes: usize) -> Self {
-        Self { start: self.start.wrapping_add(bytes), ..self }
-    }
 }
 
 /// Up to two regions, and the pace that covers them.
@@ -66,6 +59,16 @@ impl Lookahead {
     #[inline]
     pub fn new(region: Region, tiles: usize) -> Self {
         Self { regions: [region, Region::EMPTY], tile_bytes: share(region.bytes, tiles) }
+    }
+
+    /// Fetches what follows a contiguous `block`, while so many `rows` are multiplied by it.
+    #[inline]
+    pub fn beyond(block: Region, format: Format, rows: usize) -> Self {
+        let Some(lead) = dispatch!(|s| lead(s, block, format, rows)) else { return Self::NONE };
+        Self::new(
+            Region { start: block.start.wrapping_add(lead), ..block },
+            rows.div_ceil(TILE_ROWS),
+        )
     }
 
     /// Fetches `first`, and then `second`.
@@ -86,7 +89,7 @@ impl Lookahead {
     /// The share of a pass over `columns` of a tile of `[depth, width]`, in so many `streams`.
     /// With nothing left to fetch, it fetches a tile from `c`, which is needed at the end.
     #[inline(always)]
-    pub(super) fn take(
+    pub(super) fn take<S: Simd>(
         &mut self,
         [depth, width]: [usize; 2],
         columns: usize,
@@ -108,10 +111,11 @@ impl Lookahead {
             share(wanted, depth * width)
         };
         if region.stride == 0 {
-            // Several streams, each in a page of its own, draw more bandwidth than one.
-            let (next, gap) = (region.start, step * depth);
-            region.start = next.wrapping_add(gap * streams);
-            region.bytes = region.bytes.saturating_sub(gap * streams);
+            let (next, share) = (region.start, step * depth);
+            region.start = next.wrapping_add(share * streams);
+            region.bytes = region.bytes.saturating_sub(share * streams);
+            // The streams each run in a page of their own, or make up one.
+            let (gap, step) = if S::FETCHES_FAR { (share, step) } else { (step, step * streams) };
             return Fetcher { next, streams, gap, step, turn: step * UNROLL };
         }
 
@@ -131,6 +135,18 @@ impl Lookahead {
                 (region.start.wrapping_add(stride.wrapping_mul(rows)), 0);
         }
         Fetcher { next, streams, gap: LINE, step, turn }
+    }
+}
+
+/// The bytes by which fetching leads reading, or none if the hardware does better alone.
+#[inline(always)]
+fn lead<S: Simd>(_: S, block: Region, format: Format, rows: usize) -> Option<usize> {
+    // Several rows may take a block in passes, of which the first needs all of it.
+    match format {
+        _ if rows > 1 || S::FETCHES_FAR => Some(block.bytes),
+        Format::F32 => None,
+        Format::F16 | Format::Bf16 => Some(S::FETCH_LEAD),
+        _ => Some(block.bytes),
     }
 }
 
