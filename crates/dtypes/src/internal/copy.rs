@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use tilewise_simd::{Bf16, Bits, F16, Format, Lane, MAX_LANES, Simd, dispatch, each_vector};
+use tilewise_simd::{Bf16, Bits, F16, Format, Lane, MAX_LANES, Simd, dispatch};
 
 use super::{Block, BlockMut};
 
@@ -102,7 +102,20 @@ impl<T: Lane, U: Lane> Pair<T, U> {
                     slice::from_raw_parts_mut(to.add(row * to_strides[0]), columns),
                 )
             };
-            each_vector!(S, columns, |lanes| s.store(&mut to[lanes()], s.load(&from[lanes()])));
+            if columns < S::LANES {
+                s.store(to, s.load(from));
+                continue;
+            }
+            let (whole_from, whole_to) =
+                (from.chunks_exact(S::LANES), to.chunks_exact_mut(S::LANES));
+            for (from, to) in whole_from.zip(whole_to) {
+                s.store(to, s.load(from));
+            }
+            // A last vector that overlaps is faster than a partial one.
+            if !columns.is_multiple_of(S::LANES) {
+                let last = columns - S::LANES;
+                s.store(&mut to[last..], s.load(&from[last..]));
+            }
         }
     }
 
@@ -128,6 +141,9 @@ impl<T: Lane, U: Lane> Pair<T, U> {
         let [rows, columns] = self.shape;
         for column in (0..columns).step_by(S::LANES) {
             for row in (0..rows).step_by(S::LANES) {
+                // The last squares move back to be whole, if there is room.
+                let row = row.min(rows.saturating_sub(S::LANES));
+                let column = column.min(columns.saturating_sub(S::LANES));
                 let size = [S::LANES.min(rows - row), S::LANES.min(columns - column)];
                 if size == [S::LANES; 2] {
                     self.square(s, [row, column], [S::LANES; 2]);

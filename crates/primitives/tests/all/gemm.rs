@@ -175,7 +175,11 @@ fn a_row_ignores_its_neighbours_and_the_threads() {
 
 #[test]
 fn small_products_have_the_bits_of_large_ones() -> Result<()> {
-    let ([batches, m, n, k], [a_stride, c_stride]) = ([2, 100, 80, 70], [75, 83]);
+    [80, 77].into_iter().try_for_each(small_against_large)
+}
+
+fn small_against_large(n: usize) -> Result<()> {
+    let ([batches, m, k], [a_stride, c_stride]) = ([2, 100, 70], [75, n + 3]);
     let (a, b) = (Guarded::new(&random::<f32>(1, batches * m * a_stride)), random::<f16>(2, n * k));
     let first = |rows: usize| -> Result<Vec<f32>> {
         let mut c = Guarded::filled(f32::NAN, batches * m * c_stride);
