@@ -47,6 +47,20 @@ macro_rules! with_widened {
     };
 }
 
+/// Expands `body` for each step of a turn. The compiler would leave a loop this long rolled.
+macro_rules! unrolled {
+    (|$index:ident| $body:block) => {
+        unrolled!([0, 1, 2, 3], |$index| $body)
+    };
+    ([$($step:literal),+], |$index:ident| $body:block) => {
+        const { assert!([$($step),+].len() == UNROLL) };
+        $({
+            let $index: usize = $step;
+            $body
+        })+
+    };
+}
+
 impl Checked<'_> {
     /// Computes the next `count` tiles of `height` rows.
     ///
@@ -147,7 +161,7 @@ impl Checked<'_> {
 
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
         for _ in 0..turns {
-            for index in 0..UNROLL {
+            unrolled!(|index| {
                 if index * K::FETCHING_STEPS % UNROLL < K::FETCHING_STEPS {
                     fetcher.fetch(index);
                 }
@@ -156,7 +170,7 @@ impl Checked<'_> {
                 }
                 // SAFETY: the loops take `depth` steps, and the assertion covers the columns.
                 unsafe { step.add_to(s, &mut sums) };
-            }
+            });
             fetcher.next_turn();
             next_tile.next_turn();
         }
