@@ -11,11 +11,6 @@ pub trait Simd: Lanewise {
     const LANES: usize;
     /// The architectural vector registers that a tile may count on.
     const REGISTERS: usize;
-    /// Whether memory comes fastest when fetched a page ahead and in several streams, as on Skylake
-    /// servers. On Zen 3 that crowds out the core's own prefetcher, which follows one short lead.
-    const FETCHES_FAR: bool = false;
-    /// The bytes by which a prefetch leads a loop that reads memory in order.
-    const FETCH_LEAD: usize = if Self::FETCHES_FAR { 4096 } else { 1536 };
 
     /// Runs `kernel` in a function that is compiled with the tier's features.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::Float;
 use tilewise_dtypes::internal::lanes_of;
-use tilewise_simd::{LINE, Lane, Simd, dispatch, prefetch, with_float};
+use tilewise_simd::{Fetching, LINE, Lane, Simd, dispatch, prefetch, with_float};
 
 use super::{Accumulator, Indices, Resume, Rows};
 
@@ -66,13 +66,14 @@ fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) 
 
 #[inline(always)]
 fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &[T]) -> f64 {
+    let lead = (size_of_val(values) >= WORTH_FETCHING).then(|| Fetching::best().lead());
     for block in values.chunks(BLOCK) {
         let mut sums = [s.splat(0.0); VECTORS];
         let (whole, tail) = block.as_chunks::<LANES>();
         for run in whole {
-            if size_of_val(values) >= WORTH_FETCHING {
+            if let Some(lead) = lead {
                 for line in 0..size_of_val(run) / LINE {
-                    prefetch(run.as_ptr().wrapping_byte_add(S::FETCH_LEAD + line * LINE));
+                    prefetch(run.as_ptr().wrapping_byte_add(lead + line * LINE));
                 }
             }
             add::<S, T, SQUARED>(s, &mut sums, run);

@@ -155,7 +155,7 @@ impl Checked<'_> {
         let b = self.b.start.cast::<K::B>().wrapping_add(column);
         let mut step = Step { kind: kind.skip(column), a: self.a, a_stride, b, b_stride };
         let streams = if K::FROM_MEMORY { (columns * K::COLUMN_BYTES).div_ceil(LINE) } else { 1 };
-        let mut fetcher = self.ahead.take::<S>([self.depth, self.width], columns, streams, self.c);
+        let mut fetcher = self.ahead.take([self.depth, self.width], columns, streams, self.c);
 
         let mut next_tile = NextTile::new([self.a, self.c], ROWS, column..column + columns);
 

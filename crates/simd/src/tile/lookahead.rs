@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::kinds::Kind;
 use super::{PANEL, TILE_ROWS, UNROLL};
-use crate::{Format, LINE, Simd, dispatch, prefetch};
+use crate::{Fetching, Format, LINE, prefetch};
 
 /// Rows of memory to fetch.
 #[derive(Clone, Copy, Debug)]
@@ -49,22 +49,30 @@ impl Region {
 pub struct Lookahead {
     regions: [Region; 2],
     tile_bytes: usize,
+    fetching: Fetching,
 }
 
 impl Lookahead {
     /// Nothing to fetch.
-    pub const NONE: Self = Self { regions: [Region::EMPTY; 2], tile_bytes: 0 };
+    pub const NONE: Self =
+        Self { regions: [Region::EMPTY; 2], tile_bytes: 0, fetching: Fetching::Near };
 
     /// Fetches `region` in the course of so many `tiles`.
     #[inline]
     pub fn new(region: Region, tiles: usize) -> Self {
-        Self { regions: [region, Region::EMPTY], tile_bytes: share(region.bytes, tiles) }
+        Self::of_both(region, Region::EMPTY, tiles)
     }
 
     /// Fetches what follows a contiguous `block`, while so many `rows` are multiplied by it.
     #[inline]
     pub fn beyond(block: Region, format: Format, rows: usize) -> Self {
-        let Some(lead) = dispatch!(|s| lead(s, block, format, rows)) else { return Self::NONE };
+        // Several rows may take a block in passes, of which the first needs all of it.
+        let lead = match (Fetching::best(), rows, format) {
+            // The hardware does better alone.
+            (Fetching::Near, 1, Format::F32) => return Self::NONE,
+            (Fetching::Near, 1, Format::F16 | Format::Bf16) => Fetching::Near.lead(),
+            _ => block.bytes,
+        };
         Self::new(
             Region { start: block.start.wrapping_add(lead), ..block },
             rows.div_ceil(TILE_ROWS),
@@ -76,20 +84,22 @@ impl Lookahead {
     pub fn of_both(first: Region, second: Region, tiles: usize) -> Self {
         // A tile fetches from one region, so the first one's last tile is partly idle.
         let tiles = tiles.saturating_sub(usize::from(second.bytes > 0));
-        Self { regions: [first, second], tile_bytes: share(first.bytes + second.bytes, tiles) }
+        let tile_bytes = share(first.bytes + second.bytes, tiles);
+        Self { regions: [first, second], tile_bytes, fetching: Fetching::best() }
     }
 
-    /// Whether one stream keeps the pace. In contiguous memory, the hardware fills in every other line.
+    /// Whether one stream keeps the pace.
     #[inline]
     pub(super) fn fits<K: Kind>(&self) -> bool {
         let fetches = PANEL / UNROLL * K::FETCHING_STEPS;
-        self.tile_bytes <= fetches * LINE * if self.regions[0].stride == 0 { 2 } else { 1 }
+        let pairs_lines = self.fetching == Fetching::Far && self.regions[0].stride == 0;
+        self.tile_bytes <= fetches * LINE * if pairs_lines { 2 } else { 1 }
     }
 
     /// The share of a pass over `columns` of a tile of `[depth, width]`, in so many `streams`.
     /// With nothing left to fetch, it fetches a tile from `c`, which is needed at the end.
     #[inline(always)]
-    pub(super) fn take<S: Simd>(
+    pub(super) fn take(
         &mut self,
         [depth, width]: [usize; 2],
         columns: usize,
@@ -115,7 +125,10 @@ impl Lookahead {
             region.start = next.wrapping_add(share * streams);
             region.bytes = region.bytes.saturating_sub(share * streams);
             // The streams each run in a page of their own, or make up one.
-            let (gap, step) = if S::FETCHES_FAR { (share, step) } else { (step, step * streams) };
+            let (gap, step) = match self.fetching {
+                Fetching::Far => (share, step),
+                Fetching::Near => (step, step * streams),
+            };
             return Fetcher { next, streams, gap, step, turn: step * UNROLL };
         }
 
@@ -135,18 +148,6 @@ impl Lookahead {
                 (region.start.wrapping_add(stride.wrapping_mul(rows)), 0);
         }
         Fetcher { next, streams, gap: LINE, step, turn }
-    }
-}
-
-/// The bytes by which fetching leads reading, or none if the hardware does better alone.
-#[inline(always)]
-fn lead<S: Simd>(_: S, block: Region, format: Format, rows: usize) -> Option<usize> {
-    // Several rows may take a block in passes, of which the first needs all of it.
-    match format {
-        _ if rows > 1 || S::FETCHES_FAR => Some(block.bytes),
-        Format::F32 => None,
-        Format::F16 | Format::Bf16 => Some(S::FETCH_LEAD),
-        _ => Some(block.bytes),
     }
 }
 
