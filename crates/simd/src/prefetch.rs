@@ -5,12 +5,14 @@ use std::sync::LazyLock;
 /// The bytes in a cache line.
 pub const LINE: usize = 64;
 
-/// How memory comes fastest. That depends on the core's own prefetchers, not on its vectors.
+/// How memory comes fastest. That depends on the core's own prefetchers, and so not on the tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fetching {
     /// A page ahead and in several streams, as on Skylake, where each line brings its neighbour.
+    Streams,
+    /// A page ahead and every line in order, as on Zen 5.
     Far,
-    /// Every line in order, with a short lead. On Zen, more crowds out the core's prefetcher.
+    /// In order with a short lead. On Zen 3, more crowds out the core's prefetcher.
     Near,
 }
 
@@ -18,30 +20,30 @@ impl Fetching {
     /// The way that suits this CPU.
     #[inline]
     pub fn best() -> Self {
-        static BEST: LazyLock<Fetching> =
-            LazyLock::new(|| if is_intel() { Fetching::Far } else { Fetching::Near });
+        static BEST: LazyLock<Fetching> = LazyLock::new(Fetching::detect);
         *BEST
     }
 
     /// The bytes by which a prefetch leads a loop that reads memory in order.
     #[inline]
     pub fn lead(self) -> usize {
-        match self {
-            Self::Far => 4096,
-            Self::Near => 1536,
-        }
+        if self == Self::Near { 1536 } else { 4096 }
     }
-}
 
-#[cfg(target_arch = "x86_64")]
-fn is_intel() -> bool {
-    let vendor = std::arch::x86_64::__cpuid(0);
-    [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn is_intel() -> bool {
-    false
+    fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let vendor = std::arch::x86_64::__cpuid(0);
+            let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+            if name.as_flattened() == b"GenuineIntel" {
+                return Self::Streams;
+            }
+            if is_x86_feature_detected!("avx512f") {
+                return Self::Far;
+            }
+        }
+        Self::Near
+    }
 }
 
 /// Starts loading the line at `address` into the nearest cache.

@@ -92,7 +92,7 @@ impl Lookahead {
     #[inline]
     pub(super) fn fits<K: Kind>(&self) -> bool {
         let fetches = PANEL / UNROLL * K::FETCHING_STEPS;
-        let pairs_lines = self.fetching == Fetching::Far && self.regions[0].stride == 0;
+        let pairs_lines = self.fetching == Fetching::Streams && self.regions[0].stride == 0;
         self.tile_bytes <= fetches * LINE * if pairs_lines { 2 } else { 1 }
     }
 
@@ -126,8 +126,8 @@ impl Lookahead {
             region.bytes = region.bytes.saturating_sub(share * streams);
             // The streams each run in a page of their own, or make up one.
             let (gap, step) = match self.fetching {
-                Fetching::Far => (share, step),
-                Fetching::Near => (step, step * streams),
+                Fetching::Streams => (share, step),
+                Fetching::Far | Fetching::Near => (step, step * streams),
             };
             return Fetcher { next, streams, gap, step, turn: step * UNROLL };
         }
