@@ -29,6 +29,29 @@ impl Buffer {
         Ok(Self { storage: unsafe { Vec::from_raw_parts(start.cast(), words, words) }, len })
     }
 
+    /// Asks the system for huge pages, which spare a reader of the whole buffer most of its page
+    /// walks. They are mapped whole, so this suits only a buffer that is about to be filled.
+    pub fn prefer_huge_pages(&mut self) {
+        #[cfg(target_os = "linux")]
+        {
+            use std::ffi::{c_int, c_void};
+            unsafe extern "C" {
+                fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int;
+            }
+            const MADV_HUGEPAGE: c_int = 14;
+            const HUGE_PAGE: usize = 2 << 20;
+
+            let bytes = self.as_mut_slice::<u8>();
+            let head = (bytes.as_ptr().addr().wrapping_neg() % HUGE_PAGE).min(bytes.len());
+            let pages = bytes[head..].as_chunks_mut::<HUGE_PAGE>().0;
+            if !pages.is_empty() {
+                // SAFETY: the pages lie within this buffer, and the advice changes none of their
+                // bytes. It is a hint, so a refusal is ignored.
+                unsafe { madvise(pages.as_mut_ptr().cast(), size_of_val(pages), MADV_HUGEPAGE) };
+            }
+        }
+    }
+
     /// The size in bytes.
     #[inline]
     pub fn size(&self) -> usize {

@@ -48,10 +48,9 @@ impl PackedMatrix {
 
     fn zeroed(b: &Raw<'_>, format: Format) -> Result<Self> {
         let [k, n] = matrix_shape("b", b.shape())?;
-        let data = Buffer::zeroed(element_count(
-            "b",
-            &[k, n.next_multiple_of(COLUMN_GROUP), format.size()],
-        )?)?;
+        let bytes = element_count("b", &[k, n.next_multiple_of(COLUMN_GROUP), format.size()])?;
+        let mut data = Buffer::zeroed(bytes)?;
+        data.prefer_huge_pages();
         Ok(Self { data, shape: [k, n], format, scales: None, largest_magnitude: 0 })
     }
 
