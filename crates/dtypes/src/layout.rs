@@ -1,5 +1,6 @@
 //! Shapes and strides.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use crate::internal::element_count;
@@ -17,12 +18,15 @@ pub struct Layout {
 }
 
 impl Layout {
+    #[inline]
     pub(crate) fn line(len: usize) -> Self {
         let mut layout = Self { rank: 1, shape: [1; MAX_RANK], strides: [0; MAX_RANK] };
         (layout.shape[0], layout.strides[0]) = (len, 1);
         layout
     }
 
+    // Inlined, a shape of known rank becomes a few stores, and no layout is copied on the way.
+    #[inline]
     pub(crate) fn row_major(shape: &[usize], len: usize) -> Result<Self> {
         let mut layout = Self::with_shape(shape)?;
         let count = layout.count();
@@ -61,17 +65,14 @@ impl Layout {
         Ok(layout)
     }
 
+    #[inline]
     fn with_shape(shape: &[usize]) -> Result<Self> {
         let rank = shape.len();
         ensure!(rank <= MAX_RANK, Shape, "shape has {rank} axes, but the limit is {MAX_RANK}");
-        let mut layout = Self { rank, shape: [1; MAX_RANK], strides: [0; MAX_RANK] };
+        let shape: [usize; MAX_RANK] = from_fn(|axis| shape.get(axis).copied().unwrap_or(1));
         // Leaving out the zeros makes every partial product safe as well.
-        for (extent, given) in layout.shape.iter_mut().zip(shape) {
-            *extent = (*given).max(1);
-        }
-        element_count("shape", layout.shape())?;
-        layout.shape[..rank].copy_from_slice(shape);
-        Ok(layout)
+        element_count("shape", &shape.map(|extent| extent.max(1))[..rank])?;
+        Ok(Self { rank, shape, strides: [0; MAX_RANK] })
     }
 
     /// Passes if each stride clears everything that the smaller strides reach.
@@ -138,6 +139,7 @@ impl Layout {
         inside.then(|| index.iter().zip(self.strides()).map(|(i, stride)| i * stride).sum())
     }
 
+    #[inline]
     pub(crate) fn permuted(&self, order: &[usize]) -> Result<Self> {
         let valid = order.len() == self.rank && (0..self.rank).all(|axis| order.contains(&axis));
         ensure!(valid, Index, "order {order:?} is not a permutation of {} axes", self.rank);
@@ -148,6 +150,7 @@ impl Layout {
         Ok(layout)
     }
 
+    #[inline]
     pub(crate) fn transposed(mut self) -> Self {
         if self.rank >= 2 {
             self.shape.swap(self.rank - 2, self.rank - 1);

@@ -30,6 +30,7 @@ macro_rules! shared_methods {
             /// # Errors
             ///
             /// Unless `shape` has exactly `data.len()` elements, and at most 8 axes.
+            #[inline]
             pub fn new(data: $($borrow)+ [T], shape: &[usize]) -> Result<Self> {
                 Ok(Self { layout: Layout::row_major(shape, data.len())?, data })
             }
@@ -49,6 +50,7 @@ macro_rules! shared_methods {
             /// # Errors
             ///
             /// Unless `order` names each axis once.
+            #[inline]
             pub fn permuted(self, order: &[usize]) -> Result<Self> {
                 Ok(Self { layout: self.layout.permuted(order)?, data: self.data })
             }
