@@ -19,7 +19,8 @@ from . import install, reference
 from .report import Result
 from .workloads import PEERS, Workload
 
-ROUNDS = 5
+# Whole models take seconds a turn, and get fewer rounds.
+ROUNDS, MODEL_ROUNDS = 11, 5
 # A peer this many times slower than the fastest cannot change a ratio, and is timed only once.
 OUTCLASSED = 2.5
 LIMITS = Workload("limits", "limits", (2_000_000_000, 512 << 20))
@@ -111,6 +112,12 @@ def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
                 contestant.close()
 
 
+def measure_limits(workload: Workload, limits: Contestant) -> tuple[float, float]:
+    """The FMA peak and the read bandwidth, or 0 for one that does not bound the workload."""
+    flops, size = LIMITS.shape
+    return flops / limits.time(0) if workload.flops else 0, size / limits.time(1) if workload.bytes else 0
+
+
 def run(
     workload: Workload, ours: Contestant, peers: list[Contestant], limits: Contestant, tier: str, avx2: bool
 ) -> Result:
@@ -129,32 +136,32 @@ def run(
         sys.exit(f"{workload.name}: no peer could run")
 
     rivals = [peer for peer, trial in trials.items() if trial[0] < OUTCLASSED * min(trials.values())[0]]
-    our_times, peaks, bandwidths = [], [], []
+    our_times, peaks, bandwidths, shares = [], [], [], []
     times: dict[Contestant, list[float]] = {peer: [] for peer in rivals}
-    for _ in range(ROUNDS):
+    for _ in range(MODEL_ROUNDS if workload.suite == "model" else ROUNDS):
+        # A shared machine can lose half its speed for a second, so the limits flank our turn.
+        before = measure_limits(workload, limits)
         our_times.append(ours.time(0))
+        peak, bandwidth = map(max, before, measure_limits(workload, limits))
+        peaks.append(peak)
+        bandwidths.append(bandwidth)
+        shares.append(max(workload.flops / (peak or 1), workload.bytes / (bandwidth or 1)) / our_times[-1])
         for peer in rivals:
             times[peer].append(peer.time(trials[peer][1]))
-        if workload.flops:
-            peaks.append(LIMITS.shape[0] / limits.time(0))
-        if workload.bytes:
-            bandwidths.append(LIMITS.shape[1] / limits.time(1))
 
-    ours_s, peak, bandwidth = median(our_times), median(peaks or [0.0]), median(bandwidths or [0.0])
-    least_time = max(workload.flops / (peak or 1), workload.bytes / (bandwidth or 1))
     return Result(
         workload=workload.name,
-        ours_s=ours_s,
+        ours_s=median(our_times),
         peers_s={peer.name: median(times.get(peer, [trial[0]])) for peer, trial in trials.items()},
         ratio=median(
             min(theirs) / our_time for our_time, *theirs in zip(our_times, *times.values(), strict=True)
         ),
-        share_of_limit=least_time / ours_s if least_time else None,
+        share_of_limit=median(shares) or None,
         ours_int8_s=ours.time(our_variants["int8"]) if workload.suite == "decode" else None,
         suite=workload.suite,
         variants={peer.name: trial[2] for peer, trial in trials.items()},
         tier=tier,
         held_to_avx2=avx2,
-        peak_flops=peak or None,
-        bandwidth=bandwidth or None,
+        peak_flops=median(peaks) or None,
+        bandwidth=median(bandwidths) or None,
     )

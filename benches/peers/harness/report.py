@@ -83,8 +83,18 @@ def mean_ratio(results: list[Result]) -> float:
     return geometric_mean(result.ratio for result in results)
 
 
+def processor() -> str:
+    """A virtual machine may give only the brand, so the family and the model are named too."""
+    info = Path("/proc/cpuinfo").read_text()
+    names, families, models = (
+        re.findall(rf"^{key}\s*: (.*)", info, re.MULTILINE) for key in ("model name", "cpu family", "model")
+    )
+    if not (names and families and models):
+        return platform.machine()
+    return f"{len(names)} cores of {names[0]} (family {families[0]}, model {models[0]})"
+
+
 def setting(results: list[Result]) -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.processor()]
     peak = median(result.peak_flops for result in results if result.peak_flops) / 1e9
     bandwidth = median(result.bandwidth for result in results if result.bandwidth) / 1e9
     packages = re.findall(
@@ -100,7 +110,7 @@ def setting(results: list[Result]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in packages + crates)
     rust = subprocess.check_output(["rustc", "--version"], text=True).split()[1]
     return (
-        f"Measured by `cargo xtask peers` on {len(names)} cores of {names[0]}, tier {results[0].tier}, with Rust {rust}. "
+        f"Measured by `cargo xtask peers` on {processor()}, tier {results[0].tier}, with Rust {rust}. "
         f"The limits were {peak:.0f} GFLOP/s and {bandwidth:.1f} GB/s. "
         f"Peers: {versions}, and the llama.cpp and ggml in llama-cpp-python {LLAMA_CPP_PYTHON}."
     )
