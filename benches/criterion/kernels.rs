@@ -53,6 +53,11 @@ fn gemm(criterion: &mut Criterion) {
         );
         bench!(
             criterion,
+            format!("gemm/int8 weights, rounded/{rows}"),
+            Gemm::new().round_to_i16().run(a, &quantized, ViewMut::new(&mut c, &shape)?)
+        );
+        bench!(
+            criterion,
             format!("gemm/quantised/{rows}"),
             Gemm::new().run_quantized(
                 a_bytes,
