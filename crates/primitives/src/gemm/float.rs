@@ -72,7 +72,7 @@ impl<'a> Gemm<'a> {
     }
 
     /// Has [`run`](Self::run) round each row of `a` to 16-bit integers with one scale, and multiply
-    /// them exactly by [quantised](PackedMatrix::quantized) weights. With AVX2 that is faster.
+    /// them exactly by [quantised](PackedMatrix::quantized) weights. On x86 that is faster.
     ///
     /// A row's step is its largest magnitude over 32,767, or the sum of its magnitudes over 2^24 if
     /// that is more. A row that holds a NaN or an infinity gives NaN. The rounded copy is scratch too.
