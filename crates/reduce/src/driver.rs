@@ -11,6 +11,11 @@ use crate::Reduction;
 use crate::accumulators::{Accumulator, Indices, Rows};
 use crate::plan::{GRAIN, MIN_TASKS, Plan, ROW_CHUNK, STREAM_COLUMNS, STREAM_ROWS};
 
+/// An input of up to this size may lie in the second-level cache.
+const CACHED_BYTES: usize = 2 << 20;
+/// In a larger input, rows of this many elements repay fetching ahead.
+const DISTANT_ROW: usize = 1024;
+
 pub(crate) fn reduce<A: Accumulator>(
     how: &Reduction<'_>,
     x: View<'_, A::Input>,
@@ -189,6 +194,7 @@ fn tile_totals<A: Accumulator>(
     // Rows that are one chunk each go to the kernel together. Longer ones are read one at a time,
     // so that memory is read in order.
     const BATCH: usize = 64;
+    let distant = contiguous && size_of_val(data) > CACHED_BYTES;
     let (mut totals, batch) =
         ([A::IDENTITY; BATCH], if contiguous && chunks.len() == 1 { BATCH } else { 1 });
     for first_output in (0..outputs).step_by(batch) {
@@ -197,7 +203,8 @@ fn tile_totals<A: Accumulator>(
         for (offset, first, len) in chunks.clone().map(|chunk| plan.chunk(chunk)) {
             let (from, count) = (&data[start + first_output * across + offset..], totals.len());
             let (data, stride) = gathered(from, [count, len], [across, along], &mut buffer);
-            A::rows(Rows { data, stride, count }, len, Indices { first, step }, totals);
+            let kernel = if distant && len >= DISTANT_ROW { A::distant_rows } else { A::rows };
+            kernel(Rows { data, stride, count }, len, Indices { first, step }, totals);
         }
         emit(first_output, totals);
     }

@@ -208,6 +208,27 @@ fn a_large_input_is_taken_in_wide_tiles() -> Result<()> {
 }
 
 #[test]
+fn long_rows_of_a_large_input_lose_no_element() -> Result<()> {
+    // Rows of one chunk and of several, with each row's extreme in another column.
+    for [rows, columns] in [[1500, 1499], [600, 5200]] {
+        let mut values = vec![-3_i8; rows * columns];
+        let peak = |row: usize| (row % 100) as i8;
+        for row in 0..rows {
+            let column = if rows >= columns { row % columns } else { columns - 1 - 8 * row };
+            values[row * columns + column] = peak(row);
+        }
+        let (x, how) = (View::new(&values, &[rows, columns])?, Reduction::over(&[1]));
+        let (mut maxima, mut sums) = (vec![0; rows], vec![0; rows]);
+        how.max(x, maxima.as_mut_slice().into())?;
+        how.sum(x, sums.as_mut_slice().into())?;
+        assert_eq!(maxima, Vec::from_iter((0..rows).map(peak)));
+        let sum = |row| i32::from(peak(row)) - 3 * (columns as i32 - 1);
+        assert_eq!(sums, Vec::from_iter((0..rows).map(sum)));
+    }
+    Ok(())
+}
+
+#[test]
 fn threads_change_nothing() {
     let x = random::<f32>(1, 1 << 20);
     same_on_any_threads(|| {

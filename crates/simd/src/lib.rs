@@ -13,6 +13,6 @@ mod vector;
 pub use group::{GROUP, Group, Grouped};
 pub use lane::{Bf16, Bits, F16, Format, Lane};
 pub use lanewise::Lanewise;
-pub use prefetch::{Fetching, LINE, prefetch};
+pub use prefetch::{Fetching, LINE, prefetch, prefetch_beyond};
 pub use tier::Tier;
 pub use vector::{MAX_LANES, Simd};

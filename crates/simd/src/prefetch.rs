@@ -59,3 +59,11 @@ pub fn prefetch<T>(address: *const T) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
+
+/// Starts loading the lines that lie `lead` bytes beyond `values`.
+#[inline(always)]
+pub fn prefetch_beyond<T, const N: usize>(values: &[T; N], lead: usize) {
+    for line in 0..size_of_val(values) / LINE {
+        prefetch(values.as_ptr().wrapping_byte_add(lead + line * LINE));
+    }
+}

@@ -5,12 +5,16 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::internal::{AsPrimitive, Ordered};
 use tilewise_dtypes::{Element, bf16, f16};
-use tilewise_simd::{LINE, dispatch};
+use tilewise_simd::{Fetching, LINE, dispatch, prefetch_beyond};
 
 use super::{Accumulator, Indices, Resume, Rows};
 
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
+
+/// The loop that fetches ahead takes four lines or more a turn, so its totals are seldom stored.
+const FETCHING_LANES: usize = LINE;
+const FETCHING_GROUP: usize = 4 * FETCHING_LANES;
 
 /// So many bytes, signed or not, add up within an `i16`.
 const BYTES_IN_AN_I16: usize = 128;
@@ -52,6 +56,21 @@ impl<M: Monoid> Accumulator for Exact<M> {
         dispatch!(|_s| along::<M>(rows, len, totals));
     }
 
+    fn distant_rows(
+        rows: Rows<'_, M::Input>,
+        len: usize,
+        indices: Indices,
+        totals: &mut [M::Total],
+    ) {
+        let mut done = 0;
+        // With wider totals, the plain loop is as fast or faster.
+        if const { size_of::<M::Total>() <= 2 } {
+            done = len - len % FETCHING_GROUP;
+            dispatch!(|_s| along_fetching::<M>(rows, done, totals));
+        }
+        Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
+    }
+
     fn columns(rows: Rows<'_, M::Input>, _: Indices, totals: &mut [M::Total]) {
         dispatch!(|_s| sweep::<M>(rows, totals));
     }
@@ -74,6 +93,28 @@ fn along<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total
             total = M::fold(total, run);
         }
         *slot = total;
+    }
+}
+
+/// For a `len` in whole groups. A prefetch would stop the compiler from vectorising [`along`]'s loop.
+#[inline(always)]
+fn along_fetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
+    let lead = Fetching::best().lead();
+    for (row, total) in totals.iter_mut().enumerate() {
+        let mut lanes = [M::IDENTITY; FETCHING_LANES];
+        for group in rows.run(row, 0, len).as_chunks::<FETCHING_GROUP>().0 {
+            prefetch_beyond(group, lead);
+            for lane in 0..FETCHING_LANES {
+                let mut total = lanes[lane];
+                for quarter in 0..4 {
+                    total = M::merge(total, M::lift(group[quarter * FETCHING_LANES + lane]));
+                }
+                lanes[lane] = total;
+            }
+        }
+        for lane in lanes {
+            *total = M::merge(*total, lane);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::Float;
 use tilewise_dtypes::internal::lanes_of;
-use tilewise_simd::{Fetching, LINE, Lane, Simd, dispatch, prefetch, with_float};
+use tilewise_simd::{Fetching, Lane, Simd, dispatch, prefetch_beyond, with_float};
 
 use super::{Accumulator, Indices, Resume, Rows};
 
@@ -72,9 +72,7 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
         let (whole, tail) = block.as_chunks::<LANES>();
         for run in whole {
             if let Some(lead) = lead {
-                for line in 0..size_of_val(run) / LINE {
-                    prefetch(run.as_ptr().wrapping_byte_add(lead + line * LINE));
-                }
+                prefetch_beyond(run, lead);
             }
             add::<S, T, SQUARED>(s, &mut sums, run);
         }

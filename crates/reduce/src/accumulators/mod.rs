@@ -28,6 +28,15 @@ pub(crate) trait Accumulator {
     fn merge(a: Self::Total, b: Self::Total) -> Self::Total;
     /// The tiled loop: lanes hold parts of one output. Each of `totals` takes a row of `len`.
     fn rows(rows: Rows<'_, Self::Input>, len: usize, indices: Indices, totals: &mut [Self::Total]);
+    /// Like [`rows`](Self::rows), for long rows that no cache holds.
+    fn distant_rows(
+        rows: Rows<'_, Self::Input>,
+        len: usize,
+        indices: Indices,
+        totals: &mut [Self::Total],
+    ) {
+        Self::rows(rows, len, indices, totals);
+    }
     /// The streaming loop: lanes hold different outputs, one for each of `totals`.
     fn columns(rows: Rows<'_, Self::Input>, indices: Indices, totals: &mut [Self::Total]);
     fn finish(total: Self::Total, count: usize) -> Self::Output;
