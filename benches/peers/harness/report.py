@@ -135,7 +135,7 @@ def write_docs() -> None:
     parts = [
         setting(everything),
         table(["Suite", "Geometric mean", "Target", "Workloads at their floor"], summary),
-        f"Workloads that we lose: {listed([result for result in everything if result.ratio < 1])}.",
+        f"Workloads that we lose: {listed([result for result in everything if round(result.ratio, 2) < 1])}.",
         f"Workloads below their floor: {listed([result for result in everything if not result.meets_floor()])}.",
     ]
     measured = {result.workload for result in everything}
