@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
 use tilewise_simd::tile::PANEL;
-use tilewise_simd::{GROUP, Group, Grouped, LINE, Lanewise, MAX_LANES, Simd, outline, prefetch};
+use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd, outline, prefetch_beyond};
 
 use super::visible::{Bits, bias_row, prefetch_bias};
 use super::{Rows, STEP_PAGES, State};
@@ -196,11 +196,7 @@ fn weigh<S: Simd>(s: S, tile: &mut Tile<'_>, maxima: &mut [f32], sums: &mut [f32
         let (mut total, mut index) = (s.splat(0.0), first + row);
         while let Some(page) = scores.get_mut(index) {
             // The next tile's maxima would otherwise wait for the second-level cache.
-            for line in 0..size_of::<Page>() / LINE {
-                prefetch(
-                    page.as_ptr().wrapping_byte_add(maxima.len() * size_of::<Page>() + line * LINE),
-                );
-            }
+            prefetch_beyond(page, maxima.len() * size_of::<Page>());
             for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
                 let weights @ Group([a, b, c, d]) = softmax_weight(g, g.load(lanes) - shift);
                 g.store(lanes, weights);
