@@ -20,3 +20,10 @@ jobs:
       - run: rustup toolchain install 1.95 --profile minimal --component clippy --component rustfmt --no-self-update
       - run: rustup default 1.95
       - run: cargo xtask ci
+
+  oldest-rust:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.94 --profile minimal --no-self-update
+      - run: cargo +1.94 check --locked --workspace --exclude tilewise

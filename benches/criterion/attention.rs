@@ -27,12 +27,10 @@ impl Case<'_> {
         let mut state = None;
         group.bench_function(name.to_string(), |bencher| {
             let (cache, sequence, plan, q, out) = state.get_or_insert_with(|| {
-                let (mut cache, kv) = (
-                    KvCache::new(CacheConfig::new(1, kv_heads, dim)).unwrap(),
-                    random::<f16>(1, keys * kv_heads * dim),
-                );
-                let (sequence, kv) =
-                    (cache.create().unwrap(), View::new(&kv, &[keys, kv_heads, dim]).unwrap());
+                let mut cache = KvCache::new(CacheConfig::new(1, kv_heads, dim)).unwrap();
+                let kv = random::<f16>(1, keys * kv_heads * dim);
+                let sequence = cache.create().unwrap();
+                let kv = View::new(&kv, &[keys, kv_heads, dim]).unwrap();
                 cache.append(sequence, 0, kv, kv).unwrap();
                 let plan = Plan::new(
                     Heads::new(heads, kv_heads, dim),
@@ -84,10 +82,8 @@ fn shapes(criterion: &mut Criterion) {
 
 fn options(criterion: &mut Criterion) {
     const KEYS: usize = 4096;
-    let (keep, bias) = (
-        Vec::from_iter(random::<u8>(1, 256 * KEYS).into_iter().map(|x| x > 25)),
-        random::<f32>(2, 256 * KEYS),
-    );
+    let keep = Vec::from_iter(random::<u8>(1, 256 * KEYS).into_iter().map(|x| x > 25));
+    let bias = random::<f32>(2, 256 * KEYS);
     let peaked: Vec<f32> = (0..KEYS).map(|key| if key == 2000 { 0.0 } else { -95.0 }).collect();
     for (name, scoring) in [
         ("plain", Scoring::new()),
@@ -103,7 +99,8 @@ fn options(criterion: &mut Criterion) {
 
 fn window(criterion: &mut Criterion) {
     const LEFT: usize = 1023;
-    let (data, mut out) = (random::<f32>(1, 8 * 128), vec![0.0_f32; 8 * 128]);
+    let data = random::<f32>(1, 8 * 128);
+    let mut out = vec![0.0_f32; 8 * 128];
     let q = View::new(&data, &[1, 8, 128]).unwrap();
     let token = q.narrowed(1, 0..2).unwrap();
     for start in [2048, 131_072] {

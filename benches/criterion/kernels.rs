@@ -20,22 +20,19 @@ fn square<T>(values: &[T]) -> View<'_, T> {
 }
 
 fn gemm(criterion: &mut Criterion) {
-    let (x, narrow, bytes, shorts) = (
-        random::<f32>(1, SIDE * SIDE),
-        random::<bf16>(2, SIDE * SIDE),
-        random::<i8>(3, SIDE * SIDE),
-        vec![99_i16; SIDE * SIDE],
-    );
-    let (packed, quantized) =
-        (PackedMatrix::new(square(&narrow)).unwrap(), PackedMatrix::quantized(square(&x)).unwrap());
+    let x = random::<f32>(1, SIDE * SIDE);
+    let narrow = random::<bf16>(2, SIDE * SIDE);
+    let bytes = random::<i8>(3, SIDE * SIDE);
+    let shorts = vec![99_i16; SIDE * SIDE];
+    let packed = PackedMatrix::new(square(&narrow)).unwrap();
+    let quantized = PackedMatrix::quantized(square(&x)).unwrap();
     for rows in [1, 16, SIDE] {
-        let (mut c, mut sums, shape) =
-            (vec![0.0_f32; rows * SIDE], vec![0; rows * SIDE], [rows, SIDE]);
-        let (a, a_bytes, a_shorts) = (
-            square(&x).narrowed(0, 0..rows).unwrap(),
-            square(&bytes).narrowed(0, 0..rows).unwrap(),
-            square(&shorts).narrowed(0, 0..rows).unwrap(),
-        );
+        let mut c = vec![0.0_f32; rows * SIDE];
+        let mut sums = vec![0; rows * SIDE];
+        let shape = [rows, SIDE];
+        let a = square(&x).narrowed(0, 0..rows).unwrap();
+        let a_bytes = square(&bytes).narrowed(0, 0..rows).unwrap();
+        let a_shorts = square(&shorts).narrowed(0, 0..rows).unwrap();
         bench!(
             criterion,
             format!("gemm/f32 transposed/{rows}"),
@@ -75,8 +72,11 @@ fn gemm(criterion: &mut Criterion) {
 }
 
 fn elementwise(criterion: &mut Criterion) {
-    let (x, bytes) = (random::<f32>(1, SIDE * SIDE), random::<i8>(2, SIDE * SIDE));
-    let (mut y, mut narrow, mut out_bytes) = (x.clone(), vec![f16::ZERO; x.len()], bytes.clone());
+    let x = random::<f32>(1, SIDE * SIDE);
+    let bytes = random::<i8>(2, SIDE * SIDE);
+    let mut y = x.clone();
+    let mut narrow = vec![f16::ZERO; x.len()];
+    let mut out_bytes = bytes.clone();
     for function in [
         Function::Exp,
         Function::Log,
@@ -114,10 +114,13 @@ fn elementwise(criterion: &mut Criterion) {
 }
 
 fn rows(criterion: &mut Criterion) {
-    let (x, rotary, positions) =
-        (random::<f32>(1, SIDE * SIDE), Rotary::new(64, 1e4).unwrap(), Vec::from_iter(0..SIDE));
-    let (mut y, mut bytes, mut scales, mut ids) =
-        (x.clone(), vec![0; x.len()], [0.0; SIDE], [0; 40]);
+    let x = random::<f32>(1, SIDE * SIDE);
+    let rotary = Rotary::new(64, 1e4).unwrap();
+    let positions = Vec::from_iter(0..SIDE);
+    let mut y = x.clone();
+    let mut bytes = vec![0; x.len()];
+    let mut scales = [0.0; SIDE];
+    let mut ids = [0; 40];
     bench!(criterion, "softmax", Softmax::new().run(square(&x), ViewMut::new(&mut y, &SQUARE)?));
     bench!(
         criterion,
@@ -148,8 +151,11 @@ fn rows(criterion: &mut Criterion) {
 }
 
 fn reductions(criterion: &mut Criterion) {
-    let (x, narrow) = (random::<f32>(1, SIDE * SIDE), random::<f16>(2, SIDE * SIDE));
-    let (mut out, mut halves, mut places) = ([0.0; SIDE], [f16::ZERO; SIDE], [0; SIDE]);
+    let x = random::<f32>(1, SIDE * SIDE);
+    let narrow = random::<f16>(2, SIDE * SIDE);
+    let mut out = [0.0; SIDE];
+    let mut halves = [f16::ZERO; SIDE];
+    let mut places = [0; SIDE];
     for axes in [[0], [1]] {
         let how = Reduction::over(&axes);
         bench!(

@@ -17,7 +17,9 @@ pub(crate) fn build() -> Result<PathBuf> {
 }
 
 pub(crate) fn run(paths: &[&str]) -> Result<()> {
-    let (runner, mut passed, mut tiers) = (build()?, BTreeMap::new(), BTreeSet::new());
+    let runner = build()?;
+    let mut passed = BTreeMap::new();
+    let mut tiers = BTreeSet::new();
     for tier in TIERS {
         let output = Command::new(&runner).args(paths).env("TILEWISE_TIER", tier).read()?;
         if !output.starts_with(&format!("tier {tier}\n")) {

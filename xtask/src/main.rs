@@ -24,10 +24,10 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   codegen            refit the polynomials of the vector maths
   conform PATH...    run case files on every tier
   cross              test on emulated CPUs, and build for wasm32
-  disassembly        check that no kernel calls an intrinsic
-  package            package every crate, and use each from outside the workspace
+  disassembly        check each of the tile's loops, and that no kernel calls an intrinsic
+  package            package every crate, and release and use each alone
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
-  sanitize           run the library tests under AddressSanitizer
+  sanitize           run the library tests under the address and thread sanitizers, and Miri
   semver REV         compare the public API with an earlier commit";
 
 fn main() -> ExitCode {

@@ -1,16 +1,38 @@
-//! `cargo xtask sanitize`: the library tests under AddressSanitizer, which needs a nightly toolchain.
+//! `cargo xtask sanitize`: the library tests under the sanitizers and Miri, on a nightly toolchain.
 
 use anyhow::Result;
 
 use crate::shell::{Run, cargo, libraries, target_dir};
 
+/// Tests ask for absurd sizes, which must come back as errors.
+const OPTIONS: &str = "allocator_may_return_null=1";
+
 pub(crate) fn run() -> Result<()> {
-    // Naming the target keeps the flag away from build scripts and macros.
-    cargo("+nightly test --locked --tests --quiet --target host-tuple")
-        .args(libraries())
-        .env("RUSTFLAGS", "-Zsanitizer=address")
-        // Tests ask for absurd sizes, which must come back as errors.
-        .env("ASAN_OPTIONS", "allocator_may_return_null=1")
-        .env("CARGO_TARGET_DIR", target_dir().join("sanitize"))
+    // Naming the target keeps the flags away from build scripts and macros.
+    let under = |sanitizer: &str, flags: &str| {
+        let mut test = cargo("+nightly test --locked --tests --quiet --target host-tuple");
+        test.args(libraries())
+            .env("RUSTFLAGS", format!("-Zsanitizer={sanitizer} {flags}"))
+            .env("CARGO_TARGET_DIR", target_dir().join("sanitize").join(sanitizer));
+        test
+    };
+    under("address", "").env("ASAN_OPTIONS", OPTIONS).run()?;
+    // The standard library stays as it was shipped, so that its source is not needed.
+    under("thread", "-Cunsafe-allow-abi-mismatch=sanitizer")
+        .env("TSAN_OPTIONS", format!("{OPTIONS} suppressions={}", suppressions().display()))
+        .env("TILEWISE_EMULATED", "1")
+        .run()?;
+
+    if cargo("+nightly miri --version").read().is_err() {
+        eprintln!("Miri is skipped: add it with `rustup +nightly component add miri rust-src`");
+        return Ok(());
+    }
+    // The other crates' tests map guard pages, which Miri cannot. These hold the pointer arithmetic.
+    cargo("+nightly miri test --locked --doc --package tilewise-strided --package tilewise-tile")
+        .env("MIRIFLAGS", "-Zmiri-env-set=TILEWISE_TIER=portable")
         .run()
+}
+
+fn suppressions() -> std::path::PathBuf {
+    crate::shell::root().join("xtask/thread-sanitizer.txt")
 }

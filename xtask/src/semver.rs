@@ -2,9 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::shell::{LIBRARIES, Run, cargo};
-
-const INTERNAL: [&str; 2] = ["simd", "tasks"];
+use crate::shell::{INTERNAL, LIBRARIES, Run, cargo};
 
 pub(crate) fn run(revision: &str) -> Result<()> {
     cargo("semver-checks --version")

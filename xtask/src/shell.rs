@@ -7,8 +7,21 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 /// The folders of the published library crates, in dependency order.
-pub(crate) const LIBRARIES: [&str; 8] =
-    ["simd", "tasks", "dtypes", "reduce", "primitives", "kv-pack", "flash-core", "ipu-sim"];
+pub(crate) const LIBRARIES: [&str; 10] = [
+    "simd",
+    "tasks",
+    "dtypes",
+    "strided",
+    "tile",
+    "reduce",
+    "primitives",
+    "kv-pack",
+    "flash-core",
+    "ipu-sim",
+];
+
+/// Those of them that are not offered to users.
+pub(crate) const INTERNAL: [&str; 4] = ["simd", "tasks", "strided", "tile"];
 
 pub(crate) const TIERS: [&str; 3] = ["avx512", "avx2", "portable"];
 

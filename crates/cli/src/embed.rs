@@ -40,8 +40,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         "standard input can be read only once"
     );
     let files = ModelFiles::open(&options.model)?;
-    let (model, pipeline, tokenizer) =
-        (Bert::load(&files)?, Pipeline::read(&files)?, files.tokenizer()?);
+    let model = Bert::load(&files)?;
+    let pipeline = Pipeline::read(&files)?;
+    let tokenizer = files.tokenizer()?;
     let limit = pipeline.max_tokens.unwrap_or(usize::MAX).min(model.max_positions);
     let special =
         tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
@@ -72,7 +73,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let started = Instant::now();
     let mut embeddings = Vec::new();
     for batch in batches(&texts) {
-        let (states, mut done) = (model.encode(batch)?, 0);
+        let states = model.encode(batch)?;
+        let mut done = 0;
         let states = View::new(&states, &[states.len() / model.hidden, model.hidden])?;
         for text in batch {
             embeddings.push(pipeline.pool(states.narrowed(0, done..done + text.len())?)?);

@@ -104,13 +104,16 @@ impl Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (sampler, prompt) = (options.sampler()?, text_of(&options.prompt)?);
+    let sampler = options.sampler()?;
+    let prompt = text_of(&options.prompt)?;
     ensure!(!prompt.is_empty(), "the prompt is empty");
     let files = ModelFiles::open(&options.model)?;
-    let (settings, tokenizer) = (Settings::read(&files)?, files.tokenizer()?);
+    let settings = Settings::read(&files)?;
+    let tokenizer = files.tokenizer()?;
     let prompt_ids =
         tokenizer.encode_fast(prompt, true).map_err(Error::from_boxed)?.get_ids().to_vec();
-    let (given, limit) = (prompt_ids.len(), settings.max_positions);
+    let given = prompt_ids.len();
+    let limit = settings.max_positions;
     ensure!(given > 0, "the prompt has no tokens");
     ensure!(given <= limit, "the prompt has {given} tokens, but the model takes at most {limit}");
     if let Some(id) = prompt_ids.iter().find(|&&id| id as usize >= settings.vocabulary) {
@@ -124,7 +127,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     // The prompt goes through the stream too, so that the first new token keeps its leading space.
     let mut stream = tokenizer.decode_stream(true);
     prompt_ids.iter().try_for_each(|&id| stream.step(id).map(drop)).map_err(Error::from_boxed)?;
-    let (mut stdout, mut text) = (io::stdout().lock(), String::new());
+    let mut stdout = io::stdout().lock();
+    let mut text = String::new();
     let report = complete(&model, options, sampler, prompt_ids, |id| {
         let piece = stream.step(id).map_err(Error::from_boxed)?.unwrap_or_default();
         if !options.json {
@@ -161,8 +165,8 @@ fn complete(
 ) -> Result<Report> {
     // The last new token is never fed, so it needs no position.
     let wanted = options.max_tokens.min(model.settings.max_positions - prompt_ids.len() + 1);
-    let (tokens, chunk) =
-        (prompt_ids.len() + wanted.saturating_sub(1), options.chunk.get().min(prompt_ids.len()));
+    let tokens = prompt_ids.len() + wanted.saturating_sub(1);
+    let chunk = options.chunk.get().min(prompt_ids.len());
     let mut session = Session::new(model, options.storage(), tokens, chunk)?;
     let mut rng = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
 
@@ -174,7 +178,8 @@ fn complete(
     top_k(logits, &mut first_top_ids)?;
     let first_top_logits = first_top_ids.iter().map(|&id| logits[id as usize].into()).collect();
 
-    let (mut history, started) = (prompt_ids.clone(), Instant::now());
+    let mut history = prompt_ids.clone();
+    let started = Instant::now();
     for count in 1..=wanted {
         if options.repetition_penalty != 1.0 {
             penalize_repeats(logits, &history, options.repetition_penalty)?;

@@ -50,13 +50,17 @@ pub(crate) fn run(
         AttentionShape::new(tokens, heads, head_dim).batch(batch),
         Target::mk2().tiles(tiles),
     )?;
-    let (shape, len) = ([batch, tokens, heads, head_dim], batch * tokens * heads * head_dim);
+    let shape = [batch, tokens, heads, head_dim];
+    let len = batch * tokens * heads * head_dim;
     let mut rng = fastrand::Rng::with_seed(0);
     let [q, k, v] =
         [(); 3].map(|()| Vec::from_iter((0..len).map(|_| f16::from_f32(rng.f32() * 2.0 - 1.0))));
-    let (q, k, v) = (View::new(&q, &shape)?, View::new(&k, &shape)?, View::new(&v, &shape)?);
+    let q = View::new(&q, &shape)?;
+    let k = View::new(&k, &shape)?;
+    let v = View::new(&v, &shape)?;
 
-    let (mut simulated, mut difference) = (vec![f16::ZERO; len], vec![0.0_f32; len]);
+    let mut simulated = vec![f16::ZERO; len];
+    let mut difference = vec![0.0_f32; len];
     let run = graph.run(q, k, v, ViewMut::new(&mut simulated, &shape)?)?;
     attention(
         q,

@@ -36,7 +36,8 @@ impl Loader<'_> {
         parts: &[(&str, usize)],
         inputs: usize,
     ) -> Result<Linear> {
-        let (mut fused, mut bias): (Option<Tensor>, _) = (None, Vec::new());
+        let mut fused: Option<Tensor> = None;
+        let mut bias = Vec::new();
         for &(name, outputs) in parts {
             let part = self.weights.read(&format!("{prefix}{name}.weight"), &[outputs, inputs])?;
             fused = Some(match fused {
@@ -63,8 +64,8 @@ impl Linear {
     /// Multiplies the rows of `x` into `out`, with whatever else `gemm` fuses.
     pub(crate) fn run(&self, gemm: Gemm<'_>, x: &[f32], out: &mut [f32]) -> Result<()> {
         let [inputs, outputs] = self.matrix.shape();
-        let (rows, gemm) =
-            (x.len() / inputs, self.bias.as_ref().map_or(gemm, |bias| gemm.bias(bias)));
+        let rows = x.len() / inputs;
+        let gemm = self.bias.as_ref().map_or(gemm, |bias| gemm.bias(bias));
         let gemm = if self.precision == Precision::Int8 { gemm.round_to_i16() } else { gemm };
         Ok(gemm.run(
             View::new(x, &[rows, inputs])?,

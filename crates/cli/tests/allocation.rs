@@ -19,15 +19,15 @@ const STEPS: usize = 1100;
 fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
     let weights =
         PackedMatrix::new(View::new(&random::<bf16>(1, HIDDEN * WIDE), &[HIDDEN, WIDE])?)?;
-    let (rotary, mut plan, mut cache) = (
-        Rotary::new(64, 1e4)?,
-        Plan::default(),
-        KvCache::new(CacheConfig::new(1, 2, 64).storage(storage))?,
-    );
+    let rotary = Rotary::new(64, 1e4)?;
+    let mut plan = Plan::default();
+    let mut cache = KvCache::new(CacheConfig::new(1, 2, 64).storage(storage))?;
     let sequences = [cache.create()?];
     cache.reserve(&[(sequences[0], STEPS)])?;
-    let (mut x, mut qkv, mut mixed, mut token) =
-        ([0.0_f32; HIDDEN], [0.0_f32; WIDE], [0.0_f32; HIDDEN], 0);
+    let mut x = [0.0_f32; HIDDEN];
+    let mut qkv = [0.0_f32; WIDE];
+    let mut mixed = [0.0_f32; HIDDEN];
+    let mut token = 0;
 
     let mut step = |position: usize| -> Result<()> {
         weights.gather_columns(&[token], ViewMut::new(&mut x, &[1, HIDDEN])?)?;

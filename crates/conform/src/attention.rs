@@ -21,9 +21,12 @@ fn four(tensor: &Tensor) -> Result<[usize; 4]> {
 }
 
 fn attend(case: &Case, cached: bool) -> Result<Vec<Vec<f64>>> {
-    let (q, k, v) = (case.tensor("q")?, case.tensor("k")?, case.tensor("v")?);
-    let ([batch, heads, queries, dim], [_, kv_heads, keys, _], [.., value_dim]) =
-        (four(q)?, four(k)?, four(v)?);
+    let q = case.tensor("q")?;
+    let k = case.tensor("k")?;
+    let v = case.tensor("v")?;
+    let [batch, heads, queries, dim] = four(q)?;
+    let [_, kv_heads, keys, _] = four(k)?;
+    let [.., value_dim] = four(v)?;
     let starts = case.tensor("q_start")?.numbers()?;
     let lens =
         case.optional_tensor("kv_len").map_or(Ok(vec![keys as f64; batch]), Tensor::numbers)?;
@@ -40,8 +43,9 @@ fn attend(case: &Case, cached: bool) -> Result<Vec<Vec<f64>>> {
 
     let [slopes, sinks] =
         ["alibi", "sinks"].map(|name| case.optional_tensor(name).map(Tensor::floats).transpose());
-    let (slopes, sinks, mut scoring) =
-        (slopes?, sinks?, Scoring::new().scale(case.param("scale")?));
+    let slopes = slopes?;
+    let sinks = sinks?;
+    let mut scoring = Scoring::new().scale(case.param("scale")?);
     scoring = case.param::<Option<f32>>("softcap")?.map_or(scoring, |cap| scoring.soft_cap(cap));
     scoring = slopes.as_ref().map_or(scoring, |slopes| scoring.alibi(slopes));
     scoring = sinks.as_ref().map_or(scoring, |sinks| scoring.sinks(sinks));
@@ -57,12 +61,12 @@ fn attend(case: &Case, cached: bool) -> Result<Vec<Vec<f64>>> {
         (Data::Bf16(_), Data::Bf16(_)) => Storage::Bf16,
         _ => Storage::F32,
     };
-    let (mut cache, mut sequences) = (
-        KvCache::new(CacheConfig::new(1, kv_heads, dim).value_dim(value_dim).storage(storage))?,
-        Vec::new(),
-    );
+    let mut cache =
+        KvCache::new(CacheConfig::new(1, kv_heads, dim).value_dim(value_dim).storage(storage))?;
+    let mut sequences = Vec::new();
     let plain = with_view!(k, floats, |k| with_view!(v, floats, |v| {
-        let (k, v) = (k.permuted(&TOKEN_MAJOR)?, v.permuted(&TOKEN_MAJOR)?);
+        let k = k.permuted(&TOKEN_MAJOR)?;
+        let v = v.permuted(&TOKEN_MAJOR)?;
         for sequence in (0..batch).filter(|_| cached) {
             sequences.push(cache.create()?);
             cache.append(
@@ -77,7 +81,8 @@ fn attend(case: &Case, cached: bool) -> Result<Vec<Vec<f64>>> {
     let context = if cached { Context::cached(&cache, 0, &sequences) } else { plain };
 
     let rows = batch * heads * queries;
-    let (mut values, mut log_sum_exp) = (vec![f32::NAN; rows * value_dim], vec![f32::NAN; rows]);
+    let mut values = vec![f32::NAN; rows * value_dim];
+    let mut log_sum_exp = vec![f32::NAN; rows];
     let out = Output::new(
         ViewMut::new(&mut values, &[batch, heads, queries, value_dim])?.permuted(&TOKEN_MAJOR)?,
     );

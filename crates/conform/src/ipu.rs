@@ -233,8 +233,8 @@ impl Case {
         )?;
         let [source_height, column_offset, starts, count, height] =
             fields.map(|field| field.cast_unsigned() as usize);
-        let (shape, padded) =
-            ([height, config.head_dim], [config.key_block_columns, config.padded_head_dim]);
+        let shape = [height, config.head_dim];
+        let padded = [config.key_block_columns, config.padded_head_dim];
         Ok(PackFields {
             source_height,
             column_offset,
@@ -249,8 +249,8 @@ impl Case {
         let halves = |buffer: Option<&Vec<i64>>| {
             Vec::from_iter(buffer.into_iter().flatten().copied().map(f16::from_raw))
         };
-        let (source, mut output) =
-            (halves(self.inputs.get("source")), halves(self.before.get("output")));
+        let source = halves(self.inputs.get("source"));
+        let mut output = halves(self.before.get("output"));
         for call in &self.calls {
             let PackFields { source_height, column_offset, rows, first_row, shape, padded } =
                 self.pack_fields(call)?;

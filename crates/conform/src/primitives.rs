@@ -18,7 +18,8 @@ fn oriented<T>(view: View<'_, T>, transpose: bool) -> View<'_, T> {
 }
 
 pub(crate) fn gemm(case: &Case) -> Result<()> {
-    let (b, transpose) = (case.tensor("b")?, case.param("transpose_b")?);
+    let b = case.tensor("b")?;
+    let transpose = case.param("transpose_b")?;
     let (plain, packed) = with_view!(b, numbers, |b| (
         Matrix::from(oriented(b, transpose)),
         PackedMatrix::new(oriented(b, transpose))
@@ -29,17 +30,18 @@ pub(crate) fn gemm(case: &Case) -> Result<()> {
 }
 
 fn multiply(case: &Case, b: Matrix<'_>) -> Result<Vec<Vec<f64>>> {
-    let (a, c, transpose) = (case.tensor("a")?, case.tensor("c")?, case.param("transpose_a")?);
-    let (alpha, beta): (f32, f32) = (case.param("alpha")?, case.param("beta")?);
+    let a = case.tensor("a")?;
+    let c = case.tensor("c")?;
+    let transpose = case.param("transpose_a")?;
+    let alpha: f32 = case.param("alpha")?;
+    let beta: f32 = case.param("beta")?;
     if let Data::I32(old) = &c.data {
         ensure!(
             alpha == 1.0 && (beta == 0.0 || beta == 1.0),
             "integer products have alpha 1, and beta 0 or 1"
         );
-        let (gemm, mut out) = (
-            if beta == 1.0 { IntegerGemm::new().accumulate() } else { IntegerGemm::new() },
-            old.clone(),
-        );
+        let gemm = if beta == 1.0 { IntegerGemm::new().accumulate() } else { IntegerGemm::new() };
+        let mut out = old.clone();
         with_view!(a, numbers, |a| gemm.run(
             oriented(a, transpose),
             b,
@@ -79,22 +81,18 @@ pub(crate) fn map(case: &Case) -> Result<()> {
 }
 
 pub(crate) fn softmax(case: &Case) -> Result<()> {
-    let (x, softmax) = (
-        case.tensor("x")?,
-        if case.op == "softmax" { Softmax::new() } else { Softmax::new().log() },
-    );
+    let x = case.tensor("x")?;
+    let softmax = if case.op == "softmax" { Softmax::new() } else { Softmax::new().log() };
     case.judge(like(x, |out| {
         Ok(with_view!(x, floats, |x| softmax.run(x, ViewMut::new(out, x.shape())?))?)
     }))
 }
 
 pub(crate) fn norm(case: &Case) -> Result<()> {
-    let (x, weight, bias, epsilon) = (
-        case.tensor("x")?,
-        case.tensor("weight")?,
-        case.optional_tensor("bias"),
-        case.param("eps")?,
-    );
+    let x = case.tensor("x")?;
+    let weight = case.tensor("weight")?;
+    let bias = case.optional_tensor("bias");
+    let epsilon = case.param("eps")?;
     let bias = bias.map(Tensor::floats).transpose()?;
     case.judge(like(x, |out| {
         with_view!(weight, floats, |weight| {
@@ -111,7 +109,8 @@ pub(crate) fn norm(case: &Case) -> Result<()> {
 }
 
 pub(crate) fn transpose(case: &Case) -> Result<()> {
-    let (x, order): (_, Vec<usize>) = (case.tensor("x")?, case.param("perm")?);
+    let x = case.tensor("x")?;
+    let order: Vec<usize> = case.param("perm")?;
     let shape: Vec<usize> =
         order.iter().map(|&axis| x.shape.get(axis).copied().unwrap_or(1)).collect();
     case.judge(with_view!(x, numbers, |x| {

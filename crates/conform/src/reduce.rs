@@ -6,8 +6,9 @@ use tilewise_reduce::{Reducible, Reduction, View, ViewMut};
 use crate::case::{Case, widen, with_view};
 
 pub(crate) fn run(case: &Case) -> Result<()> {
-    let (x, kind, axes): (_, String, Vec<usize>) =
-        (case.tensor("x")?, case.param("kind")?, case.param("axes")?);
+    let x = case.tensor("x")?;
+    let kind: String = case.param("kind")?;
+    let axes: Vec<usize> = case.param("axes")?;
     case.judge(with_view!(x, numbers, |x| reduce(x, &kind, &axes)).map(|out| vec![out]))
 }
 

@@ -51,6 +51,11 @@ pub fn error(kind: ErrorKind, message: fmt::Arguments<'_>) -> Error {
     Error { kind, message: message.to_string().into() }
 }
 
+/// The error for a failed allocation.
+pub fn out_of_memory(bytes: usize) -> Error {
+    error(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes"))
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::internal::element_count;
+use crate::checks::element_count;
 use crate::{Result, ensure};
 
 /// The most axes that a view can have.
@@ -21,7 +21,8 @@ impl Layout {
     #[inline]
     pub(crate) fn line(len: usize) -> Self {
         let mut layout = Self { rank: 1, shape: [1; MAX_RANK], strides: [0; MAX_RANK] };
-        (layout.shape[0], layout.strides[0]) = (len, 1);
+        layout.shape[0] = len;
+        layout.strides[0] = 1;
         layout
     }
 
@@ -145,7 +146,8 @@ impl Layout {
         ensure!(valid, Index, "order {order:?} is not a permutation of {} axes", self.rank);
         let mut layout = *self;
         for (to, &from) in order.iter().enumerate() {
-            (layout.shape[to], layout.strides[to]) = (self.shape[from], self.strides[from]);
+            layout.shape[to] = self.shape[from];
+            layout.strides[to] = self.strides[from];
         }
         Ok(layout)
     }

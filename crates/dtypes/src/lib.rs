@@ -1,8 +1,10 @@
 #![doc = include_str!("../README.md")]
 
+mod checks;
 mod convert;
 mod element;
 mod error;
+mod format;
 #[doc(hidden)]
 pub mod internal;
 mod layout;

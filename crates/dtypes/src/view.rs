@@ -166,3 +166,15 @@ impl<T> Skip for &mut [T] {
         &mut self[count..]
     }
 }
+
+/// The slice and the layout of a view.
+#[inline]
+pub fn parts<'a, T>(view: &View<'a, T>) -> (&'a [T], Layout) {
+    (view.data, view.layout)
+}
+
+/// The slice and the layout of a view.
+#[inline]
+pub fn parts_mut<T>(view: ViewMut<'_, T>) -> (&mut [T], Layout) {
+    (view.data, view.layout)
+}

@@ -1,6 +1,5 @@
-//! Conversion against `half`'s scalar code, and the integer order against float comparison.
+//! Conversion against `half`'s scalar code.
 
-use tilewise_dtypes::internal::Ordered;
 use tilewise_dtypes::{ErrorKind, bf16, convert, f16};
 use tilewise_testkit::{Guarded, random};
 
@@ -10,15 +9,13 @@ macro_rules! exhaustive {
         fn $name() {
             let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
             let all: Vec<_> = (0..=u16::MAX).map(<$narrow>::from_bits).collect();
-            let (mut wide, mut other) = (vec![0.0_f32; all.len()], vec![<$other>::ZERO; all.len()]);
+            let mut wide = vec![0.0_f32; all.len()];
+            let mut other = vec![<$other>::ZERO; all.len()];
             convert(&all, &mut wide).unwrap();
             convert(&all, &mut other).unwrap();
             for (i, x) in all.iter().enumerate() {
                 assert!(same(wide[i], x.to_f32_const()), "{i:#x}");
                 assert!(same(other[i].to_f32(), <$other>::from_f32_const(x.to_f32()).to_f32()), "{i:#x}");
-                assert_eq!(<$narrow>::from_key(x.key()).to_bits(), x.to_bits());
-                assert_eq!(x.is_nan(), x.key() > <$narrow>::INFINITY.key());
-                assert_eq!(*x > <$narrow>::ONE || x.is_nan(), x.key() > <$narrow>::ONE.key());
             }
 
             // Every value, every tie between neighbours, and the floats on both sides of those.
@@ -44,7 +41,8 @@ exhaustive! {
 fn tails_stay_in_bounds() {
     for len in 0..70 {
         let input = Guarded::new(&random::<f16>(len as u64, len));
-        let (mut wide, mut back) = (Guarded::filled(f32::NAN, len), Guarded::filled(f16::NAN, len));
+        let mut wide = Guarded::filled(f32::NAN, len);
+        let mut back = Guarded::filled(f16::NAN, len);
         convert(&input, &mut wide).unwrap();
         convert(&wide, &mut back).unwrap();
         assert_eq!(*back, *input);

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_dtypes::{View, ViewMut};
-use tilewise_testkit::{config, indices, wild_size};
+use tilewise_testkit::{assert_successes, config, indices, tally, wild_size};
 
 #[test]
 fn errors_name_both_sizes() {
@@ -24,14 +24,15 @@ fn errors_name_both_sizes() {
 proptest! {
     #![proptest_config(config(3000))]
 
-    #[test]
-    fn an_accepted_view_is_in_bounds_and_an_output_is_disjoint(
+    fn wild_case(
         axes in vec((wild_size(), wild_size()), 0..4), axis in 0..5_usize, index in wild_size(),
     ) {
         let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
         let mut data: Vec<usize> = (0..60).collect();
         let Ok(view) = View::strided(&data, &shape, &strides) else { return Ok(()) };
-        if let Ok(part) = view.selected(axis, index) {
+        let selected = view.selected(axis, index);
+        tally(selected.is_ok());
+        if let Ok(part) = selected {
             let mut corner = vec![0; shape.len()];
             corner[axis] = index;
             prop_assert_eq!(part.get(&vec![0; shape.len() - 1]), view.get(&corner));
@@ -40,7 +41,13 @@ proptest! {
             let mut seen: Vec<_> = indices(&shape).map(|index| *view.get(&index).unwrap()).collect();
             seen.sort_unstable();
             let disjoint = seen.windows(2).all(|pair| pair[0] != pair[1]);
-            prop_assert!(disjoint || ViewMut::strided(&mut data, &shape, &strides).is_err());
+            let accepted = tally(ViewMut::strided(&mut data, &shape, &strides).is_ok());
+            prop_assert!(disjoint || !accepted);
         }
     }
+}
+
+#[test]
+fn an_accepted_view_is_in_bounds_and_an_output_is_disjoint() {
+    assert_successes(2, wild_case);
 }

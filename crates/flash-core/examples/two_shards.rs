@@ -23,8 +23,8 @@ fn main() -> Result<()> {
         let visibility =
             Visibility::causal().query_start((KEYS - QUERIES) as i64 - keys.start as i64);
         let shard = context.narrowed(0, keys)?;
-        let (mut values, mut log_sum_exp) =
-            (vec![0.0; QUERIES * HEADS * DIM], vec![0.0; QUERIES * HEADS]);
+        let mut values = vec![0.0; QUERIES * HEADS * DIM];
+        let mut log_sum_exp = vec![0.0; QUERIES * HEADS];
         let out = Output::new(ViewMut::new(&mut values, &SHAPE)?)
             .log_sum_exp(ViewMut::new(&mut log_sum_exp, &SHAPE[..2])?);
         attention(queries, Context::tensors(shard, shard), out, visibility, &scoring)?;

@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 
-use tilewise_dtypes::internal::{Raw, reserve, same_len};
+use tilewise_dtypes::internal::{reserve, same_len};
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_kv_pack::internal::{Pages, dims};
+use tilewise_strided::Raw;
 
 use crate::context::Origin;
 use crate::{Context, Heads, Output, Plan, Scoring, Segment, Visibility};
@@ -25,13 +26,13 @@ pub fn attention<'o, T: Float>(
     visibility: Visibility<'_>,
     scoring: &Scoring<'_>,
 ) -> Result<()> {
-    plan_and_run(&Raw::new(queries), &context, &out.into(), visibility, scoring)
+    plan_and_run(&Raw::new(queries), &context, out.into(), visibility, scoring)
 }
 
 fn plan_and_run(
     queries: &Raw<'_>,
     context: &Context<'_>,
-    out: &Output<'_>,
+    out: Output<'_>,
     visibility: Visibility<'_>,
     scoring: &Scoring<'_>,
 ) -> Result<()> {

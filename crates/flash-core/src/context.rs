@@ -1,8 +1,8 @@
 //! Where keys and values come from.
 
-use tilewise_dtypes::internal::Raw;
 use tilewise_dtypes::{Float, View};
 use tilewise_kv_pack::{KvCache, SequenceId};
+use tilewise_strided::Raw;
 
 /// The keys and values that queries attend to.
 #[derive(Clone, Copy, Debug)]

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{Layout, Raw, same_len, same_shape};
+use tilewise_dtypes::internal::{same_len, same_shape};
 use tilewise_dtypes::{Result, ensure};
 use tilewise_kv_pack::internal::{Pages, dims};
+use tilewise_strided::Raw;
 
 use crate::context::Origin;
-use crate::plan::{Schedule, SegmentPlan};
+use crate::schedule::{Schedule, SegmentPlan};
 use crate::{Context, Heads, Output, Scoring};
 
 /// Everything that the kernel reads and writes. Once this exists, nothing can fail.
@@ -15,7 +16,7 @@ pub(crate) struct Job<'a> {
     pub(crate) schedule: &'a Schedule,
     pub(crate) queries: &'a Raw<'a>,
     pub(crate) context: &'a Origin<'a>,
-    pub(crate) out: &'a Output<'a>,
+    pub(crate) out: Output<'a>,
     pub(crate) scoring: Scoring<'a>,
 }
 
@@ -24,7 +25,7 @@ impl<'a> Job<'a> {
         schedule: &'a Schedule,
         queries: &'a Raw<'a>,
         context: &'a Context<'a>,
-        out: &'a Output<'a>,
+        out: Output<'a>,
         scoring: &Scoring<'a>,
     ) -> Result<Self> {
         let Heads { query: heads, kv: kv_heads, dim, value_dim } = schedule.heads;
@@ -105,38 +106,5 @@ impl Tokens {
             }
             _ => same_shape(argument, shape, &[self.total, heads, dim]),
         }
-    }
-}
-
-/// Where one segment lies in a ragged or a padded tensor.
-#[derive(Clone, Copy)]
-pub(crate) struct Place {
-    start: usize,
-    pub(crate) token_stride: usize,
-    pub(crate) head_stride: usize,
-    pub(crate) dim_stride: usize,
-}
-
-impl Place {
-    /// `padded` says whether `layout` has an axis of sequences; otherwise the segment starts at `first_token`.
-    pub(crate) fn new(layout: &Layout, padded: bool, segment: usize, first_token: usize) -> Self {
-        let strides = &layout.strides()[usize::from(padded)..];
-        let start = layout.strides()[0].wrapping_mul(if padded { segment } else { first_token });
-        Self {
-            start,
-            token_stride: strides[0],
-            head_stride: strides[1],
-            dim_stride: strides.get(2).copied().unwrap_or(1),
-        }
-    }
-
-    /// The same for a tensor whose last axis is the head's dimension.
-    pub(crate) fn of_vectors(layout: &Layout, segment: usize, first_token: usize) -> Self {
-        Self::new(layout, layout.shape().len() == 4, segment, first_token)
-    }
-
-    #[inline]
-    pub(crate) fn offset(&self, token: usize, head: usize) -> usize {
-        self.start + token * self.token_stride + head * self.head_stride
     }
 }

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod batch;
 mod call;
 mod context;
 mod job;
@@ -8,16 +9,20 @@ mod merge;
 mod online;
 mod output;
 mod plan;
+mod schedule;
 mod scoring;
+mod strip;
 mod visibility;
 
+pub use batch::{Heads, Segment};
 pub use call::attention;
 pub use context::Context;
 pub use merge::{Partial, merge};
 pub use online::OnlineSoftmax;
 pub use output::Output;
-pub use plan::{Heads, Plan, Row, Segment, Strip};
+pub use plan::Plan;
 pub use scoring::Scoring;
+pub use strip::{Row, Strip};
 pub use tilewise_dtypes::{
     Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
 };

@@ -1,11 +1,10 @@
 //! Combining results that were computed over different keys.
 
-use tilewise_dtypes::internal::{
-    Block, BlockMut, Raw, copy, panel_range, parts, same_len, same_shape,
-};
+use tilewise_dtypes::internal::{parts, same_len, same_shape};
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_simd::dispatch;
-use tilewise_simd::tile::PANEL;
+use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
+use tilewise_tile::{PANEL, panel_range};
 
 use crate::{OnlineSoftmax, Output};
 
@@ -53,8 +52,9 @@ fn merge_into(shards: &[Partial<'_>], sinks: Option<&[f32]>, mut out: Output<'_>
         layout.shape()
     );
     let last = layout.shape().len() - 1;
-    let (rows, dim, heads) =
-        (&layout.shape()[..last], layout.shape()[last], layout.shape()[last - 1]);
+    let rows = &layout.shape()[..last];
+    let dim = layout.shape()[last];
+    let heads = layout.shape()[last - 1];
     out.check_log_sum_exp(rows)?;
     same_len("sinks", sinks.map_or(heads, <[f32]>::len), heads)?;
     for shard in shards {
@@ -73,32 +73,28 @@ fn merge_into(shards: &[Partial<'_>], sinks: Option<&[f32]>, mut out: Output<'_>
         }
         if let Some(log_sum_exp) = &mut out.log_sum_exp {
             let offset = log_sum_exp.layout().offset_of(last, row);
-            copy(Block::row(&[total.log_sum_exp()]), log_sum_exp.own_block(offset, [1, 1], [1, 1]));
+            copy(
+                MatRef::row(&[total.log_sum_exp()]),
+                log_sum_exp.own_matrix(Placement::line(offset, 1)),
+            );
         }
-        let mut result = out.values.own_block(
-            layout.offset_of(last, row),
-            [1, dim],
-            [0, layout.strides()[last]],
-        );
+        let mut result = out.values.own_matrix(Placement::row_of(&layout, row));
         for dims in (0..dim.div_ceil(PANEL)).map(|panel| panel_range(panel, dim)) {
             // A NaN sink must show even where every shard is empty.
-            let (mut sum, mut part) = ([0.0 * total.sum; PANEL], [0.0_f32; PANEL]);
+            let mut sum = [0.0 * total.sum; PANEL];
+            let mut part = [0.0_f32; PANEL];
             for shard in shards.iter().filter(|shard| shard.state(row).sum != 0.0) {
-                let share = (shard.state(row).max - total.max).exp() * total.normaliser();
+                let weight = (shard.state(row).max - total.max).exp() * total.normaliser();
                 let from = &shard.values.layout;
-                let values = shard.values.block(
-                    from.offset_of(last, row),
-                    [1, dim],
-                    [0, from.strides()[last]],
-                );
-                copy(values.part(0..1, dims.clone()), BlockMut::row(&mut part[..dims.len()]));
+                let values = shard.values.matrix(Placement::row_of(from, row));
+                copy(values.part(0..1, dims.clone()), MatMut::row(&mut part[..dims.len()]));
                 dispatch!(|_s| {
                     for i in 0..PANEL {
-                        sum[i] += share * part[i];
+                        sum[i] += weight * part[i];
                     }
                 });
             }
-            copy(Block::row(&sum[..dims.len()]), result.part(0..1, dims));
+            copy(MatRef::row(&sum[..dims.len()]), result.part(0..1, dims));
         }
     }
     Ok(())

@@ -110,7 +110,8 @@ pub(crate) fn finite_shift<S: Simd>(s: S, max: S::F32) -> S::F32 {
 
 #[inline(always)]
 fn weigh<S: Simd>(s: S, scores: &mut [f32], max: f32) -> f32 {
-    let (shift, mut sum) = (finite_shift(s, s.splat(max)), s.splat(0.0));
+    let shift = finite_shift(s, s.splat(max));
+    let mut sum = s.splat(0.0);
     each_vector!(S, scores.len(), |lanes| {
         let weights = softmax_weight(s, s.load(&scores[lanes()]) - shift);
         s.store(&mut scores[lanes()], weights);

@@ -1,7 +1,8 @@
 //! Where results go.
 
-use tilewise_dtypes::internal::{RawMut, same_shape};
+use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{Float, Result, ViewMut};
+use tilewise_strided::RawMut;
 
 /// The caller's buffers for a result. A [`ViewMut`] converts into one.
 #[derive(Debug)]

@@ -1,7 +1,8 @@
 //! How a dot product becomes a score.
 
-use tilewise_dtypes::internal::{Layout, Raw, parts, same_len};
+use tilewise_dtypes::internal::{Layout, parts, same_len};
 use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_strided::Raw;
 
 /// The options that may differ from layer to layer under one [`Plan`](crate::Plan).
 ///

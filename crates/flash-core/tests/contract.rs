@@ -1,11 +1,13 @@
 //! Edge cases, errors, plans and merging.
 
 use tilewise_flash_core::*;
-use tilewise_testkit::{Guarded, assert_close, on_threads};
+use tilewise_testkit::{assert_close, on_threads};
 
 /// One query of size 1 against one key for each of `scores`.
 fn one_row(scores: &[f32], values: &[f32], scoring: Scoring<'_>) -> Result<(f32, f32)> {
-    let (mut out, mut lse, shape) = ([7.0], [7.0], [scores.len(), 1, 1]);
+    let mut out = [7.0];
+    let mut lse = [7.0];
+    let shape = [scores.len(), 1, 1];
     let context = Context::tensors(View::new(scores, &shape)?, View::new(values, &shape)?);
     let output =
         Output::new(ViewMut::new(&mut out, &[1; 3])?).log_sum_exp(ViewMut::new(&mut lse, &[1; 2])?);
@@ -15,7 +17,8 @@ fn one_row(scores: &[f32], values: &[f32], scoring: Scoring<'_>) -> Result<(f32,
 
 #[test]
 fn special_scores() -> Result<()> {
-    let (plain, inf) = (Scoring::new(), f32::INFINITY);
+    let plain = Scoring::new();
+    let inf = f32::INFINITY;
     assert_eq!(one_row(&[], &[], plain)?, (0.0, -inf));
     assert_eq!(one_row(&[], &[], plain.sinks(&[3.0]))?, (0.0, 3.0));
     assert_eq!(one_row(&[f32::NAN], &[f32::NAN], plain.bias([-inf][..].into()))?, (0.0, -inf));
@@ -23,8 +26,10 @@ fn special_scores() -> Result<()> {
     assert!(one_row(&[f32::NAN, 1.0], &[1.0, 1.0], plain)?.0.is_nan());
     assert!(one_row(&[-200.0, 0.0], &[f32::NAN, 1.0], plain)?.0.is_nan());
 
-    let (mut scores, mut values) = ([-95.0; 4096], [1.0; 4096]);
-    (scores[3000], values[3000]) = (0.0, 5.0);
+    let mut scores = [-95.0; 4096];
+    let mut values = [1.0; 4096];
+    scores[3000] = 0.0;
+    values[3000] = 5.0;
     assert_eq!(one_row(&scores, &values, plain)?, (5.0, 0.0));
     Ok(())
 }
@@ -34,13 +39,13 @@ fn special_scores() -> Result<()> {
 fn row_strides_beyond_32_bits() -> Result<()> {
     for stride in [1 << 31, 1 << 32] {
         // Two tokens of two queries, keys and values; then, in the same rows, their outputs.
-        let mut memory = Guarded::<f16>::zeroed(stride + 48);
+        let mut memory = tilewise_testkit::Guarded::<f16>::zeroed(stride + 48);
         for (token, value) in [(0, 2.0), (1, 4.0)] {
             memory[token * stride + 32..][..16].fill(f16::from_f32(value));
         }
         let fused = View::strided(&memory, &[2, 3, 1, 16], &[stride, 16, 16, 1])?;
-        let (mut out, context) =
-            ([f16::NAN; 32], Context::tensors(fused.selected(1, 1)?, fused.selected(1, 2)?));
+        let mut out = [f16::NAN; 32];
+        let context = Context::tensors(fused.selected(1, 1)?, fused.selected(1, 2)?);
         attention(
             fused.selected(1, 0)?,
             context,
@@ -66,7 +71,9 @@ fn row_strides_beyond_32_bits() -> Result<()> {
 
 #[test]
 fn a_merge_skips_empty_shards_and_counts_a_sink_once() -> Result<()> {
-    let (scores, values, sink) = ([0.5, -1.0, 2.0], [1.0, 2.0, 3.0], [1.0]);
+    let scores = [0.5, -1.0, 2.0];
+    let values = [1.0, 2.0, 3.0];
+    let sink = [1.0];
     let parts = [
         one_row(&scores[..1], &values[..1], Scoring::new())?,
         (f32::NAN, f32::NEG_INFINITY),
@@ -77,7 +84,8 @@ fn a_merge_skips_empty_shards_and_counts_a_sink_once() -> Result<()> {
         .each_ref()
         .map(|(value, lse)| Partial::new(View::new(value, &[1, 1]).unwrap(), lse[..].into()));
     let merged = |shards: &[Partial<'_>], sinks| -> Result<[f32; 2]> {
-        let (mut out, mut lse) = ([7.0], [7.0]);
+        let mut out = [7.0];
+        let mut lse = [7.0];
         merge(
             shards,
             sinks,
@@ -95,8 +103,9 @@ fn a_merge_skips_empty_shards_and_counts_a_sink_once() -> Result<()> {
 
 #[test]
 fn online_states_merge_like_one_pass() {
-    let (mut first, mut second, mut all) =
-        (OnlineSoftmax::new(), OnlineSoftmax::new(), OnlineSoftmax::new());
+    let mut first = OnlineSoftmax::new();
+    let mut second = OnlineSoftmax::new();
+    let mut all = OnlineSoftmax::new();
     first.update(&mut [1.0, f32::NEG_INFINITY]);
     second.update(&mut [3.0, 2.0]);
     all.update(&mut [1.0, 3.0, 2.0]);
@@ -134,7 +143,8 @@ fn scratch_does_not_grow_with_queries_times_keys() {
 fn errors_name_their_cause_and_write_nothing() -> Result<()> {
     let ones = |shape: &[usize]| View::new(&[1.0_f32], &[]).unwrap().broadcast(shape).unwrap();
     let mut cache = KvCache::new(CacheConfig::new(1, 2, 8))?;
-    let (windowed, freed) = ([cache.create_windowed(Window::new(3))?], [cache.create()?]);
+    let windowed = [cache.create_windowed(Window::new(3))?];
+    let freed = [cache.create()?];
     cache.free(freed[0])?;
     for count in [100, 1] {
         cache.append(windowed[0], 0, ones(&[count, 2, 8]), ones(&[count, 2, 8]))?;
@@ -153,8 +163,9 @@ fn errors_name_their_cause_and_write_nothing() -> Result<()> {
             assert_eq!(out, [7.0; 32]);
             format!("{:?}: {error}", error.kind())
         };
-    let (kv, all, plain) =
-        (Context::tensors(ones(&[5, 2, 8]), ones(&[5, 2, 8])), Visibility::all(), Scoring::new());
+    let kv = Context::tensors(ones(&[5, 2, 8]), ones(&[5, 2, 8]));
+    let all = Visibility::all();
+    let plain = Scoring::new();
     let errors = [
         refuse(3, kv, all, plain),
         refuse(2, kv, all, plain),

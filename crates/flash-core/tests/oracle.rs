@@ -57,18 +57,23 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
     storage: Option<Storage>,
 ) -> Result<()> {
     let &Problem { ref sequences, kv_heads, group, dims: [dim, value_dim], seed } = problem;
-    let (rng, batch, heads) = (&mut Rng::with_seed(seed), sequences.len(), kv_heads * group);
+    let rng = &mut Rng::with_seed(seed);
+    let batch = sequences.len();
+    let heads = kv_heads * group;
     let (queries, keys) =
         sequences.iter().fold((0, 0), |most, &(n, s)| (n.max(most.0), s.max(most.1)));
     let chance = |rng: &mut Rng| rng.usize(..3) == 0;
     let per_head = |rng: &mut Rng| {
         chance(rng).then(|| (0..heads).map(|_| rng.f32() * 0.2).collect::<Vec<_>>())
     };
-    let (scale, cap, slopes, sinks) =
-        (rng.f32(), chance(rng).then(|| 0.5 + rng.f32() * 5.0), per_head(rng), per_head(rng));
+    let scale = rng.f32();
+    let cap = chance(rng).then(|| 0.5 + rng.f32() * 5.0);
+    let slopes = per_head(rng);
+    let sinks = per_head(rng);
 
     // Keys that the mask or the bias hides from every row hold NaN, and so does the padding.
-    let (masked, biased) = (chance(rng), chance(rng));
+    let masked = chance(rng);
+    let biased = chance(rng);
     let hole = rng.usize(..=keys)..rng.usize(..=keys);
     let dead: Vec<bool> = (0..keys)
         .map(|key| (masked || biased) && (hole.contains(&key) || rng.usize(..20) == 0))
@@ -81,8 +86,9 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
             keys,
         ]
     };
-    let (keep_shape, bias_shape, full) =
-        (broadcast(rng), broadcast(rng), [batch, heads, queries, keys]);
+    let keep_shape = broadcast(rng);
+    let bias_shape = broadcast(rng);
+    let full = [batch, heads, queries, keys];
     let keep: Vec<bool> = indices(&keep_shape).map(|i| !dead[i[3]] && rng.usize(..8) > 0).collect();
     let keep = View::new(&keep, &keep_shape)?;
     let bias = Tensor::<Q>::poisoned(rng, &bias_shape).filled(|i| {
@@ -115,11 +121,9 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
         .iter()
         .map(|&(n, s)| (0..n).map(|_| any_range(rng, s)).map(|(a, b)| a.min(b)..a.max(b)).collect())
         .collect();
-    let (ranged, left, right) = (
-        rng.usize(..5) == 0,
-        chance(rng).then(|| rng.usize(..300)),
-        rng.bool().then(|| rng.usize(..2) * rng.usize(..70)),
-    );
+    let ranged = rng.usize(..5) == 0;
+    let left = chance(rng).then(|| rng.usize(..300));
+    let right = rng.bool().then(|| rng.usize(..2) * rng.usize(..70));
     let start = chance(rng).then(|| rng.i64(-5..keys as i64 + 5));
     let segments: Vec<_> = (0..batch)
         .map(|b| {
@@ -142,7 +146,8 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
             .value_dim(value_dim)
             .storage(storage.unwrap_or(Storage::F32)),
     )?;
-    let (mut handles, mut stored) = (Vec::new(), Vec::new());
+    let mut handles = Vec::new();
+    let mut stored = Vec::new();
     for b in 0..batch {
         handles.push(cache.create()?);
         cache.append(handles[b], 0, k.view().selected(0, b)?, v.view().selected(0, b)?)?;
@@ -161,10 +166,8 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
     } else {
         Context::tensors(k.view(), v.view())
     };
-    let (mut out, mut lse) = (
-        Tensor::<O>::poisoned(rng, &[batch, queries, heads, value_dim]),
-        Tensor::<f32>::poisoned(rng, &[batch, queries, heads]),
-    );
+    let mut out = Tensor::<O>::poisoned(rng, &[batch, queries, heads, value_dim]);
+    let mut lse = Tensor::<f32>::poisoned(rng, &[batch, queries, heads]);
     on_threads(rng.usize(1..4), || {
         let mut plan = Plan::new(Heads::new(heads, kv_heads, dim).value_dim(value_dim), &segments)?;
         plan.run(
@@ -175,8 +178,10 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
         )
     })?;
 
-    let (keep, bias, mut want_out, mut want_lse) =
-        (keep.broadcast(&full)?, bias.view().broadcast(&full)?, Vec::new(), Vec::new());
+    let keep = keep.broadcast(&full)?;
+    let bias = bias.view().broadcast(&full)?;
+    let mut want_out = Vec::new();
+    let mut want_lse = Vec::new();
     for index in indices(&[batch, queries, heads]) {
         let [b, n, h] = index[..] else { unreachable!() };
         if n >= sequences[b].0 {
@@ -187,7 +192,8 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
         let position = start.unwrap_or(sequences[b].1 as i64 - sequences[b].0 as i64) + n as i64;
         let query: Vec<f64> = (0..dim).map(|d| q.at(&[b, n, h, d])).collect();
         let entry = |key: usize| {
-            let (ahead, row) = (key as i64 - position, key * kv_heads + h / group);
+            let ahead = key as i64 - position;
+            let row = key * kv_heads + h / group;
             let in_window = left.is_none_or(|left| -ahead <= left as i64)
                 && right.is_none_or(|right| ahead <= right as i64);
             let bias = if biased { bias.get(&[b, h, n, key])?.to_f64() } else { 0.0 };

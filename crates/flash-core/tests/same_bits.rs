@@ -68,10 +68,8 @@ impl Sequence {
     }
 
     fn last_on_tensors(&self, count: usize) -> Vec<f32> {
-        let (mut out, [k, v]) = (
-            vec![f32::NAN; count * HEADS * DIM],
-            self.kv.each_ref().map(|half| tokens(half, 1, 0..KEYS)),
-        );
+        let mut out = vec![f32::NAN; count * HEADS * DIM];
+        let [k, v] = self.kv.each_ref().map(|half| tokens(half, 1, 0..KEYS));
         let view = ViewMut::new(&mut out, &[count, HEADS, DIM]).unwrap();
         attention(
             tokens(&self.q, HEADS, KEYS - count..KEYS),
@@ -105,7 +103,8 @@ fn whole_in_chunks_or_token_by_token_on_any_threads() {
 
 #[test]
 fn beside_other_sequences_and_on_scattered_pages() {
-    let (ours, other) = (Sequence::new(1), Sequence::new(9));
+    let ours = Sequence::new(1);
+    let other = Sequence::new(9);
     let mut cache = KvCache::new(CacheConfig::new(1, 1, DIM).storage(Storage::F32)).unwrap();
     let ids = [cache.create().unwrap(), cache.create().unwrap()];
     other.append(&mut cache, ids[1], 0..700);
@@ -117,10 +116,8 @@ fn beside_other_sequences_and_on_scattered_pages() {
     let got = same_on_any_threads(|| {
         let segments =
             [Segment::new(40, 900, Visibility::all()), Segment::new(5, KEYS, Visibility::causal())];
-        let (mut plan, mut out) = (
-            Plan::new(Heads::new(HEADS, 1, DIM), &segments).unwrap(),
-            vec![f32::NAN; 45 * HEADS * DIM],
-        );
+        let mut plan = Plan::new(Heads::new(HEADS, 1, DIM), &segments).unwrap();
+        let mut out = vec![f32::NAN; 45 * HEADS * DIM];
         let view = ViewMut::new(&mut out, &[45, HEADS, DIM]).unwrap();
         plan.run(
             tokens(&ours.q, HEADS, KEYS - 45..KEYS),
@@ -136,7 +133,8 @@ fn beside_other_sequences_and_on_scattered_pages() {
 
 #[test]
 fn split_at_any_size() {
-    let (kv, q) = (random::<f16>(1, 40_000 * 16), random::<f32>(2, 4 * 16));
+    let kv = random::<f16>(1, 40_000 * 16);
+    let q = random::<f32>(2, 4 * 16);
     let kv = View::new(&kv, &[40_000, 1, 16]).unwrap();
     same_on_any_threads(|| {
         let mut plan = Plan::new(
@@ -162,15 +160,13 @@ fn split_at_any_size() {
 
 #[test]
 fn whatever_hidden_keys_hold() {
-    let (mut sequence, keep) =
-        (Sequence::new(1), Vec::from_iter((0..KEYS).map(|key| key % 7 != 3)));
+    let mut sequence = Sequence::new(1);
+    let keep = Vec::from_iter((0..KEYS).map(|key| key % 7 != 3));
     let run = |sequence: &Sequence| {
-        let (mut out, [k, v]) = (
-            vec![f32::NAN; 9 * HEADS * DIM],
-            sequence.kv.each_ref().map(|half| tokens(half, 1, 0..KEYS)),
-        );
-        let (view, scoring) =
-            (ViewMut::new(&mut out, &[9, HEADS, DIM]).unwrap(), scoring().mask(keep[..].into()));
+        let mut out = vec![f32::NAN; 9 * HEADS * DIM];
+        let [k, v] = sequence.kv.each_ref().map(|half| tokens(half, 1, 0..KEYS));
+        let view = ViewMut::new(&mut out, &[9, HEADS, DIM]).unwrap();
+        let scoring = scoring().mask(keep[..].into());
         attention(
             tokens(&sequence.q, HEADS, 0..9),
             Context::tensors(k, v),

@@ -6,7 +6,7 @@ use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use tilewise_flash_core::*;
-use tilewise_testkit::{WildLayout, config, wild_layout, wild_size};
+use tilewise_testkit::{WildLayout, assert_successes, config, wild_layout, wild_size};
 
 fn is_an_average(x: f32) -> bool {
     x == 0.0 || (x - 1.0).abs() < 1e-5
@@ -20,19 +20,21 @@ fn is_long(size: usize) -> bool {
 proptest! {
     #![proptest_config(config(2000))]
 
-    #[test]
     fn on_tensors(
         layouts in [wild_layout(2..5), wild_layout(3..5), wild_layout(0..5), wild_layout(0..3)], fit in prop::bool::weighted(0.8),
         left in option::of(wild_size()), start: i64,
     ) {
         let [q, mut kv, mut out, mask] = layouts;
         if fit {
-            let (mut shape, rank) = (q.shape.clone(), q.shape.len());
+            let mut shape = q.shape.clone();
+            let rank = q.shape.len();
             shape[rank.saturating_sub(3)..rank - 1].fill(kv.shape[0] % 70);
             shape[rank - 2] = kv.shape[1] % 3;
-            (kv, out) = (kv.reshaped(&shape), out.reshaped(&q.shape));
+            kv = kv.reshaped(&shape);
+            out = out.reshaped(&q.shape);
         }
-        let (ones, keep) = (WildLayout::memory(1.0_f32), WildLayout::memory(true));
+        let ones = WildLayout::memory(1.0_f32);
+        let keep = WildLayout::memory(true);
         let (Ok(q), Ok(kv), Ok(keep), Ok(bias)) = (q.view(&ones), kv.view(&ones), mask.view(&keep), mask.view(&ones)) else { return Ok(()) };
         if kv.shape().iter().copied().any(is_long) {
             return Ok(());
@@ -43,14 +45,17 @@ proptest! {
         }
     }
 
-    #[test]
     fn on_a_cache(
         segments in vec((wild_size(), wild_size(), 0..6_usize), 0..3), heads in wild_size(), layer in wild_size(),
         ranges in vec((wild_size(), wild_size()), 0..3), left in option::of(wild_size()), layouts in [wild_layout(3..4), wild_layout(3..4)],
     ) {
-        let (ones, config) = (WildLayout::memory(1.0_f32), CacheConfig::new(2, 1, 2));
-        let (mut cache, foreign) = (KvCache::new(config)?, KvCache::new(config)?.create()?);
-        let (whole, windowed, freed) = (cache.create()?, cache.create_windowed(Window::new(3))?, cache.create()?);
+        let ones = WildLayout::memory(1.0_f32);
+        let config = CacheConfig::new(2, 1, 2);
+        let mut cache = KvCache::new(config)?;
+        let foreign = KvCache::new(config)?.create()?;
+        let whole = cache.create()?;
+        let windowed = cache.create_windowed(Window::new(3))?;
+        let freed = cache.create()?;
         for (id, tokens) in [(whole, 66), (windowed, 68), (windowed, 1)] {
             let rows = View::new(&ones[..2 * tokens], &[tokens, 1, 2])?;
             (0..2).try_for_each(|layer| cache.append(id, layer, rows, rows))?;
@@ -71,14 +76,30 @@ proptest! {
         });
     }
 
-    #[test]
     fn merging(layouts in [wild_layout(1..4), wild_layout(0..3), wild_layout(0..4)], fit: bool, shards in 0..3_usize, sinks in option::of(0..3_usize)) {
         let [values, mut sums, mut out] = layouts;
         if fit {
-            (sums, out) = (sums.reshaped(&values.shape[..values.shape.len() - 1]), out.reshaped(&values.shape));
+            sums = sums.reshaped(&values.shape[..values.shape.len() - 1]);
+            out = out.reshaped(&values.shape);
         }
-        let (ones, sinks) = (WildLayout::memory(1.0_f32), sinks.map(|heads| vec![f32::NEG_INFINITY; heads]));
+        let ones = WildLayout::memory(1.0_f32);
+        let sinks = sinks.map(|heads| vec![f32::NEG_INFINITY; heads]);
         let (Ok(values), Ok(sums)) = (values.view(&ones), sums.view(&ones)) else { return Ok(()) };
         out.check_output(7.0, is_an_average, |out| merge(&vec![Partial::new(values, sums); shards], sinks.as_deref(), out));
     }
+}
+
+#[test]
+fn wild_tensors() {
+    assert_successes(1, on_tensors);
+}
+
+#[test]
+fn wild_caches() {
+    assert_successes(1, on_a_cache);
+}
+
+#[test]
+fn wild_shards() {
+    assert_successes(1, merging);
 }

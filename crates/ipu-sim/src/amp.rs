@@ -5,14 +5,9 @@ use tilewise_dtypes::{convert, f16};
 use crate::fault::require;
 use crate::value::Bytes;
 use crate::vertex::Access;
+use crate::weights::{PANEL, SIDE, Weights};
 use crate::worker::undefined;
 use crate::{Result, Tensor, Worker, cost};
-
-pub(crate) const SIDE: usize = 16;
-pub(crate) const PANEL: usize = SIDE * SIDE;
-
-/// A weight panel, as `[inner][channel]`.
-pub(crate) type Weights = [[f32; SIDE]; SIDE];
 
 impl Worker<'_> {
     /// Multiplies this worker's [`share`](Self::share) of the rows of `input` by one weight panel.
@@ -85,7 +80,8 @@ impl Worker<'_> {
         if let Some(offset) = self.memory.first_undefined(bytes.clone()) {
             return Err(undefined(offset));
         }
-        let (mut narrow, mut wide) = ([f16::ZERO; N], [0.0; N]);
+        let mut narrow = [f16::ZERO; N];
+        let mut wide = [0.0; N];
         narrow
             .iter_mut()
             .zip(self.memory.bytes[bytes].chunks_exact(2))

@@ -50,7 +50,8 @@ pub(crate) fn run(
         messages: Vec::new(),
         traffic: tiles.iter().map(|_| Traffic::default()).collect(),
     };
-    let (mut taken, mut outgoing) = (vec![0; streams.len()], Vec::new());
+    let mut taken = vec![0; streams.len()];
+    let mut outgoing = Vec::new();
     for transfer in transfers {
         match transfer.0 {
             Route::Tiles(from, ref destinations) => {
@@ -66,7 +67,8 @@ pub(crate) fn run(
                     .for_each(|(piece, _)| phase.send(piece));
             }
             Route::FromHost(stream, to) => {
-                let (stream, len) = (graph.index(stream)?, to.len());
+                let stream = graph.index(stream)?;
+                let len = to.len();
                 let left = streams[stream].len() - taken[stream];
                 require!(
                     len <= left,
@@ -126,13 +128,11 @@ pub(crate) fn run(
 impl Phase<'_> {
     /// Makes a message of `from`, and returns its pieces, with starts that count within the message.
     fn collect(&mut self, tiles: &[Memory], from: Span) -> Result<Vec<Piece>> {
-        let (mut message, pieces) = (
-            Message::default(),
-            Vec::from_iter(
-                self.graph
-                    .locate(from)?
-                    .map(|piece| Piece { start: piece.start - from.start, ..piece }),
-            ),
+        let mut message = Message::default();
+        let pieces = Vec::from_iter(
+            self.graph
+                .locate(from)?
+                .map(|piece| Piece { start: piece.start - from.start, ..piece }),
         );
         for &Piece { tile, offset, len, .. } in &pieces {
             message.bytes.extend_from_slice(&tiles[tile].bytes[offset..][..len]);
@@ -158,10 +158,8 @@ impl Phase<'_> {
             self.graph.name_of(to)
         );
         for piece in pieces {
-            let (bytes, traffic) = (
-                piece.start - to.start..piece.start - to.start + piece.len,
-                &mut self.traffic[piece.tile],
-            );
+            let bytes = piece.start - to.start..piece.start - to.start + piece.len;
+            let traffic = &mut self.traffic[piece.tile];
             let first = sources.partition_point(|source| source.start + source.len <= bytes.start);
             for (source, leaves) in sources[first..]
                 .iter()

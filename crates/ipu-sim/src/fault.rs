@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+/// Where a Mk2 tile's memory starts.
+const BASE_ADDRESS: usize = 0x4c000;
+
 /// The result of building or running a graph.
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -74,12 +77,13 @@ impl Fault {
 
     /// `offset` counts from the start of a tile's memory.
     pub(crate) fn at(mut self, offset: usize) -> Self {
-        self.0.address = Some(offset.wrapping_add(crate::target::BASE_ADDRESS));
+        self.0.address = Some(offset.wrapping_add(BASE_ADDRESS));
         self
     }
 
     pub(crate) fn by(mut self, vertex: &str, worker: Option<usize>) -> Self {
-        (self.0.vertex, self.0.worker) = (Some(vertex.to_owned()), worker);
+        self.0.vertex = Some(vertex.to_owned());
+        self.0.worker = worker;
         self
     }
 

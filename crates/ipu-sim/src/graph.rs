@@ -104,7 +104,8 @@ impl Graph {
         len: usize,
         mapping: Mapping,
     ) -> Result<Tensor<T>> {
-        let (bytes, tiles) = (element_count(name, &[len, size_of::<T>()])?, self.target.tiles);
+        let bytes = element_count(name, &[len, size_of::<T>()])?;
+        let tiles = self.target.tiles;
         let mut pieces = Vec::new();
         match mapping {
             Mapping::Tile(tile) => {

@@ -17,6 +17,7 @@ mod tensor;
 mod value;
 mod vertex;
 pub mod vertices;
+mod weights;
 mod worker;
 
 pub use attention::{Attention, AttentionRun, AttentionShape};

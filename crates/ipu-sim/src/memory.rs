@@ -70,8 +70,9 @@ impl Memory {
     /// Records an access by the running agent to every word that `bytes` touches.
     #[inline(always)]
     pub(crate) fn touch(&mut self, bytes: Range<usize>, write: bool) -> Option<Conflict> {
-        let (first, current, words) =
-            (self.first, self.current, bytes.start / WORD..bytes.end.div_ceil(WORD));
+        let first = self.first;
+        let current = self.current;
+        let words = bytes.start / WORD..bytes.end.div_ceil(WORD);
         let earlier = |agent: Agent| (first..current).contains(&agent);
         for (word, touch) in words.clone().zip(&mut self.touches[words]) {
             let wrote = earlier(touch.writer);

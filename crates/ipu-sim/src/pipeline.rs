@@ -39,21 +39,23 @@ impl<T: Scalar> CachePipeline<T> {
     ///
     /// If a size is zero, or a tile runs out of memory.
     pub fn new(shape: ShiftShape, target: Target) -> Result<Self> {
-        let (([slots, lines, max_len, width], axis), mut graph) =
-            (shape.dims()?, Graph::new(target)?);
+        let ([slots, lines, max_len, width], axis) = shape.dims()?;
+        let mut graph = Graph::new(target)?;
         let in_place = axis == SequenceAxis::Last
             && TypeId::of::<T>() == TypeId::of::<f16>()
             && max_len >= ShiftRow::MIN_SIZE;
         // Lines start on 8-byte boundaries, so that each can have a vertex of its own.
-        let (len, slot_count) = (max_len * width, int("slots", slots)?);
-        let (size, stride) = (int("a line", len)?, len.next_multiple_of(8 / size_of::<T>()));
+        let len = max_len * width;
+        let slot_count = int("slots", slots)?;
+        let size = int("a line", len)?;
+        let stride = len.next_multiple_of(8 / size_of::<T>());
         let spread = |graph: &mut Graph, name: &str, row_len: usize| {
             let variable =
                 graph.variable::<T>(name, lines.saturating_mul(row_len), Mapping::Rows(row_len))?;
             graph.check_memory().map(|()| variable)
         };
-        let (token, output) =
-            (spread(&mut graph, "token", width)?, spread(&mut graph, "output", stride)?);
+        let token = spread(&mut graph, "token", width)?;
+        let output = spread(&mut graph, "output", stride)?;
         let caches =
             (0..slots).map(|_| spread(&mut graph, "cache", stride)).collect::<Result<Vec<_>>>()?;
         let proposal = if in_place { output } else { spread(&mut graph, "proposal", stride)? };
@@ -63,23 +65,26 @@ impl<T: Scalar> CachePipeline<T> {
 
         // Each line has its own copy of the step and the slot, on its tile.
         let mut scalar = |name| graph.variable::<i32>(name, 1, Mapping::Tile(0));
-        let (step, wrapped, slot) = (scalar("step")?, scalar("wrapped")?, scalar("slot")?);
-        let (line_steps, line_slots) = (
-            graph.variable("steps", lines, Mapping::Rows(1))?,
-            graph.variable("slots", lines, Mapping::Rows(1))?,
-        );
+        let step = scalar("step")?;
+        let wrapped = scalar("wrapped")?;
+        let slot = scalar("slot")?;
+        let line_steps = graph.variable("steps", lines, Mapping::Rows(1))?;
+        let line_slots = graph.variable("slots", lines, Mapping::Rows(1))?;
         let each = |tensor: Tensor<i32>| {
             (0..lines).map(|line| tensor.slice(line..line + 1)).collect::<Result<Vec<_>>>()
         };
-        let (line_steps, line_slots) = (each(line_steps)?, each(line_slots)?);
+        let line_steps = each(line_steps)?;
+        let line_slots = each(line_slots)?;
         let tiles = line_steps
             .iter()
             .map(|&step| Ok(graph.pieces(step)?[0].0))
             .collect::<Result<Vec<_>>>()?;
 
-        let (steps, tokens, outputs) =
-            (graph.stream("steps"), graph.stream("tokens"), graph.stream("outputs"));
-        let (select, clear) = (graph.compute_set("select slot"), graph.compute_set("clear"));
+        let steps = graph.stream("steps");
+        let tokens = graph.stream("tokens");
+        let outputs = graph.stream("outputs");
+        let select = graph.compute_set("select slot");
+        let clear = graph.compute_set("clear");
         graph.add_vertex(select, 0, SelectSlot::new(slot_count, step, wrapped, slot)?)?;
         let newest = (0..lines).map(|line| {
             Ok(Transfer::between(
@@ -104,7 +109,8 @@ impl<T: Scalar> CachePipeline<T> {
             Program::execute(clear),
         ];
         for (own, &cache) in (0..).zip(&caches) {
-            let (commit, mut older) = (graph.compute_set("commit"), Vec::new());
+            let commit = graph.compute_set("commit");
+            let mut older = Vec::new();
             for (line, &tile) in tiles.iter().enumerate() {
                 let [cache, output, proposal] = [
                     line_of(cache, line, 0..len)?,

@@ -89,7 +89,8 @@ impl Profile {
                 r#"{{"ph":"M","name":"thread_name","pid":1,"tid":{track},"args":{{"name":"{name}"}}}}"#
             )
         };
-        let (mut events, mut now): (Vec<String>, _) = ((1..).zip(TRACKS).map(named).collect(), 0.0);
+        let mut events: Vec<String> = (1..).zip(TRACKS).map(named).collect();
+        let mut now = 0.0;
         for Step { name, cycles } in &self.steps {
             let escape = |c: char| {
                 if c < ' ' || c == '"' || c == '\\' {
@@ -147,10 +148,8 @@ impl fmt::Display for Profile {
             .rev()
             .max_by_key(|&(_, bytes)| bytes)
             .unwrap_or((0, &0));
-        let (used, total) = (
-            self.tile_bytes.iter().filter(|&&bytes| bytes > 0).count(),
-            self.tile_bytes.iter().sum::<usize>(),
-        );
+        let used = self.tile_bytes.iter().filter(|&&bytes| bytes > 0).count();
+        let total = self.tile_bytes.iter().sum::<usize>();
         write!(
             f,
             "memory: {total} bytes on {used} tiles; tile {tile} is fullest, with {most} of {}",

@@ -86,8 +86,8 @@ impl Simulator {
     }
 
     fn execute(&mut self, set: ComputeSet, profile: &mut Profile) -> Result<()> {
-        let (set, workers) =
-            (&self.graph.sets[self.graph.index(set.0)?], self.graph.target.workers);
+        let set = &self.graph.sets[self.graph.index(set.0)?];
+        let workers = self.graph.target.workers;
         let busy = self
             .tiles
             .iter_mut()
@@ -116,13 +116,13 @@ fn run_tile(memory: &mut Memory, vertices: &[Placed], workers: usize) -> Result<
     {
         memory.defined[*offset..][..field.span.len()].fill(false);
     }
-    let (mut busy_until, mut earlier) = (vec![0_u64; workers], Vec::new());
+    let mut busy_until = vec![0_u64; workers];
+    let mut earlier = Vec::new();
     for placed in vertices {
-        let (first_free, all) = (
-            (0..workers).min_by_key(|&slot| busy_until[slot]).unwrap_or(0),
-            placed.vertex.workers() == Workers::All,
-        );
-        let (slots, mut slowest) = (if all { 0..workers } else { first_free..first_free + 1 }, 0);
+        let first_free = (0..workers).min_by_key(|&slot| busy_until[slot]).unwrap_or(0);
+        let all = placed.vertex.workers() == Workers::All;
+        let slots = if all { 0..workers } else { first_free..first_free + 1 };
+        let mut slowest = 0;
         let panels = &mut Vec::new();
         for (index, slot) in slots.clone().enumerate() {
             memory.start_agent();

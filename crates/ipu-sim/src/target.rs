@@ -3,9 +3,6 @@
 use crate::Result;
 use crate::fault::require;
 
-/// Where a Mk2 tile's memory starts.
-pub(crate) const BASE_ADDRESS: usize = 0x4c000;
-
 /// The size and speed of a chip. The default is a Mk2 at the clock of a C600 card.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]

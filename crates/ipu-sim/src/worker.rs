@@ -3,12 +3,12 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::amp::Weights;
 use crate::fault::require;
 use crate::graph::Placed;
 use crate::memory::{Conflict, Memory, WORD};
 use crate::tensor::Span;
 use crate::vertex::Access;
+use crate::weights::Weights;
 use crate::{Fault, FaultKind, Result, Scalar, Tensor, Value, cost};
 
 /// One worker, running one vertex. Every access is checked, and costs one issue.
@@ -71,11 +71,11 @@ impl Worker<'_> {
         index: usize,
     ) -> Result<[Value<T>; N]> {
         check_width(N * size_of::<T>())?;
-        let (size, bytes) =
-            (size_of::<T>(), self.access(tensor, index, N, N * size_of::<T>(), false)?);
-        self.charge(1);
-        let (data, defined) =
-            (&self.memory.bytes[bytes.clone()], &self.memory.defined[bytes.clone()]);
+        let size = size_of::<T>();
+        let bytes = self.access(tensor, index, N, N * size_of::<T>(), false)?;
+        self.charge(cost::ACCESS_ISSUES);
+        let data = &self.memory.bytes[bytes.clone()];
+        let defined = &self.memory.defined[bytes.clone()];
         Ok(std::array::from_fn(|i| Value {
             number: T::decode(&data[i * size..]),
             defined: std::array::from_fn(|byte| byte >= size || defined[i * size + byte]),
@@ -111,9 +111,13 @@ impl Worker<'_> {
         values: [impl Into<Value<T>>; N],
     ) -> Result<()> {
         check_width(N * size_of::<T>())?;
-        let (size, bytes) =
-            (size_of::<T>(), self.access(tensor, index, N, N * size_of::<T>(), true)?);
-        self.charge(if N * size < WORD { cost::SUB_WORD_STORE_ISSUES } else { 1 });
+        let size = size_of::<T>();
+        let bytes = self.access(tensor, index, N, N * size_of::<T>(), true)?;
+        self.charge(if N * size < WORD {
+            cost::SUB_WORD_STORE_ISSUES
+        } else {
+            cost::ACCESS_ISSUES
+        });
         for (start, value) in bytes.step_by(size).zip(values.map(Into::into)) {
             value.number.encode(&mut self.memory.bytes[start..start + size]);
             self.memory.defined[start..start + size].copy_from_slice(&value.defined[..size]);
@@ -192,8 +196,8 @@ impl Worker<'_> {
 
     #[cold]
     fn race(&self, conflict: &Conflict, verb: &str, name: &str) -> Fault {
-        let ((other, worker), did) =
-            (self.earlier[conflict.agent], if conflict.wrote { "writes" } else { "reads" });
+        let (other, worker) = self.earlier[conflict.agent];
+        let did = if conflict.wrote { "writes" } else { "reads" };
         let which = if std::ptr::eq(other, self.placed) {
             "the same vertex".into()
         } else {

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use tilewise_ipu_sim::vertices::*;
 use tilewise_ipu_sim::*;
-use tilewise_testkit::{config, wild_size};
+use tilewise_testkit::{assert_successes, config, tally, wild_size};
 
 type Body = dyn Fn(&mut Worker<'_>, Tensor<f16>, Tensor<f16>) -> Result<()> + Send + Sync;
 
@@ -42,13 +42,11 @@ fn probe(
     body: impl Fn(&mut Worker<'_>, Tensor<f16>, Tensor<f16>) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Profile> {
     let mut graph = Graph::new(Target::mk2().tiles(4))?;
-    let (input, output) =
-        (graph.variable("x", len, Mapping::Tile(2))?, graph.variable("y", len, Mapping::Tile(2))?);
-    let (set, stream, probe) = (
-        graph.compute_set("probe"),
-        graph.stream("host"),
-        Probe { input, output, workers, body: std::sync::Arc::new(body) },
-    );
+    let input = graph.variable("x", len, Mapping::Tile(2))?;
+    let output = graph.variable("y", len, Mapping::Tile(2))?;
+    let set = graph.compute_set("probe");
+    let stream = graph.stream("host");
+    let probe = Probe { input, output, workers, body: std::sync::Arc::new(body) };
     (0..copies).try_for_each(|_| graph.add_vertex(set, 2, probe.clone()))?;
     let mut simulator = Simulator::new(graph)?;
     simulator.push(stream, &vec![f16::ONE; len - 1])?;
@@ -61,7 +59,8 @@ fn probe(
 
 #[test]
 fn each_fault_says_where_it_is() {
-    let (one, all) = (Workers::One, Workers::All);
+    let one = Workers::One;
+    let all = Workers::All;
     let faults = [
         probe(8, all, 1, |w, x, _| w.load(x, 2 * w.index()).map(drop)),
         probe(8, one, 1, |w, x, _| w.load_wide::<_, 4>(x, 2).map(drop)),
@@ -122,7 +121,8 @@ fn one_amp_panel_costs_what_hardware_does() -> Result<()> {
 #[test]
 fn copies_read_before_they_write_and_repeat() -> Result<()> {
     let mut graph = Graph::new(Target::mk2().tiles(3))?;
-    let (ring, host) = (graph.variable::<i32>("ring", 5, Mapping::Rows(1))?, graph.stream("host"));
+    let ring = graph.variable::<i32>("ring", 5, Mapping::Rows(1))?;
+    let host = graph.stream("host");
     let mut simulator = Simulator::new(graph)?;
     let rotate = Program::copy(
         "a \"turn\"",
@@ -156,13 +156,12 @@ fn copies_read_before_they_write_and_repeat() -> Result<()> {
 #[test]
 fn parameters_that_corrupt_data_are_refused() -> Result<()> {
     let mut graph = Graph::new(Target::mk2().tiles(1))?;
-    let (buffer, int) = (
-        graph.variable::<f16>("buffer", 100_000, Mapping::Tile(0))?,
-        graph.variable::<i32>("int", 3, Mapping::Tile(0))?,
-    );
+    let buffer = graph.variable::<f16>("buffer", 100_000, Mapping::Tile(0))?;
+    let int = graph.variable::<i32>("int", 3, Mapping::Tile(0))?;
     let call = |dim, padded| PackCall::new(buffer, 1100, buffer, [10, dim], padded).rows(0..10, 0);
     assert!(PackValue::new(call(70, [16, 80]).column_offset(3).rows(1023..1027, 5)).is_ok());
-    let (set, stream) = (graph.compute_set("select"), graph.stream("step"));
+    let set = graph.compute_set("select");
+    let stream = graph.stream("step");
     graph.add_vertex(
         set,
         0,
@@ -195,15 +194,15 @@ fn parameters_that_corrupt_data_are_refused() -> Result<()> {
 proptest! {
     #![proptest_config(config(400))]
 
-    #[test]
-    fn wild_arguments_give_faults(sizes in proptest::collection::vec(wild_size(), 8)) {
+    fn wild_case(sizes in proptest::collection::vec(wild_size(), 8)) {
         let [a, b, c, d, e, f, g, h] = sizes[..] else { unreachable!() };
-        let (mut graph, mut other) = (Graph::new(Target::mk2().tiles(3))?, Graph::new(Target::mk2().tiles(3))?);
+        let mut graph = Graph::new(Target::mk2().tiles(3))?;
+        let mut other = Graph::new(Target::mk2().tiles(3))?;
         let buffer = graph.variable::<f16>("buffer", 4096, Mapping::Tile(0))?;
         prop_assert!(other.pieces(buffer).is_err());
         prop_assert_eq!(buffer.slice(a..b).is_ok(), a <= b && b <= 4096);
         let spread = other.variable::<f32>("spread", a, Mapping::Rows(b));
-        prop_assert!(spread.is_err() || Simulator::new(other).is_ok() == (a < 1000));
+        prop_assert!(!tally(spread.is_ok()) || Simulator::new(other).is_ok() == (a < 1000));
         prop_assert_eq!(probe(8, Workers::One, 1, move |w, x, y| w.load(x, a).and_then(|value| w.store(y, b, value))).is_ok(), a < 7 && b == 0);
 
         if let Ok(vertex) = PackValue::new(PackCall::new(buffer.slice(0..2048)?, a, buffer.slice(2048..4096)?, [b, c], [16, 16]).rows(d..e, f).column_offset(g)) {
@@ -212,7 +211,12 @@ proptest! {
             Simulator::new(graph)?.run(&Program::execute(set))?;
         }
         let small = Target::mk2().tiles(4).tile_bytes(4096);
-        prop_assert!(Attention::new(AttentionShape::new(a, b, c).batch(h), small).is_err() || [a, b, c, h].iter().all(|size| (1..100).contains(size)));
-        prop_assert!(CachePipeline::<u8>::new(ShiftShape::new(a, b, c).slots(h), small).is_err() || [a, b, c, h].iter().all(|size| (1..100).contains(size)));
+        prop_assert!(!tally(Attention::new(AttentionShape::new(a, b, c).batch(h), Target::mk2().tiles(4).tile_bytes(1 << 15)).is_ok()) || [a, b, c, h].iter().all(|size| (1..100).contains(size)));
+        prop_assert!(!tally(CachePipeline::<u8>::new(ShiftShape::new(a, b, c).slots(h), small).is_ok()) || [a, b, c, h].iter().all(|size| (1..100).contains(size)));
     }
+}
+
+#[test]
+fn wild_arguments_give_faults() {
+    assert_successes(3, wild_case);
 }

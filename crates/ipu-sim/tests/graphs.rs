@@ -12,7 +12,8 @@ fn attend(
     let len = shape.iter().product();
     let data = [1, 2, 3].map(|seed| random::<f16>(seed, len));
     let [q, k, v] = data.each_ref().map(|data| View::new(data, &shape).unwrap());
-    let (mut got, mut want) = (vec![f16::NAN; len], vec![f32::NAN; len]);
+    let mut got = vec![f16::NAN; len];
+    let mut want = vec![f32::NAN; len];
     let run = Attention::new(
         AttentionShape::new(tokens, heads, dim).batch(batch),
         Target::mk2().tiles(tiles),
@@ -63,8 +64,8 @@ fn a_problem_that_does_not_fit_names_the_tile() {
 }
 
 fn follows_the_host<T: Scalar + Number>(shape: ShiftShape, token_len: usize) -> Result<()> {
-    let (mut pipeline, mut host) =
-        (CachePipeline::<T>::new(shape, Target::mk2().tiles(4))?, ShiftCache::new(shape)?);
+    let mut pipeline = CachePipeline::<T>::new(shape, Target::mk2().tiles(4))?;
+    let mut host = ShiftCache::new(shape)?;
     assert_eq!(pipeline.step(1, &random(0, token_len)).unwrap_err().kind(), FaultKind::Undefined);
     for (seed, step) in (0..).zip((0..40).chain(0..5)) {
         let token = random(seed, token_len);

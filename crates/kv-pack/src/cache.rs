@@ -4,8 +4,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tilewise_dtypes::internal::{Buffer, Raw, RawMut, error, reserve, same_shape};
+use tilewise_dtypes::internal::{error, reserve, same_shape};
 use tilewise_dtypes::{ErrorKind, Float, Result, View, ViewMut, ensure};
+use tilewise_strided::{Buffer, Placement, Raw, RawMut};
 
 use crate::page::{Half, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
@@ -183,8 +184,8 @@ impl KvCache {
         values: &Raw<'_>,
     ) -> Result<()> {
         let sequence = self.sequences.get(id)?;
-        let (start, tokens) =
-            (sequence.kept(layer)?.end, self.tokens_in(keys.shape(), values.shape())?);
+        let start = sequence.kept(layer)?.end;
+        let tokens = self.tokens_in(keys.shape(), values.shape())?;
         self.reserve(&[(id, start - sequence.len() + tokens)])?;
         let sequence = self.sequences.get_mut(id)?;
         for (page, first, part) in by_page(start..start + tokens) {
@@ -192,11 +193,11 @@ impl KvCache {
             for head in 0..self.layout.config.kv_heads {
                 for (half, tensor) in [(Half::Keys, keys), (Half::Values, values)] {
                     let strides = tensor.layout.strides();
-                    let rows = tensor.block(
-                        part.start * strides[0] + head * strides[1],
-                        [part.len(), self.layout.dim(half)],
-                        [strides[0], strides[2]],
-                    );
+                    let rows = tensor.matrix(Placement {
+                        offset: part.start * strides[0] + head * strides[1],
+                        shape: [part.len(), self.layout.dim(half)],
+                        strides: [strides[0], strides[2]],
+                    });
                     self.layout.write(
                         &mut page[self.layout.record(layer, head)],
                         half,
@@ -260,11 +261,11 @@ impl KvCache {
                 for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(&mut tensors) {
                     let layout = *tensor.layout();
                     let strides = layout.strides();
-                    let rows = tensor.own_block(
-                        part.start * strides[0] + head * strides[1],
-                        [part.len(), self.layout.dim(half)],
-                        [strides[0], strides[2]],
-                    );
+                    let rows = tensor.own_matrix(Placement {
+                        offset: part.start * strides[0] + head * strides[1],
+                        shape: [part.len(), self.layout.dim(half)],
+                        strides: [strides[0], strides[2]],
+                    });
                     self.layout.read(&page[self.layout.record(layer, head)], half, first, rows);
                 }
             }
@@ -273,7 +274,8 @@ impl KvCache {
     }
 
     fn tokens_in(&self, keys: &[usize], values: &[usize]) -> Result<usize> {
-        let (config, tokens) = (&self.layout.config, keys.first().copied().unwrap_or(0));
+        let config = &self.layout.config;
+        let tokens = keys.first().copied().unwrap_or(0);
         same_shape("keys", keys, &[tokens, config.kv_heads, config.head_dim])?;
         same_shape("values", values, &[tokens, config.kv_heads, config.value_dim])?;
         Ok(tokens)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::Block;
+use tilewise_strided::MatRef;
 
 pub use crate::page::{Half, PAGE_TOKENS};
 use crate::sequence::Sequence;
@@ -34,7 +34,7 @@ impl<'a> Pages<'a> {
 
     /// One panel of a page as `[tokens, dims]`, with unused tokens and padding.
     #[inline(always)]
-    pub fn panel(&self, head: usize, page: usize, half: Half, panel: usize) -> Block<'a> {
+    pub fn panel(&self, head: usize, page: usize, half: Half, panel: usize) -> MatRef<'a> {
         self.cache.layout.panel(self.record(head, page), half, panel)
     }
 

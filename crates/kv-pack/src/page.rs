@@ -10,12 +10,10 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{
-    Block, BlockMut, cast, cast_mut, copy, element_count, panel_range, quantize_row,
-};
+use tilewise_dtypes::internal::{Format, cast, cast_mut, element_count};
 use tilewise_dtypes::{Result, ensure};
-use tilewise_simd::Format;
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL};
+use tilewise_strided::{MatMut, MatRef, Placement, copy, quantize_row};
+use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
 
 use crate::{CacheConfig, Storage};
 
@@ -73,27 +71,26 @@ impl PageLayout {
         }
     }
 
-    /// The offset, shape and strides of one panel as `[tokens, dims]`, padding included.
+    /// One panel as `[tokens, dims]`, padding included.
     #[inline]
-    fn place(&self, half: Half, panel: usize) -> (usize, [usize; 2], [usize; 2]) {
+    fn placement(&self, half: Half, panel: usize) -> Placement {
         let offset = panel * PANEL * PAGE_TOKENS;
         match half {
-            Half::Keys => (
-                offset,
-                [PAGE_TOKENS, panel_range(panel, self.config.head_dim).len()],
-                [1, PAGE_TOKENS],
-            ),
+            Half::Keys => {
+                let width = panel_range(panel, self.config.head_dim).len();
+                Placement { offset, shape: [PAGE_TOKENS, width], strides: [1, PAGE_TOKENS] }
+            }
             Half::Values => {
                 let width = panel_range(panel, self.padded_value_dim).len();
-                (self.config.head_dim * PAGE_TOKENS + offset, [PAGE_TOKENS, width], [width, 1])
+                let offset = self.config.head_dim * PAGE_TOKENS + offset;
+                Placement { offset, shape: [PAGE_TOKENS, width], strides: [width, 1] }
             }
         }
     }
 
     #[inline]
-    pub(crate) fn panel<'a>(&self, record: &'a [u8], half: Half, panel: usize) -> Block<'a> {
-        let (offset, shape, strides) = self.place(half, panel);
-        Block::new(record, self.format, offset, shape, strides)
+    pub(crate) fn panel<'a>(&self, record: &'a [u8], half: Half, panel: usize) -> MatRef<'a> {
+        MatRef::new(record, self.format, self.placement(half, panel))
     }
 
     #[inline]
@@ -116,7 +113,7 @@ impl PageLayout {
         record: &mut [u8],
         half: Half,
         first: usize,
-        rows: Block<'_>,
+        rows: MatRef<'_>,
         scratch: &mut [f32],
     ) {
         let Some(scales) = self.scale_bytes(half) else {
@@ -126,11 +123,11 @@ impl PageLayout {
         let (wide, narrow) = scratch.split_at_mut(dim);
         let narrow: &mut [i8] = cast_mut(narrow);
         for token in 0..tokens {
-            copy(rows.part(token..token + 1, 0..dim), BlockMut::row(wide));
-            let scale = quantize_row(wide, BlockMut::row(&mut narrow[token * dim..][..dim]));
+            copy(rows.part(token..token + 1, 0..dim), MatMut::row(wide));
+            let scale = quantize_row(wide, MatMut::row(&mut narrow[token * dim..][..dim]));
             cast_mut(&mut record[scales.clone()])[first + token] = scale;
         }
-        self.write_panels(record, half, first, Block::rows(narrow, [tokens, dim], dim));
+        self.write_panels(record, half, first, MatRef::rows(narrow, [tokens, dim], dim));
     }
 
     /// The `f32` elements of scratch that `write` needs: one wide row, and a page of narrow ones.
@@ -139,12 +136,11 @@ impl PageLayout {
         if self.format == Format::I8 { dim + dim * PAGE_TOKENS / size_of::<f32>() } else { 0 }
     }
 
-    fn write_panels(&self, record: &mut [u8], half: Half, first: usize, rows: Block<'_>) {
+    fn write_panels(&self, record: &mut [u8], half: Half, first: usize, rows: MatRef<'_>) {
         let [tokens, dim] = rows.shape();
         for panel in 0..dim.div_ceil(PANEL) {
-            let (dims, (offset, shape, strides)) =
-                (panel_range(panel, dim), self.place(half, panel));
-            let mut stored = BlockMut::new(record, self.format, offset, shape, strides);
+            let dims = panel_range(panel, dim);
+            let mut stored = MatMut::new(record, self.format, self.placement(half, panel));
             copy(
                 rows.part(0..tokens, dims.clone()),
                 stored.part(first..first + tokens, 0..dims.len()),
@@ -153,8 +149,8 @@ impl PageLayout {
     }
 
     /// The inverse of `write`.
-    pub(crate) fn read(&self, record: &[u8], half: Half, first: usize, mut rows: BlockMut<'_>) {
-        let [tokens, dim] = rows.as_block().shape();
+    pub(crate) fn read(&self, record: &[u8], half: Half, first: usize, mut rows: MatMut<'_>) {
+        let [tokens, dim] = rows.as_ref().shape();
         for panel in 0..dim.div_ceil(PANEL) {
             let dims = panel_range(panel, dim);
             let stored = self.panel(record, half, panel).part(first..first + tokens, 0..dims.len());
@@ -164,9 +160,9 @@ impl PageLayout {
             };
             let wide = &mut [0.0_f32; PANEL][..dims.len()];
             for token in 0..tokens {
-                copy(stored.part(token..token + 1, 0..dims.len()), BlockMut::row(wide));
+                copy(stored.part(token..token + 1, 0..dims.len()), MatMut::row(wide));
                 wide.iter_mut().for_each(|x| *x *= scales[first + token]);
-                copy(Block::row(wide), rows.part(token..token + 1, dims.clone()));
+                copy(MatRef::row(wide), rows.part(token..token + 1, dims.clone()));
             }
         }
     }

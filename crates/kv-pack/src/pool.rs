@@ -1,7 +1,8 @@
 //! Reference-counted pages.
 
-use tilewise_dtypes::internal::{Buffer, element_count, reserve};
+use tilewise_dtypes::internal::{element_count, reserve};
 use tilewise_dtypes::{Result, ensure};
+use tilewise_strided::Buffer;
 
 #[derive(Debug)]
 struct Page {
@@ -40,7 +41,8 @@ impl Pool {
             return Ok(());
         }
         let bytes = element_count("the reservation", &[missing, self.page_bytes])?;
-        let (free, capacity) = (self.capacity - self.used(), self.capacity);
+        let free = self.capacity - self.used();
+        let capacity = self.capacity;
         ensure!(
             count <= free,
             CacheFull,

@@ -114,8 +114,8 @@ impl Sequence {
             "len is {len}, but the sequence has {} tokens",
             self.len()
         );
-        let (reach, first) =
-            (self.window.map_or(0, |window| len.saturating_sub(window.left)), self.first_kept());
+        let reach = self.window.map_or(0, |window| len.saturating_sub(window.left));
+        let first = self.first_kept();
         ensure!(
             len == 0 || reach >= first,
             DroppedKeys,
@@ -132,7 +132,8 @@ impl Sequence {
     }
 
     pub(crate) fn fork(&self, pool: &mut Pool) -> Result<Self> {
-        let (len, longest) = (self.len(), self.lens.iter().copied().max().unwrap_or(0));
+        let len = self.len();
+        let longest = self.lens.iter().copied().max().unwrap_or(0);
         ensure!(
             len == longest,
             Shape,

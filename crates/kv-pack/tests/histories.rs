@@ -5,7 +5,9 @@ use proptest::prelude::*;
 use tilewise_kv_pack::{
     CacheConfig, ErrorKind, KvCache, SequenceId, Storage, View, ViewMut, Window, bf16, f16,
 };
-use tilewise_testkit::{Rng, Tensor, assert_close, config, edge_len, wild_size};
+use tilewise_testkit::{
+    Rng, Tensor, assert_close, assert_successes, config, edge_len, tally, wild_size,
+};
 
 const LAYERS: usize = 2;
 const HEADS: usize = 2;
@@ -85,7 +87,8 @@ proptest! {
         actions in vec((action(), 0..100_usize), 1..30), storage in 0..4_usize, pages in 3..14_usize,
         dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70])], seed: u64,
     ) {
-        let (storage, rng) = (STORAGES[storage], &mut Rng::with_seed(seed));
+        let storage = STORAGES[storage];
+        let rng = &mut Rng::with_seed(seed);
         let shape = CacheConfig::new(LAYERS, HEADS, dims[0]).value_dim(dims[1]).storage(storage);
         let capacity = pages * KvCache::new(shape)?.page_bytes();
         let mut cache = KvCache::new(shape.capacity_bytes(capacity))?;
@@ -93,10 +96,13 @@ proptest! {
         let mut models = vec![fresh(cache.create()?, None), fresh(cache.create_windowed(Window::new(30).margin(3))?, Some((30, 3)))];
 
         for (action, pick) in actions {
-            let (before, index) = (cache.used_bytes(), pick % models.len());
+            let before = cache.used_bytes();
+            let index = pick % models.len();
             let everyone: Vec<_> = models.iter().filter(|model| model.live).map(|model| model.id).collect();
             let model = &mut models[index];
-            let (id, live, len) = (model.id, model.live, model.tokens.len());
+            let id = model.id;
+            let live = model.live;
+            let len = model.tokens.len();
             let outcome = match action {
                 Action::Create(window) => {
                     let id = match window {
@@ -159,16 +165,15 @@ proptest! {
 proptest! {
     #![proptest_config(config(500))]
 
-    #[test]
-    fn wild_sizes_give_errors(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()], storage in 0..4_usize) {
+    fn wild_case(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()], storage in 0..4_usize) {
         let [layers, heads, dim, tokens, layer, start] = sizes;
         let Ok(mut cache) = KvCache::new(CacheConfig::new(layers, heads, dim).storage(STORAGES[storage]).capacity_bytes(1 << 22)) else { return Ok(()) };
         let (Ok(id), Ok(ones)) = (cache.create(), View::strided(&[1.0_f32], &[tokens, heads, dim], &[0; 3])) else { return Ok(()) };
-        let appended = cache.append(id, layer, ones, ones).is_ok();
+        let appended = tally(cache.append(id, layer, ones, ones).is_ok());
         prop_assert!(!appended || layer < layers);
         let mut out = [vec![0.0_f32; 400], vec![0.0; 400]];
         if let [Ok(keys), Ok(values)] = out.each_mut().map(|out| ViewMut::strided(out, &[1, heads, dim], &[0, dim, 1])) {
-            prop_assert_eq!(cache.export(id, layer, start, keys, values).is_ok(), appended && start < tokens);
+            prop_assert_eq!(tally(cache.export(id, layer, start, keys, values).is_ok()), appended && start < tokens);
         }
     }
 }
@@ -178,7 +183,8 @@ fn a_full_cache_of_forks_takes_exactly_the_copies_that_it_needs() {
     let shape = CacheConfig::new(1, 1, 16);
     let mut cache =
         KvCache::new(shape.capacity_bytes(2 * KvCache::new(shape).unwrap().page_bytes())).unwrap();
-    let (first, token) = (cache.create().unwrap(), View::new(&[1.0_f32; 16], &[1, 1, 16]).unwrap());
+    let first = cache.create().unwrap();
+    let token = View::new(&[1.0_f32; 16], &[1, 1, 16]).unwrap();
     cache.append(first, 0, token, token).unwrap();
     let second = cache.fork(first).unwrap();
     cache.reserve(&[(first, 1), (second, 1)]).unwrap();
@@ -189,10 +195,8 @@ fn a_full_cache_of_forks_takes_exactly_the_copies_that_it_needs() {
 fn errors_name_their_cause() {
     let shape = CacheConfig::new(2, 1, 16);
     let mut cache = KvCache::new(shape.capacity_bytes(40_000)).unwrap();
-    let (id, foreign) = (
-        cache.create_windowed(Window::new(9)).unwrap(),
-        KvCache::new(shape).unwrap().create().unwrap(),
-    );
+    let id = cache.create_windowed(Window::new(9)).unwrap();
+    let foreign = KvCache::new(shape).unwrap().create().unwrap();
     let tokens = |count| View::new(&[1.0_f32], &[]).unwrap().broadcast(&[count, 1, 16]).unwrap();
     for (layer, count) in [(0, 200), (1, 200), (0, 1)] {
         cache.append(id, layer, tokens(count), tokens(count)).unwrap();
@@ -214,4 +218,9 @@ fn errors_name_their_cause() {
             ))
             .join("\n")
     );
+}
+
+#[test]
+fn wild_sizes_give_errors() {
+    assert_successes(2, wild_case);
 }

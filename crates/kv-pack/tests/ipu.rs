@@ -5,7 +5,7 @@ use tilewise_kv_pack::ipu::{
     Layout, SequenceAxis, Shard, ShiftCache, ShiftShape, channel_to_logical, logical_to_channel,
 };
 use tilewise_kv_pack::{View, f16};
-use tilewise_testkit::{Rng, Tensor, config, wild_size};
+use tilewise_testkit::{Rng, Tensor, assert_successes, config, tally, wild_size};
 
 fn layouts(shape: [usize; 2], padded: [usize; 2]) -> [tilewise_kv_pack::Result<Layout>; 3] {
     [Layout::queries(shape, padded[1]), Layout::keys(shape, padded), Layout::values(shape, padded)]
@@ -56,7 +56,8 @@ proptest! {
         let head = wide.view().narrowed(1, offset..offset + dim)?;
         for layout in layouts([rows, dim], [48, 48]) {
             let layout = layout?;
-            let (mut packed, mut filled) = (vec![f16::NAN; layout.packed_len()], vec![f16::NAN; layout.packed_len()]);
+            let mut packed = vec![f16::NAN; layout.packed_len()];
+            let mut filled = vec![f16::NAN; layout.packed_len()];
             layout.pack(head, &mut packed)?;
             for first in (0..rows).step_by(height) {
                 let part = wide.view().narrowed(0, first..rows.min(first + height))?;
@@ -74,15 +75,19 @@ proptest! {
         }
     }
 
-    #[test]
-    fn wild_sizes_give_errors(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()]) {
+    fn wild_case(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()]) {
         let [rows, dim, height, end, offset, first] = sizes;
         for layout in layouts([rows, dim], [16, 16]).into_iter().flatten() {
             let mut block = [7_u8; 256];
             let shard = Shard::new(&[1_u8; 64], height).rows(0..end).column_offset(offset);
-            prop_assert!(layout.fill(shard, first, &mut block).is_ok() || block == [7; 256]);
+            prop_assert!(tally(layout.fill(shard, first, &mut block).is_ok()) || block == [7; 256]);
             prop_assert!(layout.pack(View::from(&[1_u8][..]), &mut block).is_err());
         }
         prop_assert!(ShiftCache::<u8>::new(ShiftShape::new(rows, usize::MAX / 2, dim).slots(height)).is_err());
     }
+}
+
+#[test]
+fn wild_sizes_give_errors() {
+    assert_successes(1, wild_case);
 }

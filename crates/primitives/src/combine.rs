@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{
-    RawMut, WrappingAdd, WrappingMul, WrappingSub, bytes, cast, cast_mut, lanes_of, lanes_of_mut,
-    same_len,
-};
-use tilewise_dtypes::{Element, Result, ensure, with_element};
-use tilewise_simd::{Format, Lane, Simd, dispatch, each_vector, with_float};
+use num_traits::{WrappingAdd, WrappingMul, WrappingSub};
+use tilewise_dtypes::internal::{Format, bytes, bytes_mut, cast, cast_mut, same_len};
+use tilewise_dtypes::{Element, Result, ensure};
+use tilewise_simd::{Lane, Simd, dispatch, each_vector, lanes_of, lanes_of_mut};
+use tilewise_strided::{RawMut, with_element, with_float};
 
 use crate::work::{Batches, pieces};
 
@@ -51,7 +50,7 @@ pub enum Operand<'a, T> {
 /// If `out` or a slice operand differs from `x` in length, or rows do not divide `x`.
 pub fn combine<T: Element>(op: Op, x: &[T], operand: Operand<'_, T>, out: &mut [T]) -> Result<()> {
     same_len("out", out.len(), x.len())?;
-    combine_raw(op, Some(bytes(x)), operand.pattern(x.len())?, &RawMut::slice(out));
+    combine_raw(op, Some(bytes(x)), operand.pattern(x.len())?, RawMut::slice(out));
     Ok(())
 }
 
@@ -61,7 +60,7 @@ pub fn combine<T: Element>(op: Op, x: &[T], operand: Operand<'_, T>, out: &mut [
 ///
 /// As [`combine`].
 pub fn combine_in_place<T: Element>(op: Op, x: &mut [T], operand: Operand<'_, T>) -> Result<()> {
-    combine_raw(op, None, operand.pattern(x.len())?, &RawMut::slice(x));
+    combine_raw(op, None, operand.pattern(x.len())?, RawMut::slice(x));
     Ok(())
 }
 
@@ -97,8 +96,10 @@ impl<T: Element> Operand<'_, T> {
 impl<'a> Pattern<'a> {
     /// The operand's elements for `piece`: where they lie, or spelled out in `buffer`.
     fn window<T: Element>(self, piece: Range<usize>, buffer: &'a mut [T; PIECE]) -> &'a [T] {
-        let (values, buffer): (&[T], _) = (cast(self.values), &mut buffer[..piece.len()]);
-        let (mut index, mut done) = (piece.start / self.repeat % values.len(), 0);
+        let values: &[T] = cast(self.values);
+        let buffer = &mut buffer[..piece.len()];
+        let mut index = piece.start / self.repeat % values.len();
+        let mut done = 0;
         if self.repeat == 1 && index + piece.len() <= values.len() {
             return &values[index..][..piece.len()];
         }
@@ -111,7 +112,8 @@ impl<'a> Pattern<'a> {
                 index = 0;
             } else {
                 buffer[done..][..run].fill(values[index]);
-                (index, skipped) = (index + 1, 0);
+                index += 1;
+                skipped = 0;
             }
             done += run;
         }
@@ -119,13 +121,13 @@ impl<'a> Pattern<'a> {
     }
 }
 
-fn combine_raw(op: Op, x: Option<&[u8]>, operand: Pattern<'_>, out: &RawMut<'_>) {
+fn combine_raw(op: Op, x: Option<&[u8]>, operand: Pattern<'_>, out: RawMut<'_>) {
     Batches::new(out.layout().count(), 1).run(&|batch| {
         with_element!(out.format(), |T| {
             let mut buffer = [T::default(); PIECE];
             for piece in pieces(batch, PIECE) {
                 // SAFETY: batches, and pieces of them, do not overlap.
-                let y: &mut [T] = unsafe { out.run(piece.start, piece.len()) };
+                let y: &mut [T] = unsafe { out.line(piece.start, piece.len()) };
                 if let Some(x) = x {
                     y.copy_from_slice(&cast(x)[piece.clone()]);
                 }
@@ -141,7 +143,11 @@ fn assign<T: Element>(op: Op, y: &mut [T], operand: &[T]) {
         Format::U8 => integers::<u8>(op, cast_mut(y), cast(operand)),
         Format::I16 => integers::<i16>(op, cast_mut(y), cast(operand)),
         Format::I32 => integers::<i32>(op, cast_mut(y), cast(operand)),
-        float => with_float!(float, |L| floats::<L>(op, lanes_of_mut(y), lanes_of(operand))),
+        float => with_float!(float, |L| floats::<L>(
+            op,
+            lanes_of_mut(bytes_mut(y)),
+            lanes_of(bytes(operand))
+        )),
     }
 }
 
@@ -173,7 +179,8 @@ fn floats<T: Lane>(op: Op, y: &mut [T], operand: &[T]) {
 #[inline(always)]
 fn floats_on<S: Simd, T: Lane>(s: S, op: Op, y: &mut [T], operand: &[T]) {
     each_vector!(S, y.len(), |lanes| {
-        let (a, b) = (s.load(&y[lanes()]), s.load(&operand[lanes()]));
+        let a = s.load(&y[lanes()]);
+        let b = s.load(&operand[lanes()]);
         let result = match op {
             Op::Add => a + b,
             Op::Sub => a - b,

@@ -1,7 +1,8 @@
 //! Copies, conversions, transposes and gathers.
 
-use tilewise_dtypes::internal::{self, Axis, Raw, RawMut, merge_axes, same_len, same_shape};
+use tilewise_dtypes::internal::{Layout, same_len, same_shape};
 use tilewise_dtypes::{Element, Float, MAX_RANK, Result, View, ViewMut, ensure};
+use tilewise_strided::{Axis, Placement, Raw, RawMut, merge_axes};
 
 use crate::rows::{read_row, write_row};
 use crate::work::{Batches, GRAIN};
@@ -15,7 +16,7 @@ const SIDE: usize = 64;
 ///
 /// If the shapes differ.
 pub fn copy<T: Element>(x: View<'_, T>, out: ViewMut<'_, T>) -> Result<()> {
-    copy_raw(&Raw::new(x), &RawMut::new(out))
+    copy_raw(&Raw::new(x), RawMut::new(out))
 }
 
 /// Copies `x` so that axis `i` of `out` is axis `order[i]` of `x`, as NumPy's `transpose` does.
@@ -34,7 +35,7 @@ pub fn transpose<T: Element>(x: View<'_, T>, order: &[usize], out: ViewMut<'_, T
 /// If the lengths differ.
 pub fn convert<T: Float, U: Float>(x: &[T], out: &mut [U]) -> Result<()> {
     same_len("out", out.len(), x.len())?;
-    copy_raw(&Raw::new(x.into()), &RawMut::slice(out))
+    copy_raw(&Raw::new(x.into()), RawMut::slice(out))
 }
 
 /// Copies row `ids[i]` of `table` to row `i` of `out`, converting: an embedding lookup.
@@ -47,17 +48,19 @@ pub fn gather_rows<T: Float, U: Float>(
     ids: &[u32],
     out: ViewMut<'_, U>,
 ) -> Result<()> {
-    gather_raw(&Raw::new(table), ids, &RawMut::new(out))
+    gather_raw(&Raw::new(table), ids, RawMut::new(out))
 }
 
-fn gather_raw(table: &Raw<'_>, ids: &[u32], out: &RawMut<'_>) -> Result<()> {
+fn gather_raw(table: &Raw<'_>, ids: &[u32], out: RawMut<'_>) -> Result<()> {
     let [rows, columns] = matrix_shape("table", table.shape())?;
     same_shape("out", out.shape(), &[ids.len(), columns])?;
     check_ids("ids", ids, rows)?;
     Batches::new(ids.len(), columns).run(&|batch| {
         for row in batch {
             // SAFETY: each row is in one batch, and the view does not overlap itself.
-            internal::copy(read_row(table, ids[row] as usize), unsafe { write_row(out, row) });
+            tilewise_strided::copy(read_row(table, ids[row] as usize), unsafe {
+                write_row(&out, row)
+            });
         }
     });
     Ok(())
@@ -87,12 +90,10 @@ struct Route {
     to: usize,
 }
 
-/// The axes from the output's innermost outwards, with runs merged, padded with axes of extent 1.
-fn routes(x: &Raw<'_>, out: &RawMut<'_>) -> [Route; MAX_RANK] {
+/// The axes from the output's innermost outwards, with neighbours merged, padded with axes of extent 1.
+fn routes(x: &Raw<'_>, out: &Layout) -> [Route; MAX_RANK] {
     let mut axes = [Axis::UNIT; MAX_RANK];
-    for (axis, ((extent, from), (_, to))) in
-        axes.iter_mut().zip(x.layout.axes().zip(out.layout().axes()))
-    {
+    for (axis, ((extent, from), (_, to))) in axes.iter_mut().zip(x.layout.axes().zip(out.axes())) {
         *axis = Axis { extent, strides: [to, from, 0] };
     }
     merge_axes(&mut axes).0.map(|Axis { extent, strides: [to, from, _] }| Route {
@@ -102,40 +103,43 @@ fn routes(x: &Raw<'_>, out: &RawMut<'_>) -> [Route; MAX_RANK] {
     })
 }
 
-pub(crate) fn copy_raw(x: &Raw<'_>, out: &RawMut<'_>) -> Result<()> {
+pub(crate) fn copy_raw(x: &Raw<'_>, out: RawMut<'_>) -> Result<()> {
     same_shape("out", out.shape(), x.shape())?;
     if x.layout.count() == 0 {
         return Ok(());
     }
     // Blocks span the output's innermost axis and the input's, so both sides use whole cache lines.
-    let mut axes = routes(x, out);
+    let mut axes = routes(x, out.layout());
     let transposed = (1..MAX_RANK)
         .find(|&axis| axes[0].from > 1 && axes[axis].from == 1 && axes[axis].extent > 1);
     axes.swap(1, transposed.unwrap_or(1));
     let [columns, rows, outer @ ..] = axes;
     let width = columns.extent.min(if transposed.is_some() { SIDE } else { GRAIN / 2 });
     let height = rows.extent.min((SIDE * SIDE / width).max(1));
-    let (across, down) = (columns.extent.div_ceil(width), rows.extent.div_ceil(height));
+    let across = columns.extent.div_ceil(width);
+    let down = rows.extent.div_ceil(height);
 
     let blocks = across * down * outer.iter().map(|axis| axis.extent).product::<usize>();
     Batches::new(blocks, width * height).run(&|batch| {
         for block in batch {
-            let (column, row, mut rest) =
-                (block % across * width, block / across % down * height, block / across / down);
-            let (mut from, mut to) =
-                (row * rows.from + column * columns.from, row * rows.to + column * columns.to);
+            let column = block % across * width;
+            let row = block / across % down * height;
+            let mut rest = block / across / down;
+            let mut from = row * rows.from + column * columns.from;
+            let mut to = row * rows.to + column * columns.to;
             for axis in outer.iter().filter(|axis| axis.extent > 1) {
-                (from, to, rest) = (
-                    from + rest % axis.extent * axis.from,
-                    to + rest % axis.extent * axis.to,
-                    rest / axis.extent,
-                );
+                from += rest % axis.extent * axis.from;
+                to += rest % axis.extent * axis.to;
+                rest /= axis.extent;
             }
             let shape = [height.min(rows.extent - row), width.min(columns.extent - column)];
             // SAFETY: the blocks partition the indices, and the view does not overlap itself.
-            internal::copy(x.block(from, shape, [rows.from, columns.from]), unsafe {
-                out.block(to, shape, [rows.to, columns.to])
-            });
+            tilewise_strided::copy(
+                x.matrix(Placement { offset: from, shape, strides: [rows.from, columns.from] }),
+                unsafe {
+                    out.matrix(Placement { offset: to, shape, strides: [rows.to, columns.to] })
+                },
+            );
         }
     });
     Ok(())

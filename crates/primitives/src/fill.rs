@@ -1,16 +1,18 @@
 //! Writing constants.
 
-use tilewise_dtypes::internal::{Raw, RawMut, parts_mut, same_len};
+use tilewise_dtypes::internal::{parts_mut, same_len};
 use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
+use tilewise_strided::{Raw, RawMut};
 
 use crate::copy::{check_ids, copy_raw};
 
 /// Sets every element of a view, which may be strided, to `value`.
 pub fn fill<T: Element>(out: ViewMut<'_, T>, value: T) {
-    let (value, out) = ([value], RawMut::new(out));
+    let value = [value];
+    let out = RawMut::new(out);
     let repeated = View::new(&value, &[]).and_then(|value| value.broadcast(out.shape()));
     repeated
-        .and_then(|x| copy_raw(&Raw::new(x), &out))
+        .and_then(|x| copy_raw(&Raw::new(x), out))
         .expect("a scalar broadcasts to any valid shape");
 }
 

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::cmp::Reverse;
 
-use tilewise_dtypes::internal::{Block, BlockMut, Buffer, Ordered, RawMut, copy, reserve};
+use tilewise_dtypes::internal::reserve;
 use tilewise_dtypes::{Float, Result, ensure};
 use tilewise_simd::dispatch;
+use tilewise_strided::{Buffer, MatMut, MatRef, Ordered, Placement, RawMut, copy};
 
 use crate::copy::check_ids;
 use crate::rows::widened;
@@ -33,11 +34,11 @@ fn penalize_raw(mut logits: RawMut<'_>, previous: &[u32], penalty: f32) -> Resul
         // Reading them all first is what makes a repeated id harmless.
         let before: &mut [f32] = before.at_least(previous.len())?;
         for (value, &id) in before.chunks_exact_mut(1).zip(previous) {
-            copy(logits.own_block(id as usize, [1, 1], [1, 1]).as_block(), BlockMut::row(value));
+            copy(logits.own_matrix(Placement::line(id as usize, 1)).as_ref(), MatMut::row(value));
         }
         for (&value, &id) in before.iter().zip(previous) {
             let penalised = if value < 0.0 { value * penalty } else { value / penalty };
-            copy(Block::row(&[penalised]), logits.own_block(id as usize, [1, 1], [1, 1]));
+            copy(MatRef::row(&[penalised]), logits.own_matrix(Placement::line(id as usize, 1)));
         }
         Ok(())
     })
@@ -51,10 +52,10 @@ fn penalize_raw(mut logits: RawMut<'_>, previous: &[u32], penalty: f32) -> Resul
 ///
 /// If `ids` is longer than `logits`.
 pub fn top_k<T: Float>(logits: &[T], ids: &mut [u32]) -> Result<()> {
-    top_k_raw(Block::row(logits), ids)
+    top_k_raw(MatRef::row(logits), ids)
 }
 
-fn top_k_raw(logits: Block<'_>, ids: &mut [u32]) -> Result<()> {
+fn top_k_raw(logits: MatRef<'_>, ids: &mut [u32]) -> Result<()> {
     thread_local!(static BEST: Cell<Vec<Candidate>> = Cell::default());
     let len = logits.shape()[1];
     ensure!(ids.len() <= len, Shape, "ids has {} elements, but logits has only {len}", ids.len());
@@ -80,7 +81,7 @@ impl Candidate {
 
 /// Leaves in `best`, sorted, the `count` greatest values that are at least `floor`.
 pub(crate) fn select(
-    values: Block<'_>,
+    values: MatRef<'_>,
     count: usize,
     floor: f32,
     best: &mut Vec<Candidate>,
@@ -96,7 +97,8 @@ pub(crate) fn select(
     let count = count.min(len);
     best.clear();
     reserve(best, 2 * count + GROUP)?;
-    let (mut floor, mut scratch) = (i64::from(f32::tied(floor.key())), [0.0; GROUP]);
+    let mut floor = i64::from(f32::tied(floor.key()));
+    let mut scratch = [0.0; GROUP];
     for group in pieces(0..len, GROUP) {
         let values = widened(values.part(0..1, group.clone()), &mut scratch);
         // Once the floor has risen, nearly every group is passed over in a few instructions.

@@ -1,8 +1,9 @@
 //! Applying a function to each element.
 
-use tilewise_dtypes::internal::{Block, Raw, RawMut, same_len, same_shape};
+use tilewise_dtypes::internal::{Format, same_len, same_shape};
 use tilewise_dtypes::{Float, Result, View, ViewMut};
-use tilewise_simd::{Format, dispatch};
+use tilewise_simd::dispatch;
+use tilewise_strided::{MatRef, Placement, Raw, RawMut};
 
 use crate::Function;
 use crate::rows::{Companion, InOut, for_each_row, through_f32};
@@ -18,22 +19,22 @@ const PIECE: usize = 512;
 /// If the lengths differ.
 pub fn map<T: Float, U: Float>(function: Function, x: &[T], out: &mut [U]) -> Result<()> {
     same_len("out", out.len(), x.len())?;
-    map_raw(function, Some(Block::row(x)), &RawMut::slice(out));
+    map_raw(function, Some(MatRef::row(x)), RawMut::slice(out));
     Ok(())
 }
 
 /// `x[i] = function(x[i])`.
 pub fn map_in_place<T: Float>(function: Function, x: &mut [T]) {
-    map_raw(function, None, &RawMut::slice(x));
+    map_raw(function, None, RawMut::slice(x));
 }
 
-fn map_raw(function: Function, x: Option<Block<'_>>, out: &RawMut<'_>) {
+fn map_raw(function: Function, x: Option<MatRef<'_>>, out: RawMut<'_>) {
     let narrow = out.format() != Format::F32 || x.is_some_and(|x| x.format() != Format::F32);
     Batches::new(out.layout().count(), 1).run(&|batch| {
         let mut scratch = [0.0; PIECE];
         for piece in pieces(batch.clone(), if narrow { PIECE } else { batch.len() }) {
             // SAFETY: batches, and pieces of them, do not overlap.
-            let output = unsafe { out.block(piece.start, [1, piece.len()], [0, 1]) };
+            let output = unsafe { out.matrix(Placement::line(piece.start, piece.len())) };
             through_f32(x.map(|x| x.part(0..1, piece)), output, &mut scratch, |data| {
                 function.apply(data)
             });
@@ -54,10 +55,10 @@ pub fn gated<T: Float, U: Float>(
     up: View<'_, T>,
     out: ViewMut<'_, U>,
 ) -> Result<()> {
-    gated_raw(function, &Raw::new(gate), &Raw::new(up), &RawMut::new(out))
+    gated_raw(function, &Raw::new(gate), &Raw::new(up), RawMut::new(out))
 }
 
-fn gated_raw(function: Function, gate: &Raw<'_>, up: &Raw<'_>, out: &RawMut<'_>) -> Result<()> {
+fn gated_raw(function: Function, gate: &Raw<'_>, up: &Raw<'_>, out: RawMut<'_>) -> Result<()> {
     same_shape("up", up.shape(), gate.shape())?;
     for_each_row(
         Some(gate),

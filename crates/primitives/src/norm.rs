@@ -1,8 +1,9 @@
 //! Layer norm and RMS norm.
 
-use tilewise_dtypes::internal::{Block, Raw, RawMut, same_len};
+use tilewise_dtypes::internal::same_len;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_simd::{Simd, dispatch, each_vector};
+use tilewise_strided::{MatRef, Raw, RawMut};
 
 use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
 
@@ -12,15 +13,21 @@ use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
 pub struct Norm<'a> {
     centred: bool,
     epsilon: f32,
-    weight: Block<'a>,
+    weight: MatRef<'a>,
     weight_offset: f32,
-    bias: Option<Block<'a>>,
+    bias: Option<MatRef<'a>>,
 }
 
 impl<'a> Norm<'a> {
     /// `x / sqrt(mean(x²) + epsilon) * weight`.
     pub fn rms<W: Float>(weight: &'a [W], epsilon: f32) -> Self {
-        Self { centred: false, epsilon, weight: Block::row(weight), weight_offset: 0.0, bias: None }
+        Self {
+            centred: false,
+            epsilon,
+            weight: MatRef::row(weight),
+            weight_offset: 0.0,
+            bias: None,
+        }
     }
 
     /// `(x - mean) / sqrt(variance + epsilon) * weight`. It stays accurate when the mean is far
@@ -36,7 +43,7 @@ impl<'a> Norm<'a> {
 
     /// Adds `bias` at the end.
     pub fn bias<W: Float>(self, bias: &'a [W]) -> Self {
-        Self { bias: Some(Block::row(bias)), ..self }
+        Self { bias: Some(MatRef::row(bias)), ..self }
     }
 
     /// Reads `x` and writes `out`.
@@ -45,7 +52,7 @@ impl<'a> Norm<'a> {
     ///
     /// If the shapes differ, the weight or bias is not as long as a row, or epsilon is negative or NaN.
     pub fn run<T: Float, U: Float>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
-        self.run_raw(Some(&Raw::new(x)), &RawMut::new(out))
+        self.run_raw(Some(&Raw::new(x)), RawMut::new(out))
     }
 
     /// Replaces `x`.
@@ -54,10 +61,10 @@ impl<'a> Norm<'a> {
     ///
     /// As [`run`](Self::run).
     pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>) -> Result<()> {
-        self.run_raw(None, &RawMut::new(x))
+        self.run_raw(None, RawMut::new(x))
     }
 
-    fn run_raw(&self, x: Option<&Raw<'_>>, out: &RawMut<'_>) -> Result<()> {
+    fn run_raw(&self, x: Option<&Raw<'_>>, out: RawMut<'_>) -> Result<()> {
         let len = RowShape::new("out", out.shape())?.len;
         ensure!(
             self.epsilon >= 0.0,
@@ -86,8 +93,10 @@ impl<'a> Norm<'a> {
         weight: &[f32],
         bias: &[f32],
     ) {
-        let (x, len) = (data.input(), data.len());
-        let (weight, per_element) = (&weight[..len], 1.0 / len as f64);
+        let x = data.input();
+        let len = data.len();
+        let weight = &weight[..len];
+        let per_element = 1.0 / len as f64;
         macro_rules! mean_of {
             (|$x:ident| $term:expr) => {
                 (sum_of!(s, len, |lanes| {
@@ -97,7 +106,8 @@ impl<'a> Norm<'a> {
             };
         }
         let mean = if CENTRED { mean_of!(|x| x) } else { 0.0 };
-        let (rough, mut rest) = (s.splat(mean), s.splat(0.0));
+        let rough = s.splat(mean);
+        let mut rest = s.splat(0.0);
         let mut variance = mean_of!(|x| (x - rough) * (x - rough));
         // The mean's rounding error would show beside a small spread, so it gets a second part.
         if CENTRED && mean * mean > variance {
@@ -105,7 +115,8 @@ impl<'a> Norm<'a> {
             variance = mean_of!(|x| ((x - rough) - rest) * ((x - rough) - rest));
         }
         let scale = s.splat(1.0 / (variance + self.epsilon).sqrt());
-        let (offset, bias) = (s.splat(self.weight_offset), bias.get(..len));
+        let offset = s.splat(self.weight_offset);
+        let bias = bias.get(..len);
         each_vector!(S, len, |lanes| {
             let normal = ((s.load(&data.input()[lanes()]) - rough) - rest) * scale;
             let factor = s.load(&weight[lanes()]) + offset;

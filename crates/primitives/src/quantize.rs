@@ -1,7 +1,8 @@
 //! Quantising activations.
 
-use tilewise_dtypes::internal::{BlockMut, Raw, RawMut, copy, quantize_row, same_len, same_shape};
+use tilewise_dtypes::internal::{same_len, same_shape};
 use tilewise_dtypes::{Float, Result, View, ViewMut};
+use tilewise_strided::{MatMut, Raw, RawMut, copy, quantize_row};
 
 use crate::rows::{RowShape, read_row, write_row};
 use crate::work::Batches;
@@ -19,19 +20,19 @@ pub fn quantize_rows<T: Float>(
     out: ViewMut<'_, i8>,
     scales: &mut [f32],
 ) -> Result<()> {
-    quantize_raw(&Raw::new(x), &RawMut::new(out), &RawMut::slice(scales))
+    quantize_raw(&Raw::new(x), RawMut::new(out), RawMut::slice(scales))
 }
 
-fn quantize_raw(x: &Raw<'_>, out: &RawMut<'_>, scales: &RawMut<'_>) -> Result<()> {
+fn quantize_raw(x: &Raw<'_>, out: RawMut<'_>, scales: RawMut<'_>) -> Result<()> {
     let rows = RowShape::new("x", x.shape())?;
     same_shape("out", out.shape(), x.shape())?;
     same_len("scales", scales.layout().count(), rows.count)?;
     Batches::new(rows.count, rows.len).run_with_scratch(rows.len, &|scratch, batch| {
         for row in batch {
             let wide = &mut scratch[..rows.len];
-            copy(read_row(x, row), BlockMut::row(wide));
+            copy(read_row(x, row), MatMut::row(wide));
             // SAFETY: each row is in one batch, and the view does not overlap itself.
-            unsafe { scales.run(row, 1)[0] = quantize_row(wide, write_row(out, row)) };
+            unsafe { scales.line(row, 1)[0] = quantize_row(wide, write_row(&out, row)) };
         }
     })
 }

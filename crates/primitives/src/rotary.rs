@@ -1,9 +1,10 @@
 //! Rotary position embeddings.
 
-use tilewise_dtypes::internal::{Block, BlockMut, RawMut, copy, reserve, same_len};
+use tilewise_dtypes::internal::{reserve, same_len};
 use tilewise_dtypes::{Float, Result, ViewMut, ensure};
 use tilewise_simd::math::sin_cos_of_product;
 use tilewise_simd::{MAX_LANES, Simd, dispatch, each_vector};
+use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
 
 use crate::work::Batches;
 
@@ -70,18 +71,21 @@ impl Rotary {
     ///
     /// If `x` has another rank or too few dimensions, or `positions` has another length.
     pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>, positions: &[usize]) -> Result<()> {
-        self.run_raw(&RawMut::new(x), positions)
+        self.run_raw(RawMut::new(x), positions)
     }
 
-    fn run_raw(&self, x: &RawMut<'_>, positions: &[usize]) -> Result<()> {
-        let (shape, strides, dims) = (x.shape(), x.layout().strides(), 2 * self.frequencies.len());
+    fn run_raw(&self, x: RawMut<'_>, positions: &[usize]) -> Result<()> {
+        let shape = x.shape();
+        let strides = x.layout().strides();
+        let dims = 2 * self.frequencies.len();
         ensure!(
             shape.len() == 3 && shape[2] >= dims,
             Shape,
             "x has shape {shape:?}, but [tokens, heads, at least {dims}] is expected"
         );
         same_len("positions", positions.len(), shape[0])?;
-        let (heads, padded) = (shape[1], dims + 2 * MAX_LANES);
+        let heads = shape[1];
+        let padded = dims + 2 * MAX_LANES;
         if dims == 0 {
             return Ok(());
         }
@@ -91,16 +95,21 @@ impl Rotary {
             for token in tokens {
                 dispatch!(|s| self.angles(s, positions[token], cosines, sines));
                 // SAFETY: each token is in one batch, and the view does not overlap itself.
-                let mut rows =
-                    unsafe { x.block(token * strides[0], [heads, dims], [strides[1], strides[2]]) };
+                let mut rows = unsafe {
+                    x.matrix(Placement {
+                        offset: token * strides[0],
+                        shape: [heads, dims],
+                        strides: [strides[1], strides[2]],
+                    })
+                };
                 for head in 0..heads {
                     if let Some(row) = rows.as_row(head) {
                         self.rotate(row, cosines, sines);
                     } else {
                         let wide = &mut wide[..dims];
-                        copy(rows.as_block().part(head..head + 1, 0..dims), BlockMut::row(wide));
+                        copy(rows.as_ref().part(head..head + 1, 0..dims), MatMut::row(wide));
                         self.rotate(wide, cosines, sines);
-                        copy(Block::row(wide), rows.part(head..head + 1, 0..dims));
+                        copy(MatRef::row(wide), rows.part(head..head + 1, 0..dims));
                     }
                 }
             }
@@ -136,8 +145,10 @@ impl Rotary {
 fn rotate_halves<S: Simd>(s: S, row: &mut [f32], cosines: &[f32], sines: &[f32]) {
     let (first, second) = row.split_at_mut(row.len() / 2);
     each_vector!(S, first.len(), |lanes| {
-        let (u, v) = (s.load(&first[lanes()]), s.load(&second[lanes()]));
-        let (cos, sin) = (s.load(&cosines[lanes()]), s.load(&sines[lanes()]));
+        let u = s.load(&first[lanes()]);
+        let v = s.load(&second[lanes()]);
+        let cos = s.load(&cosines[lanes()]);
+        let sin = s.load(&sines[lanes()]);
         s.store(&mut first[lanes()], u * cos - v * sin);
         s.store(&mut second[lanes()], v * cos + u * sin);
     });

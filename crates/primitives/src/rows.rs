@@ -2,9 +2,10 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::{Block, BlockMut, Layout, Raw, RawMut, copy, same_shape};
+use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{Result, ensure};
 use tilewise_simd::{LINE, MAX_LANES};
+use tilewise_strided::{MatMut, MatRef, Placement, Raw, RawMut, copy};
 
 use crate::work::Batches;
 
@@ -20,7 +21,8 @@ impl<'a> InOut<'a> {
     /// With no `input`, the kernel works in place.
     #[inline]
     pub(crate) fn new(input: Option<&'a [f32]>, output: &'a mut [f32]) -> Self {
-        let (len, output) = (output.len(), output.as_mut_ptr());
+        let len = output.len();
+        let output = output.as_mut_ptr();
         Self {
             input: input.map_or(output.cast_const(), |input| input[..len].as_ptr()),
             output,
@@ -52,8 +54,9 @@ impl<'a> InOut<'a> {
     #[inline(always)]
     pub(crate) fn skip(&mut self, count: usize) {
         let count = count.min(self.len);
-        (self.input, self.output, self.len) =
-            (self.input.wrapping_add(count), self.output.wrapping_add(count), self.len - count);
+        self.input = self.input.wrapping_add(count);
+        self.output = self.output.wrapping_add(count);
+        self.len -= count;
     }
 
     /// Leaves out everything from `len` on.
@@ -90,35 +93,26 @@ impl RowShape {
     }
 }
 
-/// One row's offset, shape and strides.
 #[inline]
-fn place(layout: &Layout, row: usize) -> (usize, [usize; 2], [usize; 2]) {
-    let last = layout.shape().len() - 1;
-    (layout.offset_of(last, row), [1, layout.shape()[last]], [0, layout.strides()[last]])
-}
-
-#[inline]
-pub(crate) fn read_row<'a>(view: &Raw<'a>, row: usize) -> Block<'a> {
-    let (offset, shape, strides) = place(&view.layout, row);
-    view.block(offset, shape, strides)
+pub(crate) fn read_row<'a>(view: &Raw<'a>, row: usize) -> MatRef<'a> {
+    view.matrix(Placement::row_of(&view.layout, row))
 }
 
 /// # Safety
 ///
-/// Nothing else may touch this row while the block lives.
+/// Nothing else may touch this row while the matrix lives.
 #[inline]
-pub(crate) unsafe fn write_row<'a>(view: &'a RawMut<'_>, row: usize) -> BlockMut<'a> {
-    let (offset, shape, strides) = place(view.layout(), row);
+pub(crate) unsafe fn write_row<'a>(view: &'a RawMut<'_>, row: usize) -> MatMut<'a> {
     // SAFETY: the caller vouches for exclusivity.
-    unsafe { view.block(offset, shape, strides) }
+    unsafe { view.matrix(Placement::row_of(view.layout(), row)) }
 }
 
 /// A row as contiguous `f32`: where it lies, or widened into `scratch`.
 #[inline]
-pub(crate) fn widened<'a>(row: Block<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
+pub(crate) fn widened<'a>(row: MatRef<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
     row.as_row(0).unwrap_or_else(|| {
         let scratch = &mut scratch[..row.shape()[1]];
-        copy(row, BlockMut::row(scratch));
+        copy(row, MatMut::row(scratch));
         scratch
     })
 }
@@ -126,18 +120,18 @@ pub(crate) fn widened<'a>(row: Block<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
 /// Runs `kernel` on one row in `f32`, going through `scratch` where types or strides need it.
 #[inline]
 pub(crate) fn through_f32(
-    input: Option<Block<'_>>,
-    mut output: BlockMut<'_>,
+    input: Option<MatRef<'_>>,
+    mut output: MatMut<'_>,
     scratch: &mut [f32],
     kernel: impl FnOnce(InOut<'_>),
 ) {
     if let Some(out) = output.as_row::<f32>(0) {
         return kernel(InOut::new(input.map(|input| widened(input, scratch)), out));
     }
-    let row = &mut scratch[..output.as_block().shape()[1]];
-    copy(input.unwrap_or(output.as_block()), BlockMut::row(row));
+    let row = &mut scratch[..output.as_ref().shape()[1]];
+    copy(input.unwrap_or(output.as_ref()), MatMut::row(row));
     kernel(InOut::new(None, row));
-    copy(Block::row(row), output);
+    copy(MatRef::row(row), output);
 }
 
 /// Takes a row's index, its data, and its companions.
@@ -148,7 +142,7 @@ type RowKernel<'a> = &'a (dyn Fn(usize, InOut<'_>, [&[f32]; 2]) + Sync);
 pub(crate) enum Companion<'a> {
     None,
     /// The same values for every row, such as weights.
-    Shared(Block<'a>),
+    Shared(MatRef<'a>),
     /// A view with the shape of the output.
     PerRow(&'a Raw<'a>),
 }
@@ -169,7 +163,7 @@ impl<'a> Companion<'a> {
 /// Runs `kernel` on each row of `out`, reading `x`, or `out` itself if there is none.
 pub(crate) fn for_each_row(
     x: Option<&Raw<'_>>,
-    out: &RawMut<'_>,
+    out: RawMut<'_>,
     companions: [Companion<'_>; 2],
     kernel: RowKernel<'_>,
 ) -> Result<()> {
@@ -189,7 +183,7 @@ pub(crate) fn for_each_row(
                 let beside =
                     [companions[0].row(row, fresh, first), companions[1].row(row, fresh, second)];
                 // SAFETY: each row is in one batch, and the view does not overlap itself.
-                let output = unsafe { write_row(out, row) };
+                let output = unsafe { write_row(&out, row) };
                 through_f32(x.map(|x| read_row(x, row)), output, scratch, |data| {
                     kernel(row, data, beside)
                 });
@@ -202,7 +196,9 @@ pub(crate) fn for_each_row(
 /// are left out. Four sums run side by side to hide the latency of addition.
 macro_rules! sum_of {
     ($s:ident, $len:expr, |$lanes:ident| $term:expr) => {{
-        let (len, mut total, mut start) = ($len, 0.0_f64, 0);
+        let len = $len;
+        let mut total = 0.0_f64;
+        let mut start = 0;
         while start < len {
             let mut sums = [$s.splat(0.0); 4];
             for _ in 0..16.min((len - start) / (4 * S::LANES)) {

@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 
-use tilewise_dtypes::internal::{Block, BlockMut, Buffer, RawMut, copy};
 use tilewise_dtypes::{Float, Result, ensure};
 use tilewise_simd::dispatch;
+use tilewise_strided::{Buffer, MatMut, MatRef, Placement, RawMut, copy};
 
 use crate::logits::{Candidate, select};
 use crate::rows::InOut;
@@ -60,10 +60,10 @@ impl Sampler {
     ///
     /// If an option or `uniform` is out of range, or the logits hold a NaN or +inf, or no finite value.
     pub fn sample<T: Float>(&self, logits: &[T], uniform: f32) -> Result<u32> {
-        self.sample_raw(Block::row(logits), uniform)
+        self.sample_raw(MatRef::row(logits), uniform)
     }
 
-    fn sample_raw(&self, logits: Block<'_>, uniform: f32) -> Result<u32> {
+    fn sample_raw(&self, logits: MatRef<'_>, uniform: f32) -> Result<u32> {
         ensure!(
             (0.0..1.0).contains(&uniform),
             Parameter,
@@ -87,10 +87,11 @@ impl Sampler {
     #[expect(clippy::type_complexity, reason = "used in this file alone")]
     fn distribution<'s>(
         &self,
-        logits: Block<'_>,
+        logits: MatRef<'_>,
         scratch: &'s mut Scratch,
     ) -> Result<Option<(&'s [f32], Option<&'s [Candidate]>)>> {
-        let (Self { temperature, top_k, top_p }, len) = (*self, logits.shape()[1]);
+        let Self { temperature, top_k, top_p } = *self;
+        let len = logits.shape()[1];
         ensure!(
             temperature >= 0.0 && temperature.is_finite(),
             Parameter,
@@ -126,7 +127,7 @@ impl Sampler {
                 .iter()
                 .for_each(|candidate| probabilities[candidate.id as usize] = candidate.value());
         } else {
-            copy(logits, BlockMut::row(probabilities));
+            copy(logits, MatMut::row(probabilities));
         }
         dispatch!(|_s| {
             for x in &mut *probabilities {
@@ -138,7 +139,7 @@ impl Sampler {
             return Ok(Some((probabilities, None)));
         }
         // Tokens below this floor add up to less than `1 - p`, so they need not be sorted.
-        select(Block::row(probabilities), len, (1.0 - top_p) / len as f32 / 2.0, candidates)?;
+        select(MatRef::row(probabilities), len, (1.0 - top_p) / len as f32 / 2.0, candidates)?;
         let mut mass = 0.0;
         candidates.retain(|candidate| {
             let before = mass;
@@ -160,19 +161,18 @@ pub fn top_p<T: Float>(logits: &mut [T], p: f32) -> Result<()> {
 
 fn top_p_raw(mut logits: RawMut<'_>, p: f32) -> Result<()> {
     let len = logits.layout().count();
-    let mut logits = logits.own_block(0, [1, len], [0, 1]);
+    let mut logits = logits.own_matrix(Placement::line(0, len));
     tilewise_tasks::with_spare(&SCRATCH, |scratch| {
-        let Some((_, Some(_))) =
-            Sampler::new().top_p(p).distribution(logits.as_block(), scratch)?
+        let Some((_, Some(_))) = Sampler::new().top_p(p).distribution(logits.as_ref(), scratch)?
         else {
             return Ok(());
         };
         let kept: &mut [f32] = scratch.probabilities.at_least(len)?;
         kept.fill(f32::NEG_INFINITY);
         for id in scratch.candidates.iter().map(|candidate| candidate.id as usize) {
-            copy(logits.as_block().part(0..1, id..id + 1), BlockMut::row(&mut kept[id..=id]));
+            copy(logits.as_ref().part(0..1, id..id + 1), MatMut::row(&mut kept[id..=id]));
         }
-        copy(Block::row(kept), logits.part(0..1, 0..len));
+        copy(MatRef::row(kept), logits.part(0..1, 0..len));
         Ok(())
     })
 }
@@ -183,7 +183,8 @@ fn draw(weights: impl Iterator<Item = (u32, f32)> + Clone, uniform: f32) -> u32 
         f64::from(uniform) * weights.clone().map(|(_, weight)| f64::from(weight)).sum::<f64>();
     let mut last = 0;
     for (id, weight) in weights.filter(|&(_, weight)| weight > 0.0) {
-        (last, left) = (id, left - f64::from(weight));
+        last = id;
+        left -= f64::from(weight);
         if left < 0.0 {
             break;
         }

@@ -1,9 +1,10 @@
 //! Softmax and log-softmax along rows.
 
-use tilewise_dtypes::internal::{Raw, RawMut, same_len};
+use tilewise_dtypes::internal::same_len;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_simd::math::softmax_weight;
 use tilewise_simd::{GROUP, Group, Grouped, Simd, dispatch, each_vector};
+use tilewise_strided::{Raw, RawMut};
 
 use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
 
@@ -41,7 +42,7 @@ impl<'a> Softmax<'a> {
     ///
     /// If the shapes differ, or the lengths do not fit the rows.
     pub fn run<T: Float, U: Float>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
-        self.run_raw(Some(&Raw::new(x)), &RawMut::new(out))
+        self.run_raw(Some(&Raw::new(x)), RawMut::new(out))
     }
 
     /// Replaces `x`.
@@ -50,10 +51,10 @@ impl<'a> Softmax<'a> {
     ///
     /// If the lengths do not fit the rows.
     pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>) -> Result<()> {
-        self.run_raw(None, &RawMut::new(x))
+        self.run_raw(None, RawMut::new(x))
     }
 
-    fn run_raw(&self, x: Option<&Raw<'_>>, out: &RawMut<'_>) -> Result<()> {
+    fn run_raw(&self, x: Option<&Raw<'_>>, out: RawMut<'_>) -> Result<()> {
         let rows = RowShape::new("out", out.shape())?;
         if let Some(lengths) = self.lengths {
             same_len("lengths", lengths.len(), rows.count)?;
@@ -93,7 +94,8 @@ fn on_lanes<S: Simd>(s: S, mut data: InOut<'_>, log: bool) {
         });
         return;
     }
-    let (g, mut rest) = (Grouped(s), data.reborrow());
+    let g = Grouped(s);
+    let mut rest = data.reborrow();
     while rest.len() >= Grouped::<S>::LANES {
         let weights = softmax_weight(g, g.load(rest.input()) - Group([max; GROUP]));
         g.store(rest.output(), weights);
@@ -106,7 +108,8 @@ fn on_lanes<S: Simd>(s: S, mut data: InOut<'_>, log: bool) {
     }
     let weights = data.output();
     let sum = sum_of!(s, weights.len(), |lanes| s.load(&weights[lanes()]));
-    let (inverse, out) = (s.splat(1.0 / sum as f32), data.output());
+    let inverse = s.splat(1.0 / sum as f32);
+    let out = data.output();
     each_vector!(S, out.len(), |lanes| {
         let y = s.load(&out[lanes()]) * inverse;
         s.store(&mut out[lanes()], y);

@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::{Buffer, element_count};
+use tilewise_dtypes::internal::element_count;
 use tilewise_simd::MAX_LANES;
+use tilewise_strided::Buffer;
 use tilewise_tasks::Indices;
 
 /// The elements that make another thread worth waking for a pass over memory.

@@ -4,8 +4,9 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{Block, BlockMut, Layout, bytes, copy, parts, parts_mut, reserve};
+use tilewise_dtypes::internal::{Layout, bytes, parts, parts_mut, reserve};
 use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
+use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
 use crate::Reduction;
 use crate::accumulators::{Accumulator, Indices, Rows};
@@ -23,12 +24,12 @@ pub(crate) fn reduce<A: Accumulator>(
 ) -> Result<()> {
     let (out, layout) = parts_mut(out);
     let out = Shared::new(out);
-    run::<A>(how, x, [&layout; 2], |[place, _], totals, finish| {
-        // Outputs side by side are one run, whose loop vectorises.
-        let run_len = if place.stride == 1 { totals.len().max(1) } else { 1 };
-        for (index, totals) in totals.chunks(run_len).enumerate() {
+    run::<A>(how, x, [&layout; 2], |[spaced, _], totals, finish| {
+        // Outputs side by side are one line, whose loop vectorises.
+        let line_len = if spaced.stride == 1 { totals.len().max(1) } else { 1 };
+        for (index, totals) in totals.chunks(line_len).enumerate() {
             // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-            let cells = unsafe { out.run(place.offset(index), totals.len()) };
+            let cells = unsafe { out.line(spaced.offset(index), totals.len()) };
             for (cell, &total) in cells.iter_mut().zip(totals) {
                 *cell = finish.apply::<A>(total, *cell);
             }
@@ -46,14 +47,16 @@ where
     A: Accumulator<Input = T, Output = (T, T)>,
     T: Element,
 {
-    let ((first, first_layout), (second, second_layout)) = (parts_mut(first), parts_mut(second));
-    let (first, second) = (Shared::new(first), Shared::new(second));
-    run::<A>(how, x, [&first_layout, &second_layout], |places, totals, finish| {
+    let (first, first_layout) = parts_mut(first);
+    let (second, second_layout) = parts_mut(second);
+    let first = Shared::new(first);
+    let second = Shared::new(second);
+    run::<A>(how, x, [&first_layout, &second_layout], |sides, totals, finish| {
         for (index, &total) in totals.iter().enumerate() {
-            let offsets = places.map(|place| place.offset(index));
+            let offsets = sides.map(|side| side.offset(index));
             // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
             let (first, second) =
-                unsafe { (&mut first.run(offsets[0], 1)[0], &mut second.run(offsets[1], 1)[0]) };
+                unsafe { (&mut first.line(offsets[0], 1)[0], &mut second.line(offsets[1], 1)[0]) };
             (*first, *second) = finish.apply::<A>(total, (*first, *second));
         }
     })
@@ -61,12 +64,12 @@ where
 
 /// Where some evenly spaced outputs lie.
 #[derive(Clone, Copy)]
-struct Place {
+struct Outputs {
     first: usize,
     stride: usize,
 }
 
-impl Place {
+impl Outputs {
     #[inline]
     fn offset(self, index: usize) -> usize {
         self.first + index * self.stride
@@ -92,7 +95,7 @@ fn run<A: Accumulator>(
     how: &Reduction<'_>,
     x: View<'_, A::Input>,
     outputs: [&Layout; 2],
-    write: impl Fn([Place; 2], &[A::Total], Finish) + Sync,
+    write: impl Fn([Outputs; 2], &[A::Total], Finish) + Sync,
 ) -> Result<()> {
     ensure!(
         !how.accumulate || A::RESUME.is_some(),
@@ -101,8 +104,9 @@ fn run<A: Accumulator>(
     );
     let (data, layout) = parts(&x);
     let plan = Plan::new(how.axes, &layout, outputs, A::INDEXED, size_of::<A::Total>())?;
-    let (count, accumulate, across) =
-        (plan.reduced.count(), how.accumulate, plan.kept.inner().strides);
+    let count = plan.reduced.count();
+    let accumulate = how.accumulate;
+    let across = plan.kept.inner().strides;
     ensure!(
         count > 0 || !A::INDEXED,
         Shape,
@@ -114,11 +118,11 @@ fn run<A: Accumulator>(
     let workers = tilewise_tasks::workers(layout.count(), GRAIN);
     let finish = |tile: usize, first: usize, totals: &[A::Total]| {
         let (offsets, _) = plan.tile(tile);
-        let place = |side: usize| Place {
+        let spaced = |side: usize| Outputs {
             first: offsets[side] + first * across[side],
             stride: across[side],
         };
-        write([place(1), place(2)], totals, Finish { count, accumulate });
+        write([spaced(1), spaced(2)], totals, Finish { count, accumulate });
     };
     if plan.parts == 1 {
         tilewise_tasks::run(workers, plan.tiles, &|tile| {
@@ -129,8 +133,10 @@ fn run<A: Accumulator>(
         return Ok(());
     }
 
-    let (width, tasks) = (plan.width.min(plan.kept.inner().extent), plan.tiles * plan.parts);
-    let (mut few, mut many) = ([A::IDENTITY; MIN_TASKS], Vec::new());
+    let width = plan.width.min(plan.kept.inner().extent);
+    let tasks = plan.tiles * plan.parts;
+    let mut few = [A::IDENTITY; MIN_TASKS];
+    let mut many = Vec::new();
     if width > 1 {
         reserve(&mut many, tasks * width)?;
         many.resize(tasks * width, A::IDENTITY);
@@ -145,7 +151,7 @@ fn run<A: Accumulator>(
             plan.part(task % plan.parts),
             &|first, totals| {
                 // SAFETY: each task has `width` totals of its own, and a tile has no more outputs.
-                unsafe { shared.run(task * width + first, totals.len()) }.copy_from_slice(totals);
+                unsafe { shared.line(task * width + first, totals.len()) }.copy_from_slice(totals);
             },
         );
     });
@@ -159,7 +165,7 @@ fn run<A: Accumulator>(
     Ok(())
 }
 
-/// Takes the place of some outputs within their tile, and their totals.
+/// Takes the position of some outputs within their tile, and their totals.
 type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
 
 fn tile_totals<A: Accumulator>(
@@ -170,7 +176,8 @@ fn tile_totals<A: Accumulator>(
     emit: Emit<'_, A::Total>,
 ) {
     let ([start, ..], outputs) = plan.tile(tile);
-    let (across, [along, step, _]) = (plan.kept.inner().strides[0], plan.reduced.inner().strides);
+    let across = plan.kept.inner().strides[0];
+    let [along, step, _] = plan.reduced.inner().strides;
     let contiguous = if plan.streaming { across == 1 } else { along == 1 };
     // Strided data is gathered first, a buffer at a time.
     let mut buffer = (!contiguous).then(|| [A::Input::default(); ROW_CHUNK]);
@@ -195,13 +202,14 @@ fn tile_totals<A: Accumulator>(
     // so that memory is read in order.
     const BATCH: usize = 64;
     let distant = contiguous && size_of_val(data) > CACHED_BYTES;
-    let (mut totals, batch) =
-        ([A::IDENTITY; BATCH], if contiguous && chunks.len() == 1 { BATCH } else { 1 });
+    let mut totals = [A::IDENTITY; BATCH];
+    let batch = if contiguous && chunks.len() == 1 { BATCH } else { 1 };
     for first_output in (0..outputs).step_by(batch) {
         let totals = &mut totals[..batch.min(outputs - first_output)];
         totals.fill(A::IDENTITY);
         for (offset, first, len) in chunks.clone().map(|chunk| plan.chunk(chunk)) {
-            let (from, count) = (&data[start + first_output * across + offset..], totals.len());
+            let from = &data[start + first_output * across + offset..];
+            let count = totals.len();
             let (data, stride) = gathered(from, [count, len], [across, along], &mut buffer);
             let kernel = if distant && len >= DISTANT_ROW { A::distant_rows } else { A::rows };
             kernel(Rows { data, stride, count }, len, Indices { first, step }, totals);
@@ -220,8 +228,8 @@ fn gathered<'a, T: Element>(
 ) -> (&'a [T], usize) {
     let Some(buffer) = buffer else { return (data, strides[0]) };
     copy(
-        Block::new(bytes(data), T::FORMAT, 0, shape, strides),
-        BlockMut::rows(buffer, shape, shape[1]),
+        MatRef::new(bytes(data), T::FORMAT, Placement { offset: 0, shape, strides }),
+        MatMut::rows(buffer, shape, shape[1]),
     );
     (buffer, shape[1])
 }
@@ -246,7 +254,7 @@ impl<'a, T: Copy> Shared<'a, T> {
     /// Nothing else may touch these elements while the slice lives.
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "tasks take disjoint parts")]
-    unsafe fn run(&self, offset: usize, len: usize) -> &mut [T] {
+    unsafe fn line(&self, offset: usize, len: usize) -> &mut [T] {
         assert!(offset <= self.len && len <= self.len - offset);
         // SAFETY: the assertion covers the bounds, and the caller vouches for exclusivity.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{Axis, Layout, merge_axes, same_shape};
+use tilewise_dtypes::internal::{Layout, same_shape};
 use tilewise_dtypes::{MAX_RANK, Result, ensure};
+use tilewise_strided::{Axis, merge_axes};
 
 /// The elements that the tiled loop takes at once.
 pub(crate) const ROW_CHUNK: usize = 4096;
@@ -57,7 +58,8 @@ impl Axes {
         let mut outer = 0;
         if self.len > 1 {
             let runs = inner.extent.div_ceil(run);
-            (outer, index) = (index / runs, index % runs);
+            outer = index / runs;
+            index %= runs;
         }
         let mut offsets = inner.strides.map(|stride| stride * index * run);
         for axis in &self.axes[1..self.len] {
@@ -99,10 +101,12 @@ impl Plan {
             strides_at_input_rank(axes, input, outputs[0])?,
             strides_at_input_rank(axes, input, outputs[1])?,
         ];
-        let (mut kept, mut reduced, mut index_stride) =
-            ([Axis::UNIT; MAX_RANK], [Axis::UNIT; MAX_RANK], usize::from(indexed));
+        let mut kept = [Axis::UNIT; MAX_RANK];
+        let mut reduced = [Axis::UNIT; MAX_RANK];
+        let mut index_stride = usize::from(indexed);
         for axis in (0..rank).rev() {
-            let (extent, stride) = (input.shape()[axis], input.strides()[axis]);
+            let extent = input.shape()[axis];
+            let stride = input.strides()[axis];
             if axes.contains(&axis) {
                 reduced[axis] = Axis { extent, strides: [stride, index_stride, 0] };
                 index_stride *= extent;
@@ -118,13 +122,14 @@ impl Plan {
     }
 
     fn cut(kept: Axes, reduced: Axes, columns: usize) -> Self {
-        let (across, along) = (kept.inner(), reduced.inner());
+        let across = kept.inner();
+        let along = reduced.inner();
         // A short row would spend its time folding lanes, so it is transposed and streamed.
         let streaming = along.extent < STREAM_ROWS
             || (across.extent >= 4 && (1..along.strides[0]).contains(&across.strides[0]));
         let width = if streaming { columns } else { (GRAIN / reduced.count().max(1)).max(1) };
-        let (tiles, chunks) =
-            (kept.pieces(width), reduced.pieces(if streaming { STREAM_ROWS } else { ROW_CHUNK }));
+        let tiles = kept.pieces(width);
+        let chunks = reduced.pieces(if streaming { STREAM_ROWS } else { ROW_CHUNK });
         let worth = width.min(across.extent) * reduced.count() / GRAIN;
         let parts = (MIN_TASKS / tiles.max(1)).min(worth).min(chunks / 16).max(1);
         Self { kept, reduced, streaming, width, tiles, chunks, parts }
@@ -159,10 +164,13 @@ fn strides_at_input_rank(
     out: &Layout,
 ) -> Result<[usize; MAX_RANK]> {
     let keeps_axes = out.shape().len() == input.shape().len();
-    let (mut shape, mut strides, mut rank) = ([1; MAX_RANK], [0; MAX_RANK], 0);
+    let mut shape = [1; MAX_RANK];
+    let mut strides = [0; MAX_RANK];
+    let mut rank = 0;
     for (axis, &extent) in input.shape().iter().enumerate() {
         if !axes.contains(&axis) {
-            (shape[rank], strides[axis]) = (extent, out.strides().get(rank).copied().unwrap_or(0));
+            shape[rank] = extent;
+            strides[axis] = out.strides().get(rank).copied().unwrap_or(0);
         }
         rank += usize::from(keeps_axes || !axes.contains(&axis));
     }

@@ -4,8 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_reduce::*;
 use tilewise_testkit::{
-    Number, Rng, Tensor, WildLayout, assert_close, config, edge_len, indices, random,
-    same_on_any_threads, wild_layout, wild_size,
+    Number, Rng, Tensor, WildLayout, assert_close, assert_successes, config, edge_len, indices,
+    random, same_on_any_threads, wild_layout, wild_size,
 };
 
 /// The first NaN, or else the first extreme.
@@ -23,7 +23,8 @@ fn check<T: Reducible<Sum: Number, Magnitude: Into<f64>> + Number>(
     seed: u64,
     range: [f64; 2],
 ) -> Result<()> {
-    let (rng, float) = (&mut Rng::with_seed(seed), T::ROUNDING > 0.0);
+    let rng = &mut Rng::with_seed(seed);
+    let float = T::ROUNDING > 0.0;
     let mut axes: Vec<usize> = (0..shape.len()).filter(|_| rng.bool()).collect();
     rng.shuffle(&mut axes);
     let specials = [f64::NAN, -f64::NAN, range[0], range[1], 0.0, -0.0];
@@ -56,7 +57,8 @@ fn check<T: Reducible<Sum: Number, Magnitude: Into<f64>> + Number>(
             f64::from((times * group.iter().map(|&x| (x as i128).pow(power)).sum::<i128>()) as i32)
         }
     };
-    let (once, x) = (Reduction::over(&axes), x.view());
+    let once = Reduction::over(&axes);
+    let x = x.view();
     let out_shape = if rng.bool() {
         kept.clone()
     } else {
@@ -72,7 +74,8 @@ fn check<T: Reducible<Sum: Number, Magnitude: Into<f64>> + Number>(
             )+
         }};
     }
-    let (twice, slack) = (once.accumulate(), if float { 1e-5 } else { 0.0 });
+    let twice = once.accumulate();
+    let slack = if float { 1e-5 } else { 0.0 };
     expect!(sum -> T::Sum, slack, once => |g| total(g, 1, 1), twice => |g| total(g, 1, 2));
     expect!(sum_squares -> T::Sum, slack, once => |g| total(g, 2, 1), twice => |g| total(g, 2, 2));
     expect!(mean -> f32, 1e-6, once => |g| g.iter().sum::<f64>() / g.len() as f64);
@@ -138,11 +141,12 @@ proptest! {
         check_type(kind, &shape, seed)?;
     }
 
-    #[test]
-    fn wild_arguments_give_an_error_or_the_right_answer(x in wild_layout(0..5), axes in vec(wild_size(), 0..3), out in wild_layout(0..4), fit: bool) {
+    fn wild_case(x in wild_layout(0..5), axes in vec(wild_size(), 0..3), out in wild_layout(0..4), fit: bool) {
         let kept = Vec::from_iter((0..x.shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| x.shape[axis]));
         let count = axes.iter().filter_map(|&axis| x.shape.get(axis)).fold(1_usize, |count, &extent| count.saturating_mul(extent));
-        let (out, ones, how) = (if fit { out.reshaped(&kept) } else { out }, WildLayout::memory(1_i8), Reduction::over(&axes));
+        let out = if fit { out.reshaped(&kept) } else { out };
+        let ones = WildLayout::memory(1_i8);
+        let how = Reduction::over(&axes);
         // A valid reduction that is this long would never end.
         let (Ok(x), ..10_000) = (x.view(&ones), count) else { return Ok(()) };
         out.check_output(-7, |sum| sum as usize == count, |out| how.sum(x, out));
@@ -171,8 +175,8 @@ fn long_sums_are_accurate_along_either_axis() -> Result<()> {
     let pi: Vec<f32> =
         (0..1_000_000).map(f64::from).map(|i| (0.5 / ((i + 0.25) * (i + 0.75))) as f32).collect();
     let ones = vec![f16::ONE; (1 << 24) + 2];
-    let (columns, mut out): (Vec<f32>, _) =
-        (pi.iter().flat_map(|&term| [term; 4]).collect(), [0.0_f32; 4]);
+    let columns: Vec<f32> = pi.iter().flat_map(|&term| [term; 4]).collect();
+    let mut out = [0.0_f32; 4];
     Reduction::over(&[0]).sum(View::new(&columns, &[pi.len(), 4])?, (&mut out[..]).into())?;
     for got in out.into_iter().chain([sum(&pi)]) {
         assert!(
@@ -188,7 +192,8 @@ fn long_sums_are_accurate_along_either_axis() -> Result<()> {
 
 #[test]
 fn extreme_bytes_add_up_exactly() -> Result<()> {
-    let (len, mut sums) = (10_007, [0, 0]);
+    let len = 10_007;
+    let mut sums = [0, 0];
     let how = Reduction::over(&[0]);
     how.sum(View::new(&vec![u8::MAX; len], &[len])?, (&mut sums[..1]).into())?;
     how.sum(View::new(&vec![i8::MIN; len], &[len])?, (&mut sums[1..]).into())?;
@@ -199,7 +204,8 @@ fn extreme_bytes_add_up_exactly() -> Result<()> {
 #[test]
 fn a_large_input_is_taken_in_wide_tiles() -> Result<()> {
     let [rows, columns] = [2048, 8200];
-    let (values, mut sums) = (random::<i8>(1, 2 * rows + columns), vec![0; columns]);
+    let values = random::<i8>(1, 2 * rows + columns);
+    let mut sums = vec![0; columns];
     let x = View::strided(&values, &[rows, columns], &[2, 1])?;
     Reduction::over(&[0]).sum(x, sums.as_mut_slice().into())?;
     let want = |column| values[column..].iter().step_by(2).take(rows).map(|&x| i32::from(x)).sum();
@@ -217,8 +223,10 @@ fn long_rows_of_a_large_input_lose_no_element() -> Result<()> {
             let column = if rows >= columns { row % columns } else { columns - 1 - 8 * row };
             values[row * columns + column] = peak(row);
         }
-        let (x, how) = (View::new(&values, &[rows, columns])?, Reduction::over(&[1]));
-        let (mut maxima, mut sums) = (vec![0; rows], vec![0; rows]);
+        let x = View::new(&values, &[rows, columns])?;
+        let how = Reduction::over(&[1]);
+        let mut maxima = vec![0; rows];
+        let mut sums = vec![0; rows];
         how.max(x, maxima.as_mut_slice().into())?;
         how.sum(x, sums.as_mut_slice().into())?;
         assert_eq!(maxima, Vec::from_iter((0..rows).map(peak)));
@@ -249,7 +257,8 @@ fn threads_change_nothing() {
 
 #[test]
 fn errors_name_their_cause() {
-    let (x, mut out) = (View::new(&[1.0_f32; 6], &[2, 3]).unwrap(), [7.0; 2]);
+    let x = View::new(&[1.0_f32; 6], &[2, 3]).unwrap();
+    let mut out = [7.0; 2];
     let hows = [
         Reduction::over(&[2]),
         Reduction::over(&[1, 1]),
@@ -259,4 +268,9 @@ fn errors_name_their_cause() {
     let errors = hows.map(|how| how.mean(x, (&mut out[..]).into()).unwrap_err().to_string());
     assert_eq!(out, [7.0; 2]);
     insta::assert_snapshot!(format!("{}\n{}", errors.join("\n"), argmax::<f32>(&[]).unwrap_err()));
+}
+
+#[test]
+fn wild_arguments_give_an_error_or_the_right_answer() {
+    assert_successes(10, wild_case);
 }

@@ -3,42 +3,6 @@
 use crate::math::round_to_int;
 use crate::{MAX_LANES, Simd};
 
-/// A stored type, as a run-time value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "each variant is the type of that name")]
-pub enum Format {
-    F32,
-    F16,
-    Bf16,
-    I8,
-    U8,
-    I16,
-    I32,
-}
-
-impl Format {
-    /// The bytes in one element.
-    #[inline]
-    pub const fn size(self) -> usize {
-        match self {
-            Self::I8 | Self::U8 => 1,
-            Self::F16 | Self::Bf16 | Self::I16 => 2,
-            Self::F32 | Self::I32 => 4,
-        }
-    }
-
-    /// The name of the Rust type.
-    pub const fn name(self) -> &'static str {
-        ["f32", "f16", "bf16", "i8", "u8", "i16", "i32"][self as usize]
-    }
-
-    /// Whether this is one of the three float types.
-    #[inline]
-    pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F16 | Self::Bf16)
-    }
-}
-
 /// A type that widens to, and narrows from, the lanes of an `f32` vector.
 ///
 /// # Safety
@@ -115,24 +79,37 @@ fn recast<T: Lane, U: Lane>(values: [T; MAX_LANES]) -> [U; MAX_LANES] {
     unsafe { std::mem::transmute_copy(&values) }
 }
 
-/// Evaluates `body` with `T` naming the lane type of a float [`Format`].
-#[macro_export]
-macro_rules! with_float {
-    ($format:expr, |$T:ident| $body:expr) => {
-        match $format {
-            $crate::Format::F32 => {
-                type $T = f32;
-                $body
-            }
-            $crate::Format::F16 => {
-                type $T = $crate::F16;
-                $body
-            }
-            $crate::Format::Bf16 => {
-                type $T = $crate::Bf16;
-                $body
-            }
-            other => unreachable!("{other:?} is not a float format"),
-        }
-    };
+/// The whole elements in `bytes`. Panics if they are misaligned.
+#[inline]
+pub fn lanes_of<T: Lane>(bytes: &[u8]) -> &[T] {
+    assert!(bytes.as_ptr().cast::<T>().is_aligned());
+    // SAFETY: alignment is asserted, the length rounds down, and a `Lane` accepts any bits.
+    unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len() / size_of::<T>()) }
+}
+
+/// The whole elements in `bytes`. Panics if they are misaligned.
+#[inline]
+pub fn lanes_of_mut<T: Lane>(bytes: &mut [u8]) -> &mut [T] {
+    assert!(bytes.as_ptr().cast::<T>().is_aligned());
+    let len = bytes.len() / size_of::<T>();
+    // SAFETY: alignment is asserted, the length rounds down, and a `Lane` accepts any bits.
+    unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), len) }
+}
+
+/// Converts `from` into `to`, which is as long.
+#[inline(always)]
+pub fn convert<S: Simd, T: Lane, U: Lane>(s: S, from: &[T], to: &mut [U]) {
+    let len = from.len();
+    let to = &mut to[..len];
+    if len < S::LANES {
+        return s.store(to, s.load(from));
+    }
+    for (from, to) in from.chunks_exact(S::LANES).zip(to.chunks_exact_mut(S::LANES)) {
+        s.store(to, s.load(from));
+    }
+    // A last vector that overlaps is faster than a partial one.
+    if !len.is_multiple_of(S::LANES) {
+        let last = len - S::LANES;
+        s.store(&mut to[last..], s.load(&from[last..]));
+    }
 }

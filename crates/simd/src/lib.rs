@@ -7,12 +7,11 @@ pub mod math;
 mod prefetch;
 mod tier;
 mod tiers;
-pub mod tile;
 mod vector;
 
 pub use group::{GROUP, Group, Grouped};
-pub use lane::{Bf16, Bits, F16, Format, Lane};
+pub use lane::{Bf16, Bits, F16, Lane, convert, lanes_of, lanes_of_mut};
 pub use lanewise::Lanewise;
-pub use prefetch::{Fetching, LINE, prefetch, prefetch_beyond};
+pub use prefetch::{LINE, prefetch, prefetch_beyond};
 pub use tier::Tier;
 pub use vector::{MAX_LANES, Simd};

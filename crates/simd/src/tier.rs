@@ -101,12 +101,38 @@ mod tests {
         }
     }
 
-    /// `cargo xtask cross` names the tier that each emulated CPU must get.
-    #[test]
-    fn detection_picks_the_expected_tier() {
-        match std::env::var("TILEWISE_EXPECT_TIER") {
-            Ok(expected) => assert_eq!(Tier::current().name(), expected),
-            Err(_) => assert!(Tier::available().any(|tier| tier == Tier::current())),
+    /// The best tier by the system's own list of features. That list is the host's under an
+    /// emulator, so `cargo xtask cross` names the tier instead.
+    fn expected_best() -> Option<String> {
+        if let Ok(name) = std::env::var("TILEWISE_EXPECT_TIER") {
+            return Some(name);
         }
+        if !cfg!(target_arch = "x86_64") {
+            return Some("portable".into());
+        }
+        let listing = std::fs::read_to_string("/proc/cpuinfo").ok()?;
+        let flags = listing.lines().find(|line| line.starts_with("flags"))?;
+        let has =
+            |wanted: &str| wanted.split(' ').all(|one| flags.split(' ').any(|flag| flag == one));
+        let name = match [has("avx2 fma f16c"), has("avx512f avx512bw avx512dq avx512vl")] {
+            [true, true] => "avx512",
+            [true, false] => "avx2",
+            [false, _] => "portable",
+        };
+        Some(name.into())
+    }
+
+    #[test]
+    #[cfg_attr(
+        all(target_arch = "x86_64", not(target_os = "linux")),
+        ignore = "needs /proc/cpuinfo"
+    )]
+    fn detection_finds_the_best_tier_and_the_variable_lowers_it() {
+        let best = expected_best().unwrap();
+        assert_eq!(Tier::available().last().unwrap().name(), best);
+
+        let asked = std::env::var("TILEWISE_TIER").unwrap_or_default();
+        let lower = ["portable", "avx2", "avx512"].into_iter().find(|&n| n == best || n == asked);
+        assert_eq!(Some(Tier::current().name()), lower);
     }
 }

@@ -1,5 +1,7 @@
 //! The operations that depend on a tier's width.
 
+use wide::bytemuck::{cast_slice, cast_slice_mut};
+
 use crate::{Lane, Lanewise};
 
 /// The lanes of the widest tier.
@@ -60,6 +62,24 @@ pub trait Simd: Lanewise {
         x
     }
 
+    /// Like [`settle`](Self::settle), for integers.
+    #[inline(always)]
+    fn settle_int(self, x: Self::I32) -> Self::I32 {
+        self.as_ints(self.settle(self.as_floats(x)))
+    }
+
+    /// The first `LANES` values. Panics if there are fewer.
+    #[inline(always)]
+    fn load_int(self, values: &[i32]) -> Self::I32 {
+        self.as_ints(self.load::<f32>(cast_slice(&values[..Self::LANES])))
+    }
+
+    /// Stores to the first `LANES` values. Panics if there are fewer.
+    #[inline(always)]
+    fn store_int(self, out: &mut [i32], x: Self::I32) {
+        self.store::<f32>(cast_slice_mut(&mut out[..Self::LANES]), self.as_floats(x));
+    }
+
     /// Fewer than `LANES` values, followed by zeros.
     #[inline(always)]
     fn pad<T: Lane>(self, values: &[T]) -> [T; MAX_LANES] {
@@ -102,14 +122,15 @@ pub trait Simd: Lanewise {
     }
 }
 
-/// Runs `body` with `range` set to each vector's share of `0..len`.
+/// Runs `body` with `range` set to each vector's part of `0..len`.
 ///
 /// The body is expanded once for whole vectors and once for the tail, so that the main loop has
 /// no length checks. A closure would have to be forced inline at both places.
 #[macro_export]
 macro_rules! each_vector {
     ($S:ty, $len:expr, |$range:ident| $body:expr) => {{
-        let (len, lanes): (usize, usize) = ($len, <$S as $crate::Simd>::LANES);
+        let len: usize = $len;
+        let lanes: usize = <$S as $crate::Simd>::LANES;
         let mut start = 0;
         while len >= lanes && start <= len - lanes {
             let $range = || start..start + lanes;

@@ -61,7 +61,8 @@ fn sweep(name: &str, bound: Bound, exact: fn(f64) -> f64, ours: fn(Tier, &mut [f
     let worst = (0..(1_u64 << 32).div_ceil(BATCH * step))
         .into_par_iter()
         .map(|batch| {
-            let (first, step) = ((batch * BATCH * step) as u32, step as u32);
+            let first = (batch * BATCH * step) as u32;
+            let step = step as u32;
             let worst = worst_of(
                 (0..BATCH as u32).map(|i| f32::from_bits(first.wrapping_add(i * step))).collect(),
             );

@@ -61,12 +61,15 @@ pub fn run_workers<T: Send>(
     scratch: &mut [T],
     work: &(dyn Fn(&mut [T], Indices<'_>) + Sync),
 ) {
-    let share = scratch.len() / workers.max(1);
+    let per_worker = scratch.len() / workers.max(1);
     if workers <= 1 || count <= 1 {
-        return work(&mut scratch[..share], &mut (0..count));
+        return work(&mut scratch[..per_worker], &mut (0..count));
     }
-    let (workers, queues) = (workers.min(count), Queues::new(workers, count));
-    fork(0..workers, share, scratch, &|worker, scratch| work(scratch, &mut queues.draw(worker)));
+    let queues = Queues::new(workers, count);
+    let workers = workers.min(count);
+    fork(0..workers, per_worker, scratch, &|worker, scratch| {
+        work(scratch, &mut queues.draw(worker))
+    });
 }
 
 /// Calls `task` on each item, with its index, on every thread.
@@ -98,18 +101,19 @@ pub fn with_spare<T: Default, R>(
 
 fn fork<T: Send>(
     workers: Range<usize>,
-    share: usize,
+    per_worker: usize,
     scratch: &mut [T],
     work: &(dyn Fn(usize, &mut [T]) + Sync),
 ) {
     if workers.len() == 1 {
-        return work(workers.start, &mut scratch[..share]);
+        return work(workers.start, &mut scratch[..per_worker]);
     }
     let half = workers.len() / 2;
-    let ((first, second), middle) = (scratch.split_at_mut(half * share), workers.start + half);
+    let (first, second) = scratch.split_at_mut(half * per_worker);
+    let middle = workers.start + half;
     join(
-        || fork(workers.start..middle, share, first, work),
-        || fork(middle..workers.end, share, second, work),
+        || fork(workers.start..middle, per_worker, first, work),
+        || fork(middle..workers.end, per_worker, second, work),
     );
 }
 

@@ -24,9 +24,11 @@ struct Queue {
 impl Queues {
     /// `workers` and `count` are at least 1.
     pub(crate) fn new(workers: usize, count: usize) -> Self {
-        let (mut queues, len) =
-            (<[Queue; MAX_QUEUES]>::default(), workers.min(count).min(MAX_QUEUES));
-        let (each, longer, mut end) = (count / len, count % len, 0);
+        let mut queues = <[Queue; MAX_QUEUES]>::default();
+        let len = workers.min(count).min(MAX_QUEUES);
+        let each = count / len;
+        let longer = count % len;
+        let mut end = 0;
         for (index, queue) in queues[..len].iter_mut().enumerate() {
             let next = AtomicUsize::new(end);
             end += each + usize::from(index < longer);

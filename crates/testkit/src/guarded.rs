@@ -27,7 +27,8 @@ impl<T: Element> Guarded<T> {
 impl<T: Copy> Guarded<T> {
     /// Zero bytes, which the caller replaces unless they are valid as `T`.
     fn mapped(len: usize) -> Self {
-        let (page, bytes) = (region::page::size(), len * size_of::<T>());
+        let page = region::page::size();
+        let bytes = len * size_of::<T>();
         let usable = bytes.next_multiple_of(page);
         let mut mapping =
             region::alloc(usable + page, Protection::READ_WRITE).expect("address space");

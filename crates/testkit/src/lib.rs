@@ -2,6 +2,7 @@
 
 mod allocator;
 mod guarded;
+mod tally;
 mod tensor;
 mod wild;
 
@@ -10,19 +11,24 @@ pub use fastrand::Rng;
 pub use guarded::Guarded;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+pub use tally::{assert_successes, tally};
 pub use tensor::{Number, Tensor, indices, random};
 pub use wild::{WildLayout, wild_layout, wild_size};
 
 /// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs, and
 /// `TILEWISE_EMULATED` runs only the first fifth.
 pub fn config(cases: u32) -> ProptestConfig {
-    let cases = if std::env::var_os("TILEWISE_EMULATED").is_some() { cases / 5 } else { cases };
+    let cases = if is_emulated() { cases / 5 } else { cases };
     let mut config =
         ProptestConfig { cases, failure_persistence: None, ..ProptestConfig::default() };
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(1);
     }
     config
+}
+
+fn is_emulated() -> bool {
+    std::env::var_os("TILEWISE_EMULATED").is_some()
 }
 
 /// Lengths at and round the edges of vectors, tiles and panels.

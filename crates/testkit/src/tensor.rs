@@ -62,7 +62,8 @@ pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
     (0..shape.iter().product()).map(move |mut flat: usize| {
         let mut index = shape.to_vec();
         for (i, extent) in index.iter_mut().zip(shape).rev() {
-            (*i, flat) = (flat % extent, flat / extent);
+            *i = flat % extent;
+            flat /= extent;
         }
         index
     })
@@ -80,7 +81,8 @@ impl<T: Number> Tensor<T> {
     /// NaNs, with the axes stored in a random order and randomly padded.
     pub fn poisoned(rng: &mut Rng, shape: &[usize]) -> Self {
         let mut order: Vec<_> = (0..shape.len()).rev().collect();
-        let (shuffled, first_stride) = (rng.usize(..3) == 0, 1 + usize::from(rng.usize(..8) == 0));
+        let shuffled = rng.usize(..3) == 0;
+        let first_stride = 1 + usize::from(rng.usize(..8) == 0);
         if shuffled {
             rng.shuffle(&mut order);
         }
@@ -93,7 +95,8 @@ impl<T: Number> Tensor<T> {
     }
 
     fn laid_out(rng: &mut Rng, shape: &[usize], order: &[usize], mut stride: usize) -> Self {
-        let (mut strides, mut span) = (vec![0; shape.len()], 1);
+        let mut strides = vec![0; shape.len()];
+        let mut span = 1;
         for &axis in order {
             strides[axis] = stride;
             span += shape[axis].saturating_sub(1) * stride;
@@ -128,7 +131,8 @@ impl<T: Number> Tensor<T> {
 
     /// The elements in row-major order. Panics if a gap between them was written.
     pub fn to_vec(&self) -> Vec<T> {
-        let (mut rest, poison) = (self.data.to_vec(), T::from_f64(f64::NAN));
+        let mut rest = self.data.to_vec();
+        let poison = T::from_f64(f64::NAN);
         let values = indices(&self.shape)
             .map(|index| std::mem::replace(&mut rest[self.offset(&index)], poison))
             .collect();

@@ -7,7 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_dtypes::{Result, View, ViewMut};
 
-use crate::{Guarded, indices};
+use crate::{Guarded, indices, tally};
 
 /// The elements under a wild view.
 const MEMORY: usize = 1000;
@@ -54,7 +54,7 @@ impl WildLayout {
     }
 
     /// Hands `call` an output, if the layout makes one. If the call succeeds, each element must be
-    /// `allowed`. Nothing else may change.
+    /// `allowed`. Nothing else may change. A success with any elements is [tallied](tally).
     #[track_caller]
     pub fn check_output<T: Copy + PartialEq + Debug>(
         &self,
@@ -62,9 +62,11 @@ impl WildLayout {
         allowed: impl Fn(T) -> bool,
         call: impl FnOnce(ViewMut<'_, T>) -> Result<()>,
     ) {
-        let (mut memory, start, strides) = (Self::memory(untouched), self.start(), self.strides());
+        let mut memory = Self::memory(untouched);
+        let start = self.start();
+        let strides = self.strides();
         let Ok(out) = ViewMut::strided(&mut memory[start..], &self.shape, &strides) else { return };
-        if call(out).is_ok() && !self.shape.contains(&0) {
+        if tally(call(out).is_ok() && !self.shape.contains(&0)) {
             for index in indices(&self.shape) {
                 let offset: usize = index.iter().zip(&strides).map(|(i, stride)| i * stride).sum();
                 let value = std::mem::replace(&mut memory[start + offset], untouched);
@@ -75,7 +77,8 @@ impl WildLayout {
     }
 
     fn strides(&self) -> Vec<usize> {
-        let (mut strides, mut reach) = (self.shape.clone(), 1_usize);
+        let mut strides = self.shape.clone();
+        let mut reach = 1_usize;
         for (axis, &extent) in self.shape.iter().enumerate().rev() {
             strides[axis] = self.strides.get(axis).copied().flatten().unwrap_or(reach);
             reach = reach.max(strides[axis].saturating_mul(extent));

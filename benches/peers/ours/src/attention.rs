@@ -23,10 +23,13 @@ fn options(workload: &Workload) -> (Visibility<'static>, Scoring<'static>) {
 
 pub fn prefill(workload: &Workload) -> Result<Variants> {
     let [batch, heads, kv_heads, queries, keys, dim] = workload.dims()?;
-    let (q, k, v, (visibility, scoring)) =
-        (workload.input("q")?, workload.input("k")?, workload.input("v")?, options(workload));
-    let (mut out, q_shape, kv_shape) =
-        (vec![0.0; q.len()], [batch, heads, queries, dim], [batch, kv_heads, keys, dim]);
+    let q = workload.input("q")?;
+    let k = workload.input("k")?;
+    let v = workload.input("v")?;
+    let (visibility, scoring) = options(workload);
+    let mut out = vec![0.0; q.len()];
+    let q_shape = [batch, heads, queries, dim];
+    let kv_shape = [batch, kv_heads, keys, dim];
     let call: Call = Box::new(move |_, answer| {
         let context = Context::tensors(
             View::new(&k, &kv_shape)?.permuted(&ORDER)?,
@@ -54,22 +57,27 @@ pub fn decode(workload: &Workload) -> Result<Variants> {
 /// Each copy of the inputs is a layer. A narrower cache takes more of them to fill as much memory.
 fn cached(workload: &Workload, storage: Storage, more_layers: usize) -> Result<Call> {
     let [batch, heads, kv_heads, queries, keys, dim] = workload.dims()?;
-    let (q, k, v, (visibility, scoring)) =
-        (workload.input("q")?, workload.input("k")?, workload.input("v")?, options(workload));
+    let q = workload.input("q")?;
+    let k = workload.input("k")?;
+    let v = workload.input("v")?;
+    let (visibility, scoring) = options(workload);
     let layers = if workload.copies > 1 { workload.copies * more_layers } else { 1 };
-    let (mut cache, mut sequences) =
-        (KvCache::new(CacheConfig::new(layers, kv_heads, dim).storage(storage))?, Vec::new());
+    let mut cache = KvCache::new(CacheConfig::new(layers, kv_heads, dim).storage(storage))?;
+    let mut sequences = Vec::new();
     for sequence in 0..batch {
         sequences.push(cache.create()?);
         let [k, v] = [&k, &v].map(|data| {
             View::new(data, &[batch, kv_heads, keys, dim])?.permuted(&ORDER)?.selected(0, sequence)
         });
-        let (k, v) = (k?, v?);
+        let k = k?;
+        let v = v?;
         (0..layers).try_for_each(|layer| cache.append(sequences[sequence], layer, k, v))?;
     }
-    let (mut out, shape, mut layer) = (vec![0.0; q.len()], [batch, heads, queries, dim], 0);
-    let (mut plan, segments) =
-        (Plan::default(), vec![Segment::new(queries, keys, visibility); batch]);
+    let mut out = vec![0.0; q.len()];
+    let shape = [batch, heads, queries, dim];
+    let mut layer = 0;
+    let mut plan = Plan::default();
+    let segments = vec![Segment::new(queries, keys, visibility); batch];
     Ok(Box::new(move |_, answer| {
         layer = (layer + 1) % layers;
         plan.rebuild(Heads::new(heads, kv_heads, dim), &segments)?;

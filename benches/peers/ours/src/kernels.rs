@@ -10,8 +10,11 @@ fn converted<T>(values: &[f32], convert: impl Fn(f32) -> T) -> Vec<T> {
 }
 
 pub fn gemm(workload: &Workload) -> Result<Variants> {
-    let ([m, n, k], a, b) = (workload.dims()?, workload.input("a")?, workload.input("b")?);
-    let (narrow, mut c) = (converted(&b, bf16::from_f32), vec![0.0; m * n]);
+    let [m, n, k] = workload.dims()?;
+    let a = workload.input("a")?;
+    let b = workload.input("b")?;
+    let narrow = converted(&b, bf16::from_f32);
+    let mut c = vec![0.0; m * n];
     let pack = |_| match &*workload.dtype {
         "bf16" => Ok(PackedMatrix::new(View::new(&narrow, &[n, k])?.transposed())?),
         _ => Ok(PackedMatrix::new(View::new(&b, &[n, k])?.transposed())?),
@@ -28,13 +31,12 @@ pub fn gemm(workload: &Workload) -> Result<Variants> {
 }
 
 pub fn maths(workload: &Workload) -> Result<Variants> {
-    let (x, weight, bias, op) = (
-        workload.input("x")?,
-        workload.input("weight")?,
-        workload.input("bias")?,
-        workload.op.clone(),
-    );
-    let (mut out, shape) = (vec![0.0; x.len()], workload.dims::<2>()?);
+    let x = workload.input("x")?;
+    let weight = workload.input("weight")?;
+    let bias = workload.input("bias")?;
+    let op = workload.op.clone();
+    let mut out = vec![0.0; x.len()];
+    let shape = workload.dims::<2>()?;
     let call: Call = Box::new(move |_, answer| {
         let rows = View::new(&x, &shape)?;
         match &*op {
@@ -75,11 +77,16 @@ fn along_axis<T: Reducible<Sum: Into<f64>> + Into<f64>>(
     workload: &Workload,
     x: Vec<T>,
 ) -> Result<Call> {
-    let (shape, axes, is_sum) = (workload.dims::<2>()?, [workload.axis], workload.op == "sum");
-    let (copies, len) = (workload.rotation(|_| Ok(x.clone()))?, shape[1 - workload.axis]);
-    let (mut sums, mut maxima) = (vec![T::Sum::default(); len], vec![T::default(); len]);
+    let shape = workload.dims::<2>()?;
+    let axes = [workload.axis];
+    let is_sum = workload.op == "sum";
+    let copies = workload.rotation(|_| Ok(x.clone()))?;
+    let len = shape[1 - workload.axis];
+    let mut sums = vec![T::Sum::default(); len];
+    let mut maxima = vec![T::default(); len];
     Ok(Box::new(move |copy, answer| {
-        let (how, x) = (Reduction::over(&axes), View::new(&copies[copy], &shape)?);
+        let how = Reduction::over(&axes);
+        let x = View::new(&copies[copy], &shape)?;
         if is_sum {
             how.sum(x, sums.as_mut_slice().into())
         } else {

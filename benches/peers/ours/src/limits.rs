@@ -12,7 +12,8 @@ const STREAMS: usize = 4;
 
 /// The shape is the FLOPs, and the bytes, of one call on all threads.
 pub fn both(workload: &Workload) -> Result<Variants> {
-    let ([flops, bytes], threads) = (workload.dims()?, rayon::current_num_threads());
+    let [flops, bytes] = workload.dims()?;
+    let threads = rayon::current_num_threads();
     let data = vec![1.0_f32; bytes / size_of::<f32>()];
     let peak: Call = Box::new(move |_, _| {
         Ok(Some(rayon::broadcast(|_| dispatch!(|s| multiply_add(s, flops / threads)))))
@@ -28,7 +29,8 @@ pub fn both(workload: &Workload) -> Result<Variants> {
 
 #[inline(always)]
 fn multiply_add<S: Simd>(s: S, flops: usize) -> f32 {
-    let (factor, mut sums) = (s.splat(black_box(0.5)), black_box([s.splat(1.0); CHAINS]));
+    let factor = s.splat(black_box(0.5));
+    let mut sums = black_box([s.splat(1.0); CHAINS]);
     for _ in 0..flops / (2 * CHAINS * S::LANES) {
         for sum in &mut sums {
             *sum = s.mul_add(*sum, factor, factor);
@@ -43,7 +45,8 @@ fn multiply_add<S: Simd>(s: S, flops: usize) -> f32 {
 
 #[inline(always)]
 fn read<S: Simd>(s: S, data: &[f32]) -> f32 {
-    let (mut sums, line) = ([s.splat(0.0); STREAMS], LINE / size_of::<f32>());
+    let mut sums = [s.splat(0.0); STREAMS];
+    let line = LINE / size_of::<f32>();
     // A few pages short, so that the streams fall in different cache sets.
     let stream_len = data.len() / STREAMS - 3 * 1024 - line;
     for start in (0..stream_len - line).step_by(line) {

@@ -82,7 +82,8 @@ impl Prepared {
 
     fn time(&mut self, variant: usize) -> Result<f64> {
         self.pool.install(|| {
-            let (started, mut times) = (Instant::now(), Vec::new());
+            let started = Instant::now();
+            let mut times = Vec::new();
             while started.elapsed().as_secs_f64() < TIMING_SECONDS {
                 self.calls += 1;
                 let call_started = Instant::now();

@@ -42,11 +42,9 @@ fn candle(workload: &Workload) -> Result<Variants> {
                 .contiguous()?
                 .to_dtype(dtype)?)
         };
-        let (q, mask, cap) = (
-            tensor("q", heads, queries)?,
-            mask.clone(),
-            (workload.soft_cap > 0.0).then_some(workload.soft_cap),
-        );
+        let q = tensor("q", heads, queries)?;
+        let mask = mask.clone();
+        let cap = (workload.soft_cap > 0.0).then_some(workload.soft_cap);
         let copies = workload
             .rotation(|_| Ok((tensor("k", kv_heads, keys)?, tensor("v", kv_heads, keys)?)))?;
         let kernel = if dtype == DType::F32 { flash_attn::<f32> } else { flash_attn::<half::f16> };
@@ -77,8 +75,8 @@ fn product<B: Send + 'static>(
     prepare: impl Fn(Vec<f32>) -> B,
     multiply: impl Fn(&[f32], &B, &mut [f32]) -> Result<()> + Send + 'static,
 ) -> Result<Call> {
-    let (a, copies) =
-        (workload.input("a")?, workload.rotation(|_| workload.input("b").map(&prepare))?);
+    let a = workload.input("a")?;
+    let copies = workload.rotation(|_| workload.input("b").map(&prepare))?;
     let mut c = vec![0.0; workload.shape[0] * workload.shape[1]];
     Ok(Box::new(move |copy, answer| {
         multiply(&a, &copies[copy], &mut c).map(|()| answer.then(|| c.clone()))
@@ -93,10 +91,8 @@ fn faer(workload: &Workload) -> Result<Variants> {
             workload,
             |b| b,
             move |a, b, c| {
-                let (a, b) = (
-                    MatRef::from_row_major_slice(a, m, k),
-                    MatRef::from_column_major_slice(b, k, n),
-                );
+                let a = MatRef::from_row_major_slice(a, m, k);
+                let b = MatRef::from_column_major_slice(b, k, n);
                 faer::linalg::matmul::matmul(
                     MatMut::from_row_major_slice_mut(c, m, n),
                     Accum::Replace,
@@ -119,8 +115,9 @@ fn gemm(workload: &Workload) -> Result<Variants> {
         |b| b,
         move |a, b, c| {
             assert!(a.len() == m * k && b.len() == n * k && c.len() == m * n);
-            let (c_stride, k_stride, threads) =
-                (n as isize, k as isize, gemm::Parallelism::Rayon(0));
+            let c_stride = n as isize;
+            let k_stride = k as isize;
+            let threads = gemm::Parallelism::Rayon(0);
             // SAFETY: the assertion covers all three matrices.
             unsafe {
                 gemm::gemm(
@@ -188,13 +185,12 @@ fn rten_gemm(workload: &Workload) -> Result<Variants> {
 }
 
 fn rten_vecmath(workload: &Workload) -> Result<Variants> {
-    let (x, weight, bias, op) = (
-        workload.input("x")?,
-        workload.input("weight")?,
-        workload.input("bias")?,
-        workload.op.clone(),
-    );
-    let (mut out, width) = (Vec::<f32>::with_capacity(x.len()), workload.shape[1]);
+    let x = workload.input("x")?;
+    let weight = workload.input("weight")?;
+    let bias = workload.input("bias")?;
+    let op = workload.op.clone();
+    let mut out = Vec::<f32>::with_capacity(x.len());
+    let width = workload.shape[1];
     let call: Call = Box::new(move |_, answer| {
         let spare = &mut out.spare_capacity_mut()[..x.len()];
         match &*op {

@@ -66,16 +66,14 @@ impl Bert {
             Some("relu") => Function::Relu,
             Some(_) => Function::GeluTanh,
         };
-        let (hidden, heads) =
-            (config.size("hidden_size", Some(768))?, config.size("num_attention_heads", Some(12))?);
+        let hidden = config.size("hidden_size", Some(768))?;
+        let heads = config.size("num_attention_heads", Some(12))?;
         ensure!(
             hidden % heads == 0,
             "num_attention_heads is {heads}, which does not divide the hidden_size of {hidden}"
         );
-        let (intermediate, max_positions) = (
-            config.size("intermediate_size", Some(3072))?,
-            config.size("max_position_embeddings", Some(512))?,
-        );
+        let intermediate = config.size("intermediate_size", Some(3072))?;
+        let max_positions = config.size("max_position_embeddings", Some(512))?;
         let epsilon = config.get("layer_norm_eps")?.unwrap_or(1e-12);
 
         let weights = &Weights::open(files)?;
@@ -135,8 +133,11 @@ impl Bert {
 
     /// The last hidden state of each token, with the texts end to end.
     pub(crate) fn encode(&self, texts: &[&[u32]]) -> Result<Vec<f32>> {
-        let (hidden, heads, ids) = (self.hidden, self.heads, texts.concat());
-        let (tokens, head_dim) = (ids.len(), hidden / heads);
+        let hidden = self.hidden;
+        let heads = self.heads;
+        let ids = texts.concat();
+        let tokens = ids.len();
+        let head_dim = hidden / heads;
         let mut stream = vec![0.0; tokens * hidden];
         let out = ViewMut::new(&mut stream, &[tokens, hidden])?;
         with_values!(&self.words, |words| gather_rows(

@@ -57,7 +57,8 @@ impl Pipeline {
 
     /// One text's embedding, from its `[tokens, hidden]` states.
     pub(crate) fn pool(&self, states: View<'_, f32>) -> Result<Vec<f32>> {
-        let (mut pooled, tokens) = (vec![0.0; states.shape()[1]], Reduction::over(&[0]));
+        let mut pooled = vec![0.0; states.shape()[1]];
+        let tokens = Reduction::over(&[0]);
         let out = pooled.as_mut_slice().into();
         match self.pooling {
             Pooling::First => tokens.max(states.narrowed(0, 0..1)?, out)?,

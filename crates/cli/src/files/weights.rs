@@ -91,7 +91,8 @@ impl Weights {
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let name = path.display();
         let mut file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-        let (size, mut start) = (file.metadata()?.len(), Vec::new());
+        let size = file.metadata()?.len();
+        let mut start = Vec::new();
         file.by_ref()
             .take(32)
             .read_to_end(&mut start)
@@ -159,7 +160,8 @@ fn read_values<T, const SIZE: usize>(
     decode: impl Fn([u8; SIZE]) -> T,
 ) -> Result<Vec<T>> {
     const PIECE: usize = 1 << 15;
-    let (mut values, mut piece) = (Vec::new(), vec![[0; SIZE]; PIECE.min(count)]);
+    let mut values = Vec::new();
+    let mut piece = vec![[0; SIZE]; PIECE.min(count)];
     values.try_reserve_exact(count)?;
     while values.len() < count {
         let piece = &mut piece[..PIECE.min(count - values.len())];

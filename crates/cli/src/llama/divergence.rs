@@ -9,9 +9,11 @@ use crate::generate::DEFAULT_MODEL;
 use crate::linear::Precision;
 
 const TOKENS: usize = 512;
+/// The factor by which a figure may differ from the documented one, as the tiers round differently.
+const SLACK: f64 = 1.25;
 
 #[test]
-#[ignore = "downloads the model"]
+#[cfg_attr(debug_assertions, ignore = "runs a real model: run it with --release")]
 fn kl_divergence_from_f32_cache_and_stored_weights() {
     let files = ModelFiles::open(DEFAULT_MODEL).unwrap();
     let encoding = files
@@ -39,11 +41,11 @@ fn kl_divergence_from_f32_cache_and_stored_weights() {
         encoding.get_ids()[..TOKENS].iter().flat_map(next).collect()
     };
     let exact = log_probabilities(Storage::F32, Precision::Stored);
-    for (name, storage, precision, limit) in [
-        ("f16 cache", Storage::F16, Precision::Stored, 1e-4),
-        ("bf16 cache", Storage::Bf16, Precision::Stored, 1e-3),
-        ("int8 cache", Storage::Int8, Precision::Stored, 1e-2),
-        ("int8 weights", Storage::F32, Precision::Int8, 5e-2),
+    for (name, storage, precision, documented) in [
+        ("f16 cache", Storage::F16, Precision::Stored, 6.1e-7),
+        ("bf16 cache", Storage::Bf16, Precision::Stored, 4.0e-5),
+        ("int8 cache", Storage::Int8, Precision::Stored, 8.5e-4),
+        ("int8 weights", Storage::F32, Precision::Int8, 4.7e-3),
     ] {
         let terms = exact
             .iter()
@@ -51,6 +53,6 @@ fn kl_divergence_from_f32_cache_and_stored_weights() {
             .map(|(&p, q)| f64::from(p).exp() * f64::from(p - q));
         let divergence = terms.sum::<f64>() / TOKENS as f64;
         println!("{name}: {divergence:.1e} nats a token");
-        assert!(divergence < limit);
+        assert!((1.0 / SLACK..SLACK).contains(&(divergence / documented)), "{name}");
     }
 }

@@ -38,18 +38,17 @@ impl Llama {
     ) -> Result<Self> {
         let Settings { hidden, intermediate, heads, kv_heads, head_dim, vocabulary, .. } = settings;
         let plain = Loader { weights, precision, biased: false };
-        let (attention, mlp) = (
-            Loader { biased: settings.attention_bias, ..plain },
-            Loader { biased: settings.mlp_bias, ..plain },
-        );
+        let attention = Loader { biased: settings.attention_bias, ..plain };
+        let mlp = Loader { biased: settings.mlp_bias, ..plain };
         // The largest tensors come first, while there is room to hold them twice.
         let embedding = plain.load("model.", &[("embed_tokens", vocabulary)], hidden)?;
         let head = (!settings.tied)
             .then(|| plain.load("", &[("lm_head", vocabulary)], hidden))
             .transpose()?;
         let load_layer = |layer| {
-            let (prefix, queries, keys) =
-                (format!("model.layers.{layer}."), heads * head_dim, kv_heads * head_dim);
+            let prefix = format!("model.layers.{layer}.");
+            let queries = heads * head_dim;
+            let keys = kv_heads * head_dim;
             Ok(Layer {
                 attention_norm: weights
                     .vector(&format!("{prefix}input_layernorm.weight"), hidden)?,

@@ -54,7 +54,8 @@ impl<'a> Session<'a> {
 
     /// Takes in one more chunk, of at least one token.
     pub(crate) fn feed(&mut self, ids: &[u32]) -> Result<()> {
-        let (model, hidden) = (self.model, self.model.settings.hidden);
+        let model = self.model;
+        let hidden = self.model.settings.hidden;
         let start = self.cache.positions(self.sequence)?.end;
         self.positions.clear();
         self.positions.extend(start..start + ids.len());
@@ -99,12 +100,14 @@ impl<'a> Session<'a> {
 
     /// Leaves the queries in `projected`, and the keys and values in the cache.
     fn project(&mut self, index: usize, layer: &Layer) -> Result<()> {
-        let (settings, shape) = (&self.model.settings, self.qkv_shape());
+        let settings = &self.model.settings;
+        let shape = self.qkv_shape();
         let qkv = &mut self.projected[..shape.iter().product()];
         let normed = normalize(settings, &layer.attention_norm, &self.stream, &mut self.normed)?;
         layer.qkv.run(Gemm::new(), normed, qkv)?;
 
-        let (mut qkv, rotated) = (ViewMut::new(qkv, &shape)?, settings.heads + settings.kv_heads);
+        let mut qkv = ViewMut::new(qkv, &shape)?;
+        let rotated = settings.heads + settings.kv_heads;
         settings.rotary.run_in_place(qkv.reborrow().narrowed(1, 0..rotated)?, &self.positions)?;
         let keys = qkv.as_view().narrowed(1, settings.heads..rotated)?;
         let values = qkv.as_view().narrowed(1, rotated..shape[1])?;
@@ -113,9 +116,11 @@ impl<'a> Session<'a> {
 
     fn attend(&mut self, index: usize, layer: &Layer) -> Result<()> {
         let Settings { hidden, heads, head_dim, .. } = self.model.settings;
-        let (shape @ [fed, ..], tokens) = (self.qkv_shape(), self.stream.len() / hidden);
+        let shape @ [fed, ..] = self.qkv_shape();
+        let tokens = self.stream.len() / hidden;
         let qkv = View::new(&self.projected[..shape.iter().product()], &shape)?;
-        let (mixed, sequences) = (&mut self.mixed[..tokens * heads * head_dim], [self.sequence]);
+        let mixed = &mut self.mixed[..tokens * heads * head_dim];
+        let sequences = [self.sequence];
         self.plan.run(
             qkv.narrowed(0, fed - tokens..fed)?.narrowed(1, 0..heads)?,
             Context::cached(&self.cache, index, &sequences),
@@ -127,9 +132,10 @@ impl<'a> Session<'a> {
 
     fn feed_forward(&mut self, layer: &Layer) -> Result<()> {
         let settings = &self.model.settings;
-        let (tokens, width) = (self.stream.len() / settings.hidden, settings.intermediate);
-        let (both, mixed) =
-            (&mut self.projected[..tokens * 2 * width], &mut self.mixed[..tokens * width]);
+        let tokens = self.stream.len() / settings.hidden;
+        let width = settings.intermediate;
+        let both = &mut self.projected[..tokens * 2 * width];
+        let mixed = &mut self.mixed[..tokens * width];
         let normed = normalize(settings, &layer.mlp_norm, &self.stream, &mut self.normed)?;
         layer.gate_and_up.run(Gemm::new(), normed, both)?;
         let both = View::new(both, &[tokens, 2, width])?;
@@ -153,7 +159,8 @@ fn normalize<'a>(
     x: &[f32],
     buffer: &'a mut [f32],
 ) -> Result<&'a [f32]> {
-    let (shape, out) = ([x.len() / weight.len(), weight.len()], &mut buffer[..x.len()]);
+    let shape = [x.len() / weight.len(), weight.len()];
+    let out = &mut buffer[..x.len()];
     Norm::rms(weight, settings.epsilon).run(View::new(x, &shape)?, ViewMut::new(out, &shape)?)?;
     Ok(out)
 }

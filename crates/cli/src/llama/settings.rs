@@ -54,12 +54,10 @@ impl Settings {
             config.only("sliding_window", &[])?;
         }
 
-        let (hidden, heads) =
-            (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
-        let (kv_heads, head_dim) = (
-            config.size("num_key_value_heads", Some(heads))?,
-            config.size("head_dim", Some(hidden / heads))?,
-        );
+        let hidden = config.size("hidden_size", None)?;
+        let heads = config.size("num_attention_heads", None)?;
+        let kv_heads = config.size("num_key_value_heads", Some(heads))?;
+        let head_dim = config.size("head_dim", Some(hidden / heads))?;
         ensure!(
             heads % kv_heads == 0,
             "num_key_value_heads is {kv_heads}, which does not divide the {heads} attention heads"
@@ -116,7 +114,10 @@ fn rotary(config: &Config, head_dim: usize) -> Result<Rotary> {
                 "original_max_position_embeddings",
             ]
             .map(|key| scaling.require::<f64>(key));
-            let (factor, low, high, context) = (factor?, low?, high?, context?);
+            let factor = factor?;
+            let low = low?;
+            let high = high?;
+            let context = context?;
             let blend = |frequency: &f64| {
                 let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)

@@ -64,7 +64,8 @@ fn pooling_follows_the_folder() {
 
 #[test]
 fn many_texts_keep_their_order() {
-    let (folder, texts) = (folder(), ["a b c d e", "f g h", "i"]);
+    let folder = folder();
+    let texts = ["a b c d e", "f g h", "i"];
     let many = json_lines(folder.command(&["embed"]).args(texts.repeat(150)));
     assert_eq!(many.len(), 450);
     assert!(many[0] != many[1] && many.chunks(3).all(|three| three == &many[..3]));

@@ -151,7 +151,8 @@ fn what_cannot_run_gets_one_clear_message() {
 
 #[test]
 fn a_hub_that_cannot_be_reached_gets_one_clear_message() {
-    let (cache, hub) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let cache = tempfile::tempdir().unwrap();
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", hub.local_addr().unwrap());
     std::thread::spawn(move || hub.incoming().for_each(drop));
     let mut command = tilewise(&PROMPT);
@@ -165,7 +166,8 @@ fn a_hub_that_cannot_be_reached_gets_one_clear_message() {
 
 #[test]
 fn a_closed_pipe_ends_quietly() {
-    let (folder, (reader, writer)) = (Folder::new(&config(), &shapes()), std::io::pipe().unwrap());
+    let folder = Folder::new(&config(), &shapes());
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let output = folder.command(&PROMPT).stdout(writer).stderr(Stdio::piped()).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty());

@@ -1,30 +1,11 @@
 //! Merging the results of steps along a fixed tree.
 
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL};
 use tilewise_simd::{Simd, dispatch};
+use tilewise_tile::{COLUMN_GROUP, PANEL};
 
-use super::Rows;
+use super::rows::StripRows;
+use super::state::State;
 use crate::online::merge_lanes;
-
-/// The online softmax state of each row of a strip, with its weighted values in panels.
-pub(super) struct State<'a> {
-    pub(super) max: &'a mut [f32],
-    pub(super) sum: &'a mut [f32],
-    pub(super) values: &'a mut [f32],
-}
-
-impl<'a> State<'a> {
-    pub(super) fn len(rows: usize, value_dim: usize) -> usize {
-        2 * rows.next_multiple_of(COLUMN_GROUP) + rows * value_dim.next_multiple_of(PANEL)
-    }
-
-    #[inline]
-    pub(super) fn new(memory: &'a mut [f32], rows: usize) -> Self {
-        let (max, memory) = memory.split_at_mut(rows.next_multiple_of(COLUMN_GROUP));
-        let (sum, values) = memory.split_at_mut(max.len());
-        Self { max: &mut max[..rows], sum: &mut sum[..rows], values }
-    }
-}
 
 /// A stack of finished subtrees, as in a binary counter over the steps' absolute indices.
 ///
@@ -41,8 +22,9 @@ pub(super) struct Fold<'a> {
 }
 
 impl<'a> Fold<'a> {
-    pub(super) fn new(rows: &Rows<'_>, memory: &'a mut [f32]) -> Self {
-        let (rows, value_dim) = (rows.len(), rows.job.schedule.heads.value_dim);
+    pub(super) fn new(rows: &StripRows<'_>, memory: &'a mut [f32]) -> Self {
+        let value_dim = rows.job.schedule.heads.value_dim;
+        let rows = rows.len();
         Self {
             memory,
             rows,
@@ -82,7 +64,8 @@ impl<'a> Fold<'a> {
         self.depth -= 1;
         let (below, top) =
             self.memory[(self.depth - 1) * self.state_len..].split_at_mut(self.state_len);
-        let (below, top) = (State::new(below, self.rows), State::new(top, self.rows));
+        let below = State::new(below, self.rows);
+        let top = State::new(top, self.rows);
         let width = self.value_dim.next_multiple_of(COLUMN_GROUP);
         dispatch!(|s| merge(s, below, &top, width));
     }
@@ -103,11 +86,11 @@ fn merge<S: Simd>(s: S, into: State<'_>, from: &State<'_>, width: usize) {
         for column in (0..width).step_by(PANEL) {
             let columns = PANEL.min(width - column);
             for row in first..rows.min(first + S::LANES) {
-                let (keep, take) =
-                    (s.splat(factors[0][row - first]), s.splat(factors[1][row - first]));
+                let keep = s.splat(factors[0][row - first]);
+                let take = s.splat(factors[1][row - first]);
                 let start = column * rows + row * PANEL;
-                let (ours, theirs) =
-                    (&mut into.values[start..][..PANEL], &from.values[start..][..PANEL]);
+                let ours = &mut into.values[start..][..PANEL];
+                let theirs = &from.values[start..][..PANEL];
                 for lane in (0..PANEL).step_by(S::LANES) {
                     if lane < columns {
                         let sum =

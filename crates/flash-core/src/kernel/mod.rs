@@ -5,24 +5,25 @@
 
 mod fold;
 mod rows;
+mod segment;
 mod softmax;
 mod source;
+mod state;
 mod step;
 mod visible;
 
-use fold::{Fold, State};
-use rows::Rows;
+use fold::Fold;
+use rows::{StripRows, with_list};
 use source::Source;
+use state::State;
 use step::Step;
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::{RawMut, STAGING, element_count};
-use tilewise_simd::tile::{PANEL, TILE_ROWS};
+use tilewise_dtypes::internal::element_count;
+use tilewise_strided::RawMut;
+use tilewise_tile::{PANEL, STAGING};
 
 use crate::job::Job;
-use crate::plan::{MAX_STRIP_ROWS, STEP_KEYS, Schedule, Task};
-
-/// The pages in one softmax step.
-const STEP_PAGES: usize = STEP_KEYS / PANEL;
+use crate::schedule::{STEP_KEYS, STEP_PAGES, Schedule, Task};
 
 /// Strips this short are decoding, and get scratch for more keys than they have yet.
 const DECODE_ROWS: usize = 64;
@@ -31,7 +32,7 @@ const DECODE_DEPTH: usize = 17;
 /// The elements of partial results that make another thread worth waking to merge them.
 const MERGE_GRAIN: usize = 1 << 15;
 
-/// How the scratch is divided, in `f32` elements: the workers' shares, then the split tasks' slots.
+/// How the scratch is divided, in `f32` elements: each worker's own, then the split tasks' slots.
 #[derive(Debug, Default)]
 pub(crate) struct ScratchSizes {
     queries: usize,
@@ -51,8 +52,8 @@ impl ScratchSizes {
         } else {
             (depth, schedule.workers, schedule.slots)
         };
-        let (queries, scores) =
-            (rows * schedule.heads.dim.next_multiple_of(PANEL), rows * STEP_KEYS);
+        let queries = rows * schedule.heads.dim.next_multiple_of(PANEL);
+        let scores = rows * STEP_KEYS;
         let state = State::len(rows, schedule.heads.value_dim);
         let worker = STAGING + queries + scores + element_count("scratch", &[depth, state])?;
         let total = element_count("scratch", &[workers, worker])?
@@ -61,17 +62,21 @@ impl ScratchSizes {
     }
 }
 
-pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
+pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
+    let job = &job;
     let Schedule { tasks, strips, slots, workers, .. } = job.schedule;
-    let (shares, slot_memory) = scratch.split_at_mut(workers * sizes.worker);
+    let (workers_memory, slot_memory) = scratch.split_at_mut(workers * sizes.worker);
     let shared_slots = RawMut::slice(slot_memory);
-    tilewise_tasks::run_with_scratch(*workers, tasks.len(), shares, &|share, index| {
+    tilewise_tasks::run_with_scratch(*workers, tasks.len(), workers_memory, &|memory, index| {
         let task = &tasks[index];
-        Rows::with(job, &strips[task.strip], |rows| {
-            let state = attend(rows, task, sizes, share);
-            let Some(slot) = task.slot else { return rows.finish(state) };
+        StripRows::with(job, &strips[task.strip], |rows| {
+            let state = attend(rows, task, sizes, memory);
+            let Some(slot) = task.slot else {
+                // SAFETY: this function owns the output, and this is the strip's only task.
+                return unsafe { rows.finish(state) };
+            };
             // SAFETY: the schedule gives each slot to one task, and each task runs once.
-            let slot = unsafe { shared_slots.run(slot * sizes.state, state.len()) };
+            let slot = unsafe { shared_slots.line(slot * sizes.state, state.len()) };
             slot.copy_from_slice(state);
         });
     });
@@ -79,22 +84,23 @@ pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
         return;
     }
 
-    let (slot_memory, mergers) =
-        (&*slot_memory, tilewise_tasks::workers(slots * sizes.state, MERGE_GRAIN).min(*workers));
+    let slot_memory = &*slot_memory;
+    let mergers = tilewise_tasks::workers(slots * sizes.state, MERGE_GRAIN).min(*workers);
     tilewise_tasks::run_with_scratch(
         mergers,
         strips.len(),
-        &mut shares[..mergers * sizes.worker],
-        &|share, index| {
+        &mut workers_memory[..mergers * sizes.worker],
+        &|memory, index| {
             let splits = &tasks[strips[index].tasks.clone()];
             if splits.len() > 1 {
-                Rows::with(job, &strips[index], |rows| {
-                    let mut fold = Fold::new(rows, share);
+                StripRows::with(job, &strips[index], |rows| {
+                    let mut fold = Fold::new(rows, memory);
                     for (task, slot) in splits.iter().filter_map(|task| Some((task, task.slot?))) {
                         let state = fold.push(task.keys.start / STEP_KEYS);
                         state.copy_from_slice(&slot_memory[slot * sizes.state..][..state.len()]);
                     }
-                    rows.finish(fold.finish());
+                    // SAFETY: this function owns the output, and each split strip is merged once.
+                    unsafe { rows.finish(fold.finish()) };
                 });
             }
         },
@@ -103,14 +109,14 @@ pub(crate) fn run(job: &Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
 
 /// Takes a strip through one task's keys, and returns its state.
 fn attend<'s>(
-    rows: &Rows<'_>,
+    rows: &StripRows<'_>,
     task: &Task,
     sizes: &ScratchSizes,
-    share: &'s mut [f32],
+    memory: &'s mut [f32],
 ) -> &'s mut [f32] {
-    let (staging, share) = share.split_at_mut(STAGING);
-    let (queries, share) = share.split_at_mut(sizes.queries);
-    let (scores, states) = share.split_at_mut(sizes.scores);
+    let (staging, memory) = memory.split_at_mut(STAGING);
+    let (queries, memory) = memory.split_at_mut(sizes.queries);
+    let (scores, states) = memory.split_at_mut(sizes.scores);
     let source = Source::new(rows.job, rows.strip);
     rows.load_queries(queries);
     let mut fold = Fold::new(rows, states);
@@ -124,14 +130,4 @@ fn attend<'s>(
         }
     });
     fold.finish()
-}
-
-/// Lends `task` one copy of `value` for each row of a strip, on the stack. A decode task is so
-/// short that filling room for the tallest strip would show.
-fn with_list<T: Clone>(rows: usize, value: T, task: &mut dyn FnMut(&mut [T])) {
-    if rows <= 2 * TILE_ROWS {
-        task(&mut std::array::repeat::<_, { 2 * TILE_ROWS }>(value)[..rows]);
-    } else {
-        task(&mut std::array::repeat::<_, MAX_STRIP_ROWS>(value)[..rows]);
-    }
 }

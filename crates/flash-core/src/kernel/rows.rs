@@ -2,23 +2,24 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{Block, BlockMut, copy, panel_range};
-use tilewise_simd::tile::PANEL;
 use tilewise_simd::{Simd, dispatch};
+use tilewise_strided::{MatMut, MatRef, Placement, copy};
+use tilewise_tile::{PANEL, TILE_ROWS, panel_range};
 
-use super::{State, with_list};
-use crate::job::{Job, Place};
-use crate::plan::{SegmentPlan, StripPlan};
+use super::segment::SegmentLayout;
+use super::state::State;
+use crate::job::Job;
+use crate::schedule::{MAX_STRIP_ROWS, SegmentPlan, StripPlan};
 use crate::{OnlineSoftmax, Row, Strip};
 
-pub(super) struct Rows<'a> {
+pub(super) struct StripRows<'a> {
     pub(super) job: &'a Job<'a>,
     pub(super) strip: &'a StripPlan,
     pub(super) segment: &'a SegmentPlan,
     rows: &'a [Row],
 }
 
-impl std::ops::Deref for Rows<'_> {
+impl std::ops::Deref for StripRows<'_> {
     type Target = [Row];
 
     #[inline]
@@ -27,14 +28,14 @@ impl std::ops::Deref for Rows<'_> {
     }
 }
 
-impl Rows<'_> {
+impl StripRows<'_> {
     /// Lends `task` the rows of a strip.
-    pub(super) fn with(job: &Job<'_>, strip: &StripPlan, mut task: impl FnMut(&Rows<'_>)) {
+    pub(super) fn with(job: &Job<'_>, strip: &StripPlan, mut task: impl FnMut(&StripRows<'_>)) {
         with_list(strip.rows.len(), Row::default(), &mut |rows| {
             rows.iter_mut()
                 .zip(Strip::new(job.schedule, strip).rows())
                 .for_each(|(slot, row)| *slot = row);
-            task(&Rows { job, strip, segment: &job.schedule.segments[strip.segment], rows });
+            task(&StripRows { job, strip, segment: &job.schedule.segments[strip.segment], rows });
         });
     }
 
@@ -44,33 +45,46 @@ impl Rows<'_> {
         self.strip.segment * strides[0] + row.head * strides[1] + row.query * strides[2]
     }
 
-    /// Calls `each` with the runs of rows that are evenly spaced in a tensor: the rows, the offset
-    /// of the first, and their stride.
-    fn for_each_run(&self, place: Place, mut each: impl FnMut(Range<usize>, usize, usize)) {
+    /// Calls `each` with the rows that are evenly spaced in a tensor, and where their `dim` values lie.
+    fn for_each_matrix(
+        &self,
+        layout: SegmentLayout,
+        dim: usize,
+        mut each: impl FnMut(Range<usize>, Placement),
+    ) {
         let grouped = self.job.schedule.heads.group() > 1;
-        let stride = if grouped { place.head_stride } else { place.token_stride };
+        let stride = if grouped { layout.head_stride } else { layout.token_stride };
         let mut first = 0;
-        for run in self.chunk_by(|a, b| !grouped || a.query == b.query) {
-            each(first..first + run.len(), place.offset(run[0].query, run[0].head), stride);
-            first += run.len();
+        for spaced in self.chunk_by(|a, b| !grouped || a.query == b.query) {
+            let placement = Placement {
+                offset: layout.offset(spaced[0].query, spaced[0].head),
+                shape: [spaced.len(), dim],
+                strides: [stride, layout.dim_stride],
+            };
+            each(first..first + spaced.len(), placement);
+            first += spaced.len();
         }
     }
 
     /// Fills `panels` with the scaled queries.
     pub(super) fn load_queries(&self, panels: &mut [f32]) {
-        let (queries, dim) = (self.job.queries, self.job.schedule.heads.dim);
+        let queries = self.job.queries;
+        let dim = self.job.schedule.heads.dim;
         let scale = self.job.scoring.scale.unwrap_or((1.0 / (dim as f64).sqrt()) as f32);
-        let place =
-            Place::of_vectors(&queries.layout, self.strip.segment, self.segment.queries.start);
-        self.for_each_run(place, |rows, offset, stride| {
-            let run = queries.block(offset, [rows.len(), dim], [stride, place.dim_stride]);
+        let layout = SegmentLayout::of_vectors(
+            &queries.layout,
+            self.strip.segment,
+            self.segment.queries.start,
+        );
+        self.for_each_matrix(layout, dim, |rows, placement| {
+            let matrix = queries.matrix(placement);
             for index in 0..dim.div_ceil(PANEL) {
                 let dims = panel_range(index, dim);
                 let panel =
                     &mut panels[(index * self.len() + rows.start) * PANEL..][..rows.len() * PANEL];
                 copy(
-                    run.part(0..rows.len(), dims.clone()),
-                    BlockMut::rows(panel, [rows.len(), dims.len()], PANEL),
+                    matrix.part(0..rows.len(), dims.clone()),
+                    MatMut::rows(panel, [rows.len(), dims.len()], PANEL),
                 );
             }
         });
@@ -80,9 +94,14 @@ impl Rows<'_> {
     }
 
     /// Adds the sinks, normalises, and writes the result.
-    pub(super) fn finish(&self, state: &mut [f32]) {
+    ///
+    /// # Safety
+    ///
+    /// Nothing else touches the strip's rows of the output meanwhile.
+    pub(super) unsafe fn finish(&self, state: &mut [f32]) {
         let State { max, sum, values } = State::new(state, self.len());
-        let (out, dim) = (self.job.out, self.job.schedule.heads.value_dim);
+        let out = &self.job.out;
+        let dim = self.job.schedule.heads.value_dim;
         let padded = out.values.shape().len() == 4;
         for (index, row) in self.iter().enumerate() {
             let mut softmax = OnlineSoftmax { max: max[index], sum: sum[index] };
@@ -93,31 +112,33 @@ impl Rows<'_> {
                 .map_or(1.0, |sinks| softmax.merge(OnlineSoftmax::of_score(sinks[row.head])).0);
             sum[index] = factor * softmax.normaliser();
             if let Some(log_sum_exp) = &out.log_sum_exp {
-                let place = Place::new(
+                let layout = SegmentLayout::new(
                     log_sum_exp.layout(),
                     padded,
                     self.strip.segment,
                     self.segment.queries.start,
                 );
-                // SAFETY: a row is in one strip, which finishes once, and the view does not overlap itself.
-                let cell = unsafe { log_sum_exp.run(place.offset(row.query, row.head), 1) };
+                // SAFETY: the caller vouches for the rows, and the view does not overlap itself.
+                let cell = unsafe { log_sum_exp.line(layout.offset(row.query, row.head), 1) };
                 cell[0] = softmax.log_sum_exp();
             }
         }
         dispatch!(|s| scale_rows(s, values, dim, sum));
 
-        let place =
-            Place::of_vectors(out.values.layout(), self.strip.segment, self.segment.queries.start);
-        self.for_each_run(place, |rows, offset, stride| {
-            // SAFETY: a row is in one strip, which finishes once, and the view does not overlap itself.
-            let mut run =
-                unsafe { out.values.block(offset, [rows.len(), dim], [stride, place.dim_stride]) };
+        let layout = SegmentLayout::of_vectors(
+            out.values.layout(),
+            self.strip.segment,
+            self.segment.queries.start,
+        );
+        self.for_each_matrix(layout, dim, |rows, placement| {
+            // SAFETY: the caller vouches for the rows, and the view does not overlap itself.
+            let mut matrix = unsafe { out.values.matrix(placement) };
             for index in 0..dim.div_ceil(PANEL) {
                 let dims = panel_range(index, dim);
                 let panel = &values[(index * self.len() + rows.start) * PANEL..];
                 copy(
-                    Block::rows(panel, [rows.len(), dims.len()], PANEL),
-                    run.part(0..rows.len(), dims),
+                    MatRef::rows(panel, [rows.len(), dims.len()], PANEL),
+                    matrix.part(0..rows.len(), dims),
                 );
             }
         });
@@ -140,5 +161,15 @@ fn scale_rows<S: Simd>(s: S, panels: &mut [f32], dim: usize, factors: &[f32]) {
                 }
             }
         }
+    }
+}
+
+/// Lends `task` one copy of `value` for each row of a strip, on the stack. A decode task is so
+/// short that filling room for the tallest strip would show.
+pub(super) fn with_list<T: Clone>(rows: usize, value: T, task: &mut dyn FnMut(&mut [T])) {
+    if rows <= 2 * TILE_ROWS {
+        task(&mut std::array::repeat::<_, { 2 * TILE_ROWS }>(value)[..rows]);
+    } else {
+        task(&mut std::array::repeat::<_, MAX_STRIP_ROWS>(value)[..rows]);
     }
 }

@@ -6,13 +6,14 @@
 use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
-use tilewise_simd::tile::PANEL;
 use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd, outline, prefetch_beyond};
+use tilewise_tile::PANEL;
 
+use super::rows::StripRows;
+use super::state::State;
 use super::visible::{Bits, bias_row, prefetch_bias};
-use super::{Rows, STEP_PAGES, State};
 use crate::online::finite_shift;
-use crate::plan::STEP_KEYS;
+use crate::schedule::{STEP_KEYS, STEP_PAGES};
 
 const LANE_INDICES: [f32; MAX_LANES] =
     [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
@@ -23,7 +24,7 @@ type Page = [f32; PANEL];
 pub(super) type Scales<'a> = [Option<&'a [f32]>; STEP_PAGES];
 
 pub(super) struct Softmax<'a> {
-    pub(super) rows: &'a Rows<'a>,
+    pub(super) rows: &'a StripRows<'a>,
     pub(super) first_key: usize,
     pub(super) visible: &'a [Bits],
     pub(super) key_scales: Scales<'a>,
@@ -71,9 +72,11 @@ impl Softmax<'_> {
     ) {
         let first = seen.iter().position(|&bits| bits != 0).unwrap_or(0);
         let pages = first..seen.iter().rposition(|&bits| bits != 0).map_or(0, |last| last + 1);
-        let (max, sum) = (&mut state.max[rows.clone()], &mut state.sum[rows.clone()]);
+        let max = &mut state.max[rows.clone()];
+        let sum = &mut state.sum[rows.clone()];
         let tile = &mut Tile { scores, height: self.rows.len(), rows, pages };
-        let (scoring, quantized) = (&self.rows.job.scoring, self.key_scales[first].is_some());
+        let scoring = &self.rows.job.scoring;
+        let quantized = self.key_scales[first].is_some();
 
         if quantized {
             outline!(s, rescale(s, tile, &self.key_scales));
@@ -123,7 +126,8 @@ impl Softmax<'_> {
             prefetch_bias(rows, tensor, &rows[index], self.first_key + STEP_KEYS);
             let bias = bias_row(rows, tensor, &rows[index], self.first_key, self.bias_buffer);
             for page in tile.pages.clone() {
-                let (bias, page) = (&bias.as_chunks::<PANEL>().0[page], tile.page(page, index));
+                let bias = &bias.as_chunks::<PANEL>().0[page];
+                let page = tile.page(page, index);
                 update!(s, page, |x, lane| x + s.load(&bias[lane..]));
             }
         }
@@ -174,13 +178,16 @@ fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
 /// Replaces scores by weights, and writes each row's largest score and its sum of weights.
 #[inline(always)]
 fn weigh<S: Simd>(s: S, tile: &mut Tile<'_>, maxima: &mut [f32], sums: &mut [f32]) {
-    let (g, height) = (Grouped(s), tile.height);
-    let (first, end) = (tile.pages.start * height + tile.rows.start, tile.pages.end * height);
+    let g = Grouped(s);
+    let height = tile.height;
+    let first = tile.pages.start * height + tile.rows.start;
+    let end = tile.pages.end * height;
     let scores = &mut tile.scores[..end];
 
     // All the maxima first, so that one row's chain of them overlaps the next row's.
     for (row, max) in maxima.iter_mut().enumerate() {
-        let (mut largest, mut index) = (s.splat(f32::NEG_INFINITY), first + row);
+        let mut largest = s.splat(f32::NEG_INFINITY);
+        let mut index = first + row;
         while let Some(page) = scores.get(index) {
             for lanes in page.chunks_exact(Grouped::<S>::LANES) {
                 let Group([a, b, c, d]) = g.load(lanes);
@@ -193,7 +200,8 @@ fn weigh<S: Simd>(s: S, tile: &mut Tile<'_>, maxima: &mut [f32], sums: &mut [f32
 
     for (row, (&max, sum)) in maxima.iter().zip(sums).enumerate() {
         let shift = Group([finite_shift(s, s.splat(max)); GROUP]);
-        let (mut total, mut index) = (s.splat(0.0), first + row);
+        let mut total = s.splat(0.0);
+        let mut index = first + row;
         while let Some(page) = scores.get_mut(index) {
             // The next tile's maxima would otherwise wait for the second-level cache.
             prefetch_beyond(page, maxima.len() * size_of::<Page>());

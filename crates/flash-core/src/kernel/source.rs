@@ -1,11 +1,13 @@
 //! One KV head of one sequence, as blocks of at most 64 x 64.
 
-use tilewise_dtypes::internal::{Block, Raw, panel_range};
 use tilewise_kv_pack::internal::{Half, Pages};
+use tilewise_strided::{MatRef, Placement, Raw};
+use tilewise_tile::panel_range;
 
+use super::segment::SegmentLayout;
 use crate::context::Origin;
-use crate::job::{Job, Place};
-use crate::plan::StripPlan;
+use crate::job::Job;
+use crate::schedule::StripPlan;
 
 pub(super) struct Source<'a> {
     stored: Stored<'a>,
@@ -16,8 +18,8 @@ pub(super) struct Source<'a> {
 enum Stored<'a> {
     /// Both are `[keys, dim]`.
     Tensors {
-        keys: Block<'a>,
-        values: Block<'a>,
+        keys: MatRef<'a>,
+        values: MatRef<'a>,
     },
     Cached {
         pages: Pages<'a>,
@@ -30,9 +32,13 @@ impl<'a> Source<'a> {
     pub(super) fn new(job: &Job<'a>, strip: &StripPlan) -> Self {
         let tokens = &job.schedule.segments[strip.segment].keys;
         let head_of = |tensor: &Raw<'a>, dim: usize| {
-            let place = Place::of_vectors(&tensor.layout, strip.segment, tokens.start);
-            let offset = if tokens.is_empty() { 0 } else { place.offset(0, strip.kv_head) };
-            tensor.block(offset, [tokens.len(), dim], [place.token_stride, place.dim_stride])
+            let layout = SegmentLayout::of_vectors(&tensor.layout, strip.segment, tokens.start);
+            let offset = if tokens.is_empty() { 0 } else { layout.offset(0, strip.kv_head) };
+            tensor.matrix(Placement {
+                offset,
+                shape: [tokens.len(), dim],
+                strides: [layout.token_stride, layout.dim_stride],
+            })
         };
         let heads = job.schedule.heads;
         let stored = match job.context {
@@ -56,7 +62,7 @@ impl<'a> Source<'a> {
 
     /// The right operand of a product: `[dims, keys]` for keys, and `[keys, dims]` for values.
     #[inline(always)]
-    pub(super) fn block(&self, half: Half, page: usize, panel: usize) -> Block<'a> {
+    pub(super) fn block(&self, half: Half, page: usize, panel: usize) -> MatRef<'a> {
         match (&self.stored, half) {
             (Stored::Tensors { keys, .. }, Half::Keys) => part_of(keys, page, panel).transposed(),
             (Stored::Tensors { values, .. }, Half::Values) => part_of(values, page, panel),
@@ -81,7 +87,7 @@ impl<'a> Source<'a> {
 }
 
 #[inline]
-fn part_of<'a>(tensor: &Block<'a>, page: usize, panel: usize) -> Block<'a> {
+fn part_of<'a>(tensor: &MatRef<'a>, page: usize, panel: usize) -> MatRef<'a> {
     let [keys, dim] = tensor.shape();
     tensor.part(panel_range(page, keys), panel_range(panel, dim))
 }

@@ -5,19 +5,19 @@
 
 use std::ops::Range;
 
-use tilewise_dtypes::internal::{BlockMut, Raw, copy};
-use tilewise_simd::tile::PANEL;
 use tilewise_simd::{LINE, Simd, dispatch, prefetch};
+use tilewise_strided::{MatMut, Placement, Raw, copy};
+use tilewise_tile::PANEL;
 
-use super::{Rows, STEP_PAGES};
+use super::rows::StripRows;
 use crate::Row;
-use crate::plan::STEP_KEYS;
+use crate::schedule::{STEP_KEYS, STEP_PAGES};
 
 /// One word for each page of a step.
 pub(super) type Bits = [u64; STEP_PAGES];
 
 /// Fills `visible` for the step that starts at `first_key`.
-pub(super) fn find(rows: &Rows<'_>, first_key: usize, visible: &mut [Bits]) {
+pub(super) fn find(rows: &StripRows<'_>, first_key: usize, visible: &mut [Bits]) {
     let mut last = (0..0, [0; STEP_PAGES]);
     for (bits, row) in visible.iter_mut().zip(rows.iter()) {
         let within = row.keys.start.saturating_sub(first_key)
@@ -58,31 +58,32 @@ pub(super) fn extent(bits: u64) -> Range<usize> {
 /// A row's bias for the step that starts at `first_key`. Entries past the last key are unspecified.
 #[inline]
 pub(super) fn bias_row<'a>(
-    rows: &Rows<'_>,
+    rows: &StripRows<'_>,
     bias: &Raw<'a>,
     row: &Row,
     first_key: usize,
     buffer: &'a mut [f32; STEP_KEYS],
 ) -> &'a [f32; STEP_KEYS] {
-    let (strides, count) =
-        (bias.layout.strides(), STEP_KEYS.min(rows.segment.keys.len() - first_key));
-    let block = bias.block(
-        rows.mask_offset(row, strides) + first_key * strides[3],
-        [1, count],
-        [0, strides[3]],
-    );
+    let strides = bias.layout.strides();
+    let count = STEP_KEYS.min(rows.segment.keys.len() - first_key);
+    let block = bias.matrix(Placement {
+        offset: rows.mask_offset(row, strides) + first_key * strides[3],
+        shape: [1, count],
+        strides: [0, strides[3]],
+    });
     if let Some(whole) = block.as_row(0).and_then(|values: &[f32]| values.try_into().ok()) {
         return whole;
     }
-    copy(block, BlockMut::row(&mut buffer[..count]));
+    copy(block, MatMut::row(&mut buffer[..count]));
     buffer
 }
 
 /// Fetches a row's bias for the step that starts at `first_key`: rows are too far apart, and too
 /// many, for the hardware to follow.
 #[inline]
-pub(super) fn prefetch_bias(rows: &Rows<'_>, bias: &Raw<'_>, row: &Row, first_key: usize) {
-    let (strides, size) = (bias.layout.strides(), bias.format.size());
+pub(super) fn prefetch_bias(rows: &StripRows<'_>, bias: &Raw<'_>, row: &Row, first_key: usize) {
+    let strides = bias.layout.strides();
+    let size = bias.format.size();
     if strides[3] == 1 && first_key < row.keys.end {
         let start =
             bias.bytes.as_ptr().wrapping_add((rows.mask_offset(row, strides) + first_key) * size);
@@ -97,7 +98,7 @@ fn prefetch_step(start: *const u8, element_size: usize) {
 
 /// Clears the bits that `allowed` does not set. Rows that share a mask's entries share the work.
 fn restrict(
-    rows: &Rows<'_>,
+    rows: &StripRows<'_>,
     strides: &[usize],
     visible: &mut [Bits],
     mut allowed: impl FnMut(&Row, usize) -> Bits,
@@ -119,7 +120,8 @@ fn low_bits(count: usize) -> u64 {
 }
 
 fn kept(keep: &[bool], stride: usize, count: usize) -> Bits {
-    let (mut bits, mut done) = ([0; STEP_PAGES], 0);
+    let mut bits = [0; STEP_PAGES];
+    let mut done = 0;
     if stride == 0 {
         return [if keep[0] { u64::MAX } else { 0 }; _];
     }

@@ -6,7 +6,7 @@ use tilewise_dtypes::f16;
 
 use super::AttentionShape;
 use super::vertices::{BlockSoftmax, MatrixProduct, OnlineMerge};
-use crate::amp::SIDE;
+use crate::weights::SIDE;
 use crate::{ComputeSet, Graph, Mapping, Result, Tensor};
 
 pub(super) struct QueryBlock {
@@ -31,8 +31,10 @@ impl QueryBlock {
         tile: usize,
         tokens: Range<usize>,
     ) -> Result<Self> {
-        let (rows, dim, keys, here) =
-            (tokens.len(), shape.padded_dim(), shape.key_block(), Mapping::Tile(tile));
+        let rows = tokens.len();
+        let dim = shape.padded_dim();
+        let keys = shape.key_block();
+        let here = Mapping::Tile(tile);
         Ok(Self {
             queries: graph.variable("packed queries", rows * dim, here)?,
             result: graph.variable("the result", rows * dim, here)?,
@@ -57,12 +59,14 @@ impl QueryBlock {
         keys: Range<usize>,
     ) -> Result<Tensor<f16>> {
         let Self { tile, queries, result, weighted, accumulator, block_state, state, .. } = *self;
-        let (rows, columns) = (self.tokens.len(), keys.len().next_multiple_of(SIDE));
+        let rows = self.tokens.len();
+        let columns = keys.len().next_multiple_of(SIDE);
         let len = columns * shape.padded_dim();
-        let (scores, weights) =
-            (self.scores.slice(0..rows * columns)?, self.weights.slice(0..rows * columns)?);
-        let (scale, first, last) =
-            (1.0 / (shape.head_dim as f32).sqrt(), keys.start == 0, keys.end == shape.tokens);
+        let scores = self.scores.slice(0..rows * columns)?;
+        let weights = self.weights.slice(0..rows * columns)?;
+        let scale = 1.0 / (shape.head_dim as f32).sqrt();
+        let first = keys.start == 0;
+        let last = keys.end == shape.tokens;
         graph.add_vertex(
             sets[0],
             tile,

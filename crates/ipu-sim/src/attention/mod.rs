@@ -11,8 +11,8 @@ use shards::Shards;
 use tilewise_dtypes::internal::{element_count, parts_mut, same_shape};
 use tilewise_dtypes::{View, ViewMut, f16};
 
-use crate::amp::SIDE;
 use crate::fault::require;
+use crate::weights::SIDE;
 use crate::{Graph, Mapping, Profile, Program, Result, Simulator, Stream, Target, Transfer};
 
 /// ipu-stack receives a block of keys and its values in one window of this size.
@@ -108,8 +108,9 @@ impl Attention {
         let tensor_bytes =
             element_count("the problem", &[element_count("the problem", &shape.dims())?, 1024])?
                 / 512;
-        let (mut graph, heads, tiles) =
-            (Graph::new(target)?, shape.batch * shape.heads, target.tiles);
+        let mut graph = Graph::new(target)?;
+        let heads = shape.batch * shape.heads;
+        let tiles = target.tiles;
         require!(heads <= MAX_HEADS, "batch times heads is {heads}, but the limit is {MAX_HEADS}");
 
         let tiles_per_head = (tiles / heads).max(1);
@@ -179,7 +180,8 @@ impl Attention {
             program.push(Program::copy("send K and V", transfers));
             program.extend(sets.map(Program::execute));
         }
-        let (attention_steps, output) = (first_step..program.len(), graph.stream("output"));
+        let attention_steps = first_step..program.len();
+        let output = graph.stream("output");
         program.push(Program::copy(
             "to host",
             groups.iter().flatten().map(|block| Transfer::to_host(block.result, output)),
@@ -223,8 +225,8 @@ impl Attention {
         self.shards.push(&mut self.simulator, [queries, keys, values])?;
         let profile = self.simulator.run(&self.program)?;
 
-        let (AttentionShape { tokens, heads, head_dim, .. }, (data, layout)) =
-            (self.shape, parts_mut(out));
+        let AttentionShape { tokens, heads, head_dim, .. } = self.shape;
+        let (data, layout) = parts_mut(out);
         let received = self.simulator.pull(self.output)?;
         let places = self.results.iter().flat_map(|(head, rows)| {
             rows.clone().map(move |token| (head / heads * tokens + token) * heads + head % heads)

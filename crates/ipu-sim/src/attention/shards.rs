@@ -6,8 +6,8 @@ use tilewise_dtypes::{View, f16};
 use tilewise_kv_pack::ipu::Layout;
 
 use super::AttentionShape;
-use crate::amp::SIDE;
 use crate::vertices::{PackCall, PackKey, PackQuery, PackValue};
+use crate::weights::SIDE;
 use crate::{ComputeSet, Graph, Mapping, Program, Result, Simulator, Stream, Tensor, Transfer};
 
 pub(super) const QUERIES: usize = 0;
@@ -39,8 +39,8 @@ impl Shards {
         let width = (shape.heads * head_stride).next_multiple_of(SIDE);
         let height = (SHARD_ELEMENTS / width).clamp(1, MAX_SHARD_ROWS);
         // From the last tile down, since the last tiles are the ones without queries.
-        let (mut tensors, mut tiles) =
-            ([const { Vec::new() }; 3], (0..graph.target.tiles).rev().cycle());
+        let mut tensors = [const { Vec::new() }; 3];
+        let mut tiles = (0..graph.target.tiles).rev().cycle();
         for shards in &mut tensors {
             for (tokens, tile) in (0..shape.batch).flat_map(|_| shape.cut(height)).zip(&mut tiles) {
                 shards.push(graph.variable(
@@ -70,21 +70,18 @@ impl Shards {
         tokens: Range<usize>,
         (tile, block): (usize, Tensor<f16>),
     ) -> Result<()> {
-        let (sequence, first_column) =
-            (head / self.shape.heads, head % self.shape.heads * self.head_stride);
+        let sequence = head / self.shape.heads;
+        let first_column = head % self.shape.heads * self.head_stride;
         let panels = first_column / SIDE..(first_column + self.head_stride).div_ceil(SIDE);
-        let (shape, padded) = (
-            [tokens.len(), self.head_stride],
-            [tokens.len().next_multiple_of(SIDE), self.shape.padded_dim()],
-        );
+        let shape = [tokens.len(), self.head_stride];
+        let padded = [tokens.len().next_multiple_of(SIDE), self.shape.padded_dim()];
         for (call, index) in
             (tokens.start / self.height..tokens.end.div_ceil(self.height)).enumerate()
         {
             // Only the panels that hold the head are sent.
-            let (top, shard) = (
-                index * self.height,
-                self.tensors[operand][sequence * self.shape.tokens.div_ceil(self.height) + index],
-            );
+            let top = index * self.height;
+            let shard =
+                self.tensors[operand][sequence * self.shape.tokens.div_ceil(self.height) + index];
             let height = self.height.min(self.shape.tokens - top);
             let wanted = shard.slice(panels.start * SIDE * height..panels.end * SIDE * height)?;
             let source = graph.variable("part of a shard", wanted.len(), Mapping::Tile(tile))?;
@@ -93,7 +90,8 @@ impl Shards {
             if call == self.sets[operand].len() {
                 self.sets[operand].push(graph.compute_set(["pack Q", "pack K", "pack V"][operand]));
             }
-            let (first, set) = (tokens.start.max(top), self.sets[operand][call]);
+            let first = tokens.start.max(top);
+            let set = self.sets[operand][call];
             let call = PackCall::new(source, height, block, shape, padded)
                 .column_offset(first_column % SIDE);
             let call = call.rows(first - top..height.min(tokens.end - top), first - tokens.start);

@@ -3,16 +3,11 @@
 use tilewise_dtypes::f16;
 use tilewise_kv_pack::ipu::logical_to_channel;
 
-use crate::amp::{PANEL, SIDE};
+use crate::weights::{PANEL, SIDE};
 use crate::{Field, Result, Tensor, Vertex, Worker, Workers, cost};
 
-/// The latencies of a Mk2's arithmetic, in issues. Its vector instructions take two `f32`.
-const PAIR_ISSUES: u64 = 1;
-const PAIR_EXP_ISSUES: u64 = 2;
-const EXP_OR_DIVIDE_ISSUES: u64 = 3;
-
 /// Where an element lies in panels of `rows` rows.
-fn place(rows: usize, row: usize, column: usize) -> usize {
+fn element_index(rows: usize, row: usize, column: usize) -> usize {
     (column / SIDE * rows + row) * SIDE + column % SIDE
 }
 
@@ -25,7 +20,8 @@ fn load_pair(
     row: usize,
     column: usize,
 ) -> Result<[f32; 2]> {
-    let [first, second] = worker.load_wide(tensor, place(rows, row, logical_to_channel(column)))?;
+    let [first, second] =
+        worker.load_wide(tensor, element_index(rows, row, logical_to_channel(column)))?;
     Ok([worker.read(first)?.to_f32(), worker.read(second)?.to_f32()])
 }
 
@@ -74,12 +70,14 @@ on_all_workers!(MatrixProduct, input left, input right, output out);
 
 impl MatrixProduct {
     fn run(&self, worker: &mut Worker<'_>) -> Result<()> {
-        let (len, nth) = (self.rows * SIDE, |tensor: Tensor<f16>, index: usize, len: usize| {
+        let nth = |tensor: Tensor<f16>, index: usize, len: usize| {
             tensor.slice(index * len..(index + 1) * len)
-        });
+        };
+        let len = self.rows * SIDE;
         let inner_groups = self.left.len() / len;
         (0..self.right.len() / PANEL).try_for_each(|panel| {
-            let (output, inner) = (panel / inner_groups, panel % inner_groups);
+            let output = panel / inner_groups;
+            let inner = panel % inner_groups;
             worker.amp(
                 nth(self.right, panel, PANEL)?,
                 nth(self.left, inner, len)?,
@@ -108,21 +106,22 @@ impl BlockSoftmax {
         for row in worker.share(self.rows) {
             let scaled = |worker: &mut Worker<'_>, key: usize| -> Result<[f32; 2]> {
                 let pair = load_pair(worker, self.scores, self.rows, row, key)?;
-                worker.charge(PAIR_ISSUES);
+                worker.charge(cost::PAIR_ISSUES);
                 Ok([0, 1].map(|i| {
                     if key + i < self.keys { pair[i] * self.scale } else { f32::NEG_INFINITY }
                 }))
             };
-            let (mut max, mut sum) = (f32::NEG_INFINITY, 0.0);
+            let mut max = f32::NEG_INFINITY;
+            let mut sum = 0.0;
             for key in pairs.clone() {
                 max = scaled(worker, key)?.into_iter().fold(max, f32::max);
-                worker.charge(PAIR_ISSUES);
+                worker.charge(cost::PAIR_ISSUES);
             }
             for key in pairs.clone() {
                 let weights = scaled(worker, key)?.map(|score| f16::from_f32((score - max).exp()));
                 sum += weights[0].to_f32() + weights[1].to_f32();
-                worker.charge(2 * PAIR_ISSUES + PAIR_EXP_ISSUES);
-                worker.store_wide(self.weights, place(self.rows, row, key), weights)?;
+                worker.charge(2 * cost::PAIR_ISSUES + cost::PAIR_EXP_ISSUES);
+                worker.store_wide(self.weights, element_index(self.rows, row, key), weights)?;
             }
             worker.store_wide(self.block_state, 2 * row, [max, sum])?;
         }
@@ -156,20 +155,23 @@ impl OnlineMerge {
                 load_floats(worker, self.state, 2 * row)?
             };
             let max = old_max.max(block_max);
-            let (keep, take) = ((old_max - max).exp(), (block_max - max).exp());
+            let keep = (old_max - max).exp();
+            let take = (block_max - max).exp();
             let sum = old_sum * keep + block_sum * take;
-            worker.charge(4 * PAIR_ISSUES + (2 + u64::from(self.last)) * EXP_OR_DIVIDE_ISSUES);
+            worker.charge(
+                4 * cost::PAIR_ISSUES + (2 + u64::from(self.last)) * cost::EXP_OR_DIVIDE_ISSUES,
+            );
             worker.store_wide(self.state, 2 * row, [max, sum])?;
             for column in (0..dim).step_by(2) {
-                let (index, new) =
-                    (row * dim + column, load_pair(worker, self.weighted, self.rows, row, column)?);
+                let index = row * dim + column;
+                let new = load_pair(worker, self.weighted, self.rows, row, column)?;
                 let old = if self.first {
                     [0.0; 2]
                 } else {
                     load_floats(worker, self.accumulator, index)?
                 };
                 let merged = [0, 1].map(|i| old[i] * keep + new[i] * take);
-                worker.charge((4 + 2 * u64::from(self.last)) * PAIR_ISSUES);
+                worker.charge((4 + 2 * u64::from(self.last)) * cost::PAIR_ISSUES);
                 if self.last {
                     worker.store_wide(
                         self.result,

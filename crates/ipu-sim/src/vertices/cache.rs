@@ -262,7 +262,8 @@ impl Vertex for ShiftRow {
         if !self.turn.has_come(worker)? {
             return Ok(());
         }
-        let (whole, both) = (self.size / 4 * 4, [self.cache, self.output]);
+        let whole = self.size / 4 * 4;
+        let both = [self.cache, self.output];
         for index in (whole..self.size).rev() {
             let previous = worker.load(self.cache, index.wrapping_sub(1))?;
             both.into_iter().try_for_each(|to| worker.store(to, index, previous))?;
@@ -292,7 +293,8 @@ mod tests {
         let slot = graph.variable("slot", 1, Mapping::Tile(3))?;
         let [cache, output] =
             ["cache", "output"].map(|name| graph.variable(name, 3, Mapping::Tile(3)).unwrap());
-        let (set, stream) = (graph.compute_set("shift"), graph.stream("slot"));
+        let set = graph.compute_set("shift");
+        let stream = graph.stream("slot");
         graph.add_vertex(set, 3, ShiftRow { size: 3, turn: Turn::new(slot, 0), cache, output })?;
         let mut simulator = Simulator::new(graph)?;
         simulator.push(stream, &[0])?;

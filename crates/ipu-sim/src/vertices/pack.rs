@@ -5,16 +5,14 @@ use std::ops::Range;
 use tilewise_dtypes::f16;
 use tilewise_dtypes::internal::element_count;
 
-use crate::amp::{PANEL, SIDE};
 use crate::fault::require;
+use crate::weights::{PANEL, SIDE};
 use crate::{Field, Result, Tensor, Value, Vertex, Worker, Workers};
 
 /// The logical row, or column, in each load channel.
 const CHANNELS: [usize; SIDE] = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15];
 /// The originals keep the source start in ten bits.
 const SOURCE_START_LIMIT: usize = 1 << 10;
-/// Issues to form an address from a row and a column.
-const INDEX_ISSUES: u64 = 3;
 
 /// One call of a pack vertex: some rows of a shard go to some rows of a block.
 ///
@@ -137,12 +135,12 @@ impl PackCall {
         row: usize,
         column: usize,
     ) -> Result<[Value<f16>; N]> {
-        worker.charge(INDEX_ISSUES);
+        worker.charge(crate::cost::INDEX_ISSUES);
         if column >= self.shape[1] || row >= self.shape[0] {
             return Ok([f16::ZERO.into(); N]);
         }
-        let (row, column) =
-            (row - self.first_row + self.source_rows.start, column + self.column_offset);
+        let row = row - self.first_row + self.source_rows.start;
+        let column = column + self.column_offset;
         worker.load_wide(
             self.source,
             (column >> 4) * SIDE * self.source_height + (row << 4) + (column & 15),

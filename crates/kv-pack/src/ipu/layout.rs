@@ -118,10 +118,10 @@ impl Layout {
 
     /// Where an element lies, if it is within the padded shape.
     pub fn index(&self, row: usize, column: usize) -> Option<usize> {
-        (row < self.padded[0] && column < self.padded[1]).then(|| self.place(row, column))
+        (row < self.padded[0] && column < self.padded[1]).then(|| self.packed_index(row, column))
     }
 
-    fn place(&self, row: usize, column: usize) -> usize {
+    fn packed_index(&self, row: usize, column: usize) -> usize {
         match self.order {
             Order::Panels => in_panels(self.padded[0], row, column),
             Order::Keys => in_weights(self.padded[1], row, column),
@@ -137,7 +137,8 @@ impl Layout {
     pub fn pack<T: Element>(&self, matrix: View<'_, T>, out: &mut [T]) -> Result<()> {
         same_shape("matrix", matrix.shape(), &self.shape)?;
         same_len("out", out.len(), self.packed_len())?;
-        let (data, strides) = (parts(&matrix).0, matrix.strides());
+        let data = parts(&matrix).0;
+        let strides = matrix.strides();
         self.write_rows(0..self.shape[0], out, |row, column| {
             data[row * strides[0] + column * strides[1]]
         });
@@ -155,7 +156,7 @@ impl Layout {
         let (data, layout) = parts_mut(out);
         for element in 0..layout.count() {
             data[layout.offset_of(2, element)] =
-                packed[self.place(element / self.shape[1], element % self.shape[1])];
+                packed[self.packed_index(element / self.shape[1], element % self.shape[1])];
         }
         Ok(())
     }
@@ -219,7 +220,7 @@ impl Layout {
     ) {
         for row in rows.take(block.len()) {
             for column in 0..self.padded[1] {
-                block[self.place(row, column)] =
+                block[self.packed_index(row, column)] =
                     if column < self.shape[1] { value(row, column) } else { T::default() };
             }
         }

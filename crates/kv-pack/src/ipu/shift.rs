@@ -75,7 +75,8 @@ impl<T: Element> ShiftCache<T> {
     ///
     /// If a size is zero, or memory runs out.
     pub fn new(shape: ShiftShape) -> Result<Self> {
-        let (dims, mut data) = (shape.dims()?.0, Vec::new());
+        let dims = shape.dims()?.0;
+        let mut data = Vec::new();
         reserve(&mut data, dims.iter().product())?;
         data.resize(dims.iter().product(), T::default());
         Ok(Self { dims, data })

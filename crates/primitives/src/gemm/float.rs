@@ -1,12 +1,17 @@
 //! Products with float results.
 
-use tilewise_dtypes::internal::{Block, Raw, RawMut, same_len, same_shape};
+use tilewise_dtypes::internal::{same_len, same_shape};
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
-use tilewise_simd::Format;
+use tilewise_strided::{MatRef, Raw, RawMut};
+use tilewise_tile::floats::Floats;
+use tilewise_tile::pairs::Pairs;
 
-use super::epilogue::Epilogue;
-use super::product::{Form, Product};
-use super::{Matrix, PackedMatrix, driver, integer, rounding};
+use super::epilogue::{FloatEpilogue, RowScaled};
+use super::matrix::{Form, Matrix};
+use super::overflow::check_depth;
+use super::packed::{PackedMatrix, check_float_weights};
+use super::product::Product;
+use super::{driver, rounding, small};
 use crate::Function;
 
 /// `c = activation(alpha * a * b + beta * c + bias) + residual`, with `f32` sums.
@@ -19,11 +24,7 @@ use crate::Function;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Gemm<'a> {
-    pub(super) alpha: f32,
-    pub(super) beta: f32,
-    pub(super) bias: Option<Block<'a>>,
-    pub(super) activation: Option<Function>,
-    residual: Option<Raw<'a>>,
+    epilogue: FloatEpilogue<'a>,
     rounds_a: bool,
 }
 
@@ -36,39 +37,37 @@ impl Default for Gemm<'_> {
 impl<'a> Gemm<'a> {
     /// The plain product `c = a * b`.
     pub const fn new() -> Self {
-        Self {
-            alpha: 1.0,
-            beta: 0.0,
-            bias: None,
-            activation: None,
-            residual: None,
-            rounds_a: false,
-        }
+        Self { epilogue: FloatEpilogue::COPY, rounds_a: false }
     }
 
     /// Scales the product.
-    pub const fn alpha(self, alpha: f32) -> Self {
-        Self { alpha, ..self }
+    pub const fn alpha(mut self, alpha: f32) -> Self {
+        self.epilogue.alpha = alpha;
+        self
     }
 
     /// Adds a multiple of what `c` held. With 0, `c` is never read.
-    pub const fn beta(self, beta: f32) -> Self {
-        Self { beta, ..self }
+    pub const fn beta(mut self, beta: f32) -> Self {
+        self.epilogue.beta = beta;
+        self
     }
 
     /// Adds one value to each column.
-    pub fn bias<T: Float>(self, bias: &'a [T]) -> Self {
-        Self { bias: Some(Block::row(bias)), ..self }
+    pub fn bias<T: Float>(mut self, bias: &'a [T]) -> Self {
+        self.epilogue.bias = Some(MatRef::row(bias));
+        self
     }
 
     /// Applies a function after the bias.
-    pub const fn activation(self, function: Function) -> Self {
-        Self { activation: Some(function), ..self }
+    pub const fn activation(mut self, function: Function) -> Self {
+        self.epilogue.activation = Some(function);
+        self
     }
 
     /// Adds a view that broadcasts to `c`, after the activation.
-    pub fn residual<T: Float>(self, residual: View<'a, T>) -> Self {
-        Self { residual: Some(Raw::new(residual)), ..self }
+    pub fn residual<T: Float>(mut self, residual: View<'a, T>) -> Self {
+        self.epilogue.residual = Some(Raw::new(residual));
+        self
     }
 
     /// Has [`run`](Self::run) round each row of `a` to 16-bit integers with one scale, and multiply
@@ -92,7 +91,7 @@ impl<'a> Gemm<'a> {
         b: impl Into<Matrix<'b>>,
         c: ViewMut<'_, C>,
     ) -> Result<()> {
-        self.run_raw(Raw::new(a), None, b.into().0, &RawMut::new(c))
+        self.run_raw(Raw::new(a), None, b.into().0, RawMut::new(c))
     }
 
     /// A linear layer with both sides quantised: the integer product is exact, and is then scaled.
@@ -110,7 +109,7 @@ impl<'a> Gemm<'a> {
         b: &PackedMatrix,
         c: ViewMut<'_, C>,
     ) -> Result<()> {
-        self.run_raw(Raw::new(a), Some(a_scales), Form::Packed(b), &RawMut::new(c))
+        self.run_raw(Raw::new(a), Some(a_scales), Form::Packed(b), RawMut::new(c))
     }
 
     fn run_raw(
@@ -118,11 +117,11 @@ impl<'a> Gemm<'a> {
         a: Raw<'_>,
         a_scales: Option<&[f32]>,
         b: Form<'_>,
-        c: &RawMut<'_>,
+        c: RawMut<'_>,
     ) -> Result<()> {
         check_float_weights(b.format(), b.scales())?;
         let product = Product::new(a, b, c)?;
-        same_len("bias", self.bias.map_or(product.n, |bias| bias.shape()[1]), product.n)?;
+        same_len("bias", self.epilogue.bias.map_or(product.n, |bias| bias.shape()[1]), product.n)?;
         if a_scales.is_some() || self.rounds_a {
             ensure!(
                 b.scales().is_some(),
@@ -130,39 +129,31 @@ impl<'a> Gemm<'a> {
                 "b holds {}, but quantised weights are expected",
                 b.format().name()
             );
-            integer::check_depth(product.k, [128; 2])?;
+            check_depth(product.k, [128; 2])?;
         }
         if let Some(scales) = a_scales {
             same_shape("a", a.shape(), product.a.shape())?;
             same_len("a_scales", scales.len(), product.batches * product.m)?;
         }
-        let mut residual = self.residual;
-        if let Some(residual) = &mut residual {
-            residual.layout = residual.layout.broadcast("residual", c.shape())?;
+        let mut epilogue = FloatEpilogue { column_scales: b.scales(), ..self.epilogue };
+        if let Some(residual) = &mut epilogue.residual {
+            residual.layout = residual.layout.broadcast("residual", product.c.shape())?;
         }
-        let run = |product: &Product<'_>, scales: Option<&[f32]>| {
-            let (row_scales, column_scales) = (scales.map(|all| (all, product.m)), b.scales());
-            driver::run(
-                product,
-                &Epilogue::Float { options: self, residual, row_scales, column_scales },
-            )
-        };
-        if self.rounds_a && a_scales.is_none() && c.layout().count() > 0 {
-            rounding::with_rounded(&product.a, |a, scales| {
-                run(&Product { a, ..product }, Some(scales))
-            })
-        } else {
-            run(&product, a_scales)
+
+        match a_scales {
+            Some(scales) => run_scaled(product, scales, &epilogue),
+            None if product.is_empty() => Ok(()),
+            None if self.rounds_a => rounding::with_rounded(product.a, |a, scales| {
+                run_scaled(Product { a, ..product }, scales, &epilogue)
+            }),
+            None if epilogue.is_a_copy() && small::suits(&product) => small::run(product),
+            None => driver::run::<Floats>(product, &epilogue),
         }
     }
 }
 
-pub(super) fn check_float_weights(format: Format, scales: Option<&[f32]>) -> Result<()> {
-    ensure!(
-        format.is_float() || scales.is_some(),
-        Parameter,
-        "b holds {}, but floats or quantised weights are expected",
-        format.name()
-    );
-    Ok(())
+/// Multiplies integers, and scales each row's sums on their way to the epilogue.
+fn run_scaled(product: Product<'_>, scales: &[f32], then: &FloatEpilogue<'_>) -> Result<()> {
+    let epilogue = RowScaled { scales, rows_per_batch: product.m, then };
+    driver::run::<Pairs>(product, &epilogue)
 }

@@ -1,13 +1,16 @@
 //! Exact integer products.
 
-use tilewise_dtypes::internal::{Raw, RawMut, cast, same_len};
-use tilewise_dtypes::{Element, MAX_RANK, Result, View, ViewMut, ensure};
+use tilewise_dtypes::internal::{Format, same_len};
+use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
 use tilewise_reduce::Reduction;
-use tilewise_simd::Format;
+use tilewise_strided::{Raw, RawMut};
+use tilewise_tile::pairs::Pairs;
 
-use super::epilogue::Epilogue;
-use super::product::{Form, Product};
-use super::{Matrix, driver};
+use super::driver;
+use super::epilogue::IntegerEpilogue;
+use super::matrix::{Form, Matrix};
+use super::overflow::{check_depth, largest_magnitude};
+use super::product::Product;
 use crate::copy::matrix_shape;
 
 /// `c = a * b` in `i32`, exactly, for `i8 x i8`, `u8 x i8` or `i16 x i16`. Shapes are as for
@@ -18,8 +21,7 @@ use crate::copy::matrix_shape;
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct IntegerGemm<'a> {
-    pub(super) accumulate: bool,
-    pub(super) compensation: Option<&'a [i32]>,
+    epilogue: IntegerEpilogue<'a>,
 }
 
 impl<'a> IntegerGemm<'a> {
@@ -30,12 +32,12 @@ impl<'a> IntegerGemm<'a> {
 
     /// Adds the product to `c`, wrapping.
     pub fn accumulate(self) -> Self {
-        Self { accumulate: true, ..self }
+        Self { epilogue: IntegerEpilogue { accumulate: true, ..self.epilogue } }
     }
 
     /// Adds one value to each column, wrapping: a [`shift_compensation`], or a bias.
     pub fn compensation(self, compensation: &'a [i32]) -> Self {
-        Self { compensation: Some(compensation), ..self }
+        Self { epilogue: IntegerEpilogue { compensation: Some(compensation), ..self.epilogue } }
     }
 
     /// Multiplies.
@@ -49,14 +51,18 @@ impl<'a> IntegerGemm<'a> {
         b: impl Into<Matrix<'b>>,
         c: ViewMut<'_, i32>,
     ) -> Result<()> {
-        self.run_raw(Raw::new(a), b.into().0, &RawMut::new(c))
+        self.run_raw(Raw::new(a), b.into().0, RawMut::new(c))
     }
 
-    fn run_raw(&self, a: Raw<'_>, b: Form<'_>, c: &RawMut<'_>) -> Result<()> {
+    fn run_raw(&self, a: Raw<'_>, b: Form<'_>, c: RawMut<'_>) -> Result<()> {
         let product = Product::new(a, b, c)?;
-        same_len("compensation", self.compensation.map_or(product.n, <[i32]>::len), product.n)?;
+        same_len(
+            "compensation",
+            self.epilogue.compensation.map_or(product.n, <[i32]>::len),
+            product.n,
+        )?;
         check_range(&product)?;
-        driver::run(&product, &Epilogue::Integer(self))
+        driver::run::<Pairs>(product, &self.epilogue)
     }
 }
 
@@ -90,28 +96,4 @@ fn check_range(&Product { ref a, ref b, k, .. }: &Product<'_>) -> Result<()> {
         (_, Form::Packed(b)) => [largest_magnitude(a)?, b.largest_magnitude],
     };
     check_depth(k, largest)
-}
-
-/// Refuses a depth at which products of these magnitudes could overflow.
-pub(super) fn check_depth(k: usize, largest: [u64; 2]) -> Result<()> {
-    let bound = u128::from(largest[0] * largest[1]) * k as u128;
-    ensure!(
-        bound <= i32::MAX as u128,
-        Overflow,
-        "k is {k}, so with magnitudes of up to {largest:?} a sum could reach {bound}, beyond {}",
-        i32::MAX
-    );
-    Ok(())
-}
-
-/// The largest magnitude in an `i16` view, and 0 for any other type.
-pub(super) fn largest_magnitude(view: &Raw<'_>) -> Result<u64> {
-    let mut largest = [0];
-    if view.format == Format::I16 {
-        let axes: [usize; MAX_RANK] = std::array::from_fn(|axis| axis);
-        let typed = View::<i16>::strided(cast(view.bytes), view.shape(), view.layout.strides())?;
-        Reduction::over(&axes[..view.shape().len()])
-            .abs_max(typed, ViewMut::new(&mut largest, &[])?)?;
-    }
-    Ok(largest[0].into())
 }

@@ -1,18 +1,20 @@
 //! Matrix products.
 
+mod ahead;
 mod blocking;
 mod driver;
 mod epilogue;
 mod float;
 mod integer;
+mod matrix;
+mod overflow;
 mod packed;
-mod pairs;
 mod product;
 mod rounding;
+mod slabs;
 mod small;
-mod stretches;
 
 pub use float::Gemm;
 pub use integer::{IntegerGemm, shift_compensation};
+pub use matrix::Matrix;
 pub use packed::PackedMatrix;
-pub use product::Matrix;

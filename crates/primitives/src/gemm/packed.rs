@@ -1,14 +1,13 @@
 //! Weights that are packed once.
 
-use tilewise_dtypes::internal::{
-    Block, BlockMut, Buffer, Raw, RawMut, copy, element_count, panel_range, quantize_row, reserve,
-    same_shape,
+use tilewise_dtypes::internal::{Format, element_count, reserve, same_shape};
+use tilewise_dtypes::{Element, Float, Result, View, ViewMut, ensure};
+use tilewise_strided::{
+    Buffer, MatMut, MatRef, Placement, Raw, RawMut, copy, quantize_row, with_element,
 };
-use tilewise_dtypes::{Element, Float, Result, View, ViewMut};
-use tilewise_simd::Format;
-use tilewise_simd::tile::{COLUMN_GROUP, PANEL};
+use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
 
-use super::integer::largest_magnitude;
+use super::overflow::largest_magnitude;
 use crate::copy::{check_ids, matrix_shape};
 use crate::work::{Batches, pieces};
 
@@ -70,7 +69,8 @@ impl PackedMatrix {
 
     fn quantize(b: &Raw<'_>) -> Result<Self> {
         let mut packed = Self::zeroed(b, Format::I8)?;
-        let ([k, n], mut scales) = (packed.shape, Vec::new());
+        let [k, n] = packed.shape;
+        let mut scales = Vec::new();
         reserve(&mut scales, n)?;
         scales.resize(n, 1.0);
         let shared = RawMut::slice(&mut scales);
@@ -78,14 +78,14 @@ impl PackedMatrix {
             for column in 0..columns.shape()[1] {
                 copy(
                     columns.part(0..k, column..column + 1).transposed(),
-                    BlockMut::row(&mut scratch[..k]),
+                    MatMut::row(&mut scratch[..k]),
                 );
                 let scale = quantize_row(
                     &mut scratch[..k],
                     panel.part(0..k, column..column + 1).transposed(),
                 );
                 // SAFETY: each column is in one panel, which is filled once.
-                unsafe { shared.run(first + column, 1)[0] = scale };
+                unsafe { shared.line(first + column, 1)[0] = scale };
             }
         })?;
         Ok(Self { scales: Some(scales), ..packed })
@@ -97,21 +97,19 @@ impl PackedMatrix {
         &mut self,
         b: &Raw<'_>,
         scratch: usize,
-        fill: &(dyn Fn(&mut [f32], usize, Block<'_>, BlockMut<'_>) + Sync),
+        fill: &(dyn Fn(&mut [f32], usize, MatRef<'_>, MatMut<'_>) + Sync),
     ) -> Result<()> {
-        let (shape @ [k, n], format) = (self.shape, self.format);
-        let whole = b.block(0, shape, [b.layout.strides()[0], b.layout.strides()[1]]);
-        let shared = tilewise_dtypes::with_element!(format, |T| RawMut::slice(
-            self.data.as_mut_slice::<T>()
-        ));
+        let shape @ [k, n] = self.shape;
+        let format = self.format;
+        let whole = b.matrix(Placement::matrix_of(&b.layout, 0));
+        let shared = with_element!(format, |T| RawMut::slice(self.data.as_mut_slice::<T>()));
         Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k.saturating_mul(PANEL))
             .run_with_scratch(scratch, &|scratch, panels| {
                 for panel in panels {
-                    let (offset, padded, strides) = place(shape, panel);
+                    let columns = whole.part(0..k, panel_range(panel, n));
                     // SAFETY: each panel is in one batch, and panels do not overlap.
-                    fill(scratch, panel * PANEL, whole.part(0..k, panel_range(panel, n)), unsafe {
-                        shared.block(offset, padded, strides)
-                    });
+                    let packed = unsafe { shared.matrix(panel_placement(shape, panel)) };
+                    fill(scratch, panel * PANEL, columns, packed);
                 }
             })
     }
@@ -132,40 +130,50 @@ impl PackedMatrix {
     ///
     /// If an id is out of range, `out` is not `[ids.len(), k]`, or the matrix holds plain integers.
     pub fn gather_columns<T: Float>(&self, ids: &[u32], out: ViewMut<'_, T>) -> Result<()> {
-        self.gather_raw(ids, &RawMut::new(out))
+        self.gather_raw(ids, RawMut::new(out))
     }
 
-    fn gather_raw(&self, ids: &[u32], out: &RawMut<'_>) -> Result<()> {
+    fn gather_raw(&self, ids: &[u32], out: RawMut<'_>) -> Result<()> {
         let [k, n] = self.shape;
-        super::float::check_float_weights(self.format, self.scales.as_deref())?;
+        check_float_weights(self.format, self.scales.as_deref())?;
         same_shape("out", out.shape(), &[ids.len(), k])?;
         check_ids("ids", ids, n)?;
         Batches::new(ids.len(), k).run_with_scratch(k, &|scratch, rows| {
             for row in rows {
-                let (id, wide) = (ids[row] as usize, &mut scratch[..k]);
+                let id = ids[row] as usize;
+                let wide = &mut scratch[..k];
                 copy(
                     self.panel(id / PANEL).part(0..k, id % PANEL..id % PANEL + 1).transposed(),
-                    BlockMut::row(wide),
+                    MatMut::row(wide),
                 );
                 if let Some(scales) = &self.scales {
                     wide.iter_mut().for_each(|x| *x *= scales[id]);
                 }
                 // SAFETY: each row is in one batch, and the view does not overlap itself.
-                copy(Block::row(wide), unsafe { crate::rows::write_row(out, row) });
+                copy(MatRef::row(wide), unsafe { crate::rows::write_row(&out, row) });
             }
         })
     }
 
     /// One panel, with its padding columns.
     #[inline]
-    pub(super) fn panel(&self, panel: usize) -> Block<'_> {
-        let (offset, shape, strides) = place(self.shape, panel);
-        Block::new(self.data.as_slice(), self.format, offset, shape, strides)
+    pub(super) fn panel(&self, panel: usize) -> MatRef<'_> {
+        MatRef::new(self.data.as_slice(), self.format, panel_placement(self.shape, panel))
     }
 }
 
 #[inline]
-fn place([k, n]: [usize; 2], panel: usize) -> (usize, [usize; 2], [usize; 2]) {
+fn panel_placement([k, n]: [usize; 2], panel: usize) -> Placement {
     let width = panel_range(panel, n).len().next_multiple_of(COLUMN_GROUP);
-    (panel * PANEL * k, [k, width], [width, 1])
+    Placement { offset: panel * PANEL * k, shape: [k, width], strides: [width, 1] }
+}
+
+pub(super) fn check_float_weights(format: Format, scales: Option<&[f32]>) -> Result<()> {
+    ensure!(
+        format.is_float() || scales.is_some(),
+        Parameter,
+        "b holds {}, but floats or quantised weights are expected",
+        format.name()
+    );
+    Ok(())
 }

@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 
-use tilewise_dtypes::internal::{Buffer, Raw, RawMut, cast_mut, element_count, largest_magnitude};
+use tilewise_dtypes::internal::{cast_mut, element_count};
 use tilewise_dtypes::{Result, View};
 use tilewise_simd::math::round_to_int;
 use tilewise_simd::{Simd, dispatch, each_vector};
+use tilewise_strided::{Buffer, Raw, RawMut, largest_magnitude};
 
 use crate::rows::{RowShape, read_row, sum_of, widened};
 use crate::work::Batches;
@@ -16,7 +17,7 @@ const BUDGET: f64 = (1 << 24) as f64;
 
 /// Lends `job` the rounded `a`, and a scale for each of its rows.
 pub(super) fn with_rounded(
-    a: &Raw<'_>,
+    a: Raw<'_>,
     job: impl FnOnce(Raw<'_>, &[f32]) -> Result<()>,
 ) -> Result<()> {
     thread_local!(static ROUNDED: Cell<Buffer> = Cell::default());
@@ -25,13 +26,16 @@ pub(super) fn with_rounded(
     tilewise_tasks::with_spare(&ROUNDED, |buffer| {
         let (scales, rounded) = buffer.at_least::<f32>(words)?.split_at_mut(count);
         let rounded: &mut [i16] = cast_mut(rounded);
-        let shared = (RawMut::slice(scales), RawMut::slice(rounded));
+        let shared_scales = RawMut::slice(scales);
+        let shared_rows = RawMut::slice(rounded);
         Batches::new(count, len).run_with_scratch(len, &|scratch, batch| {
             for row in batch {
-                let values = widened(read_row(a, row), scratch);
+                let values = widened(read_row(&a, row), scratch);
                 // SAFETY: each row is in one batch, and has a scale and `len` elements of its own.
-                let (scale, out) = unsafe { (shared.0.run(row, 1), shared.1.run(row * len, len)) };
-                scale[0] = round_row(values, out);
+                unsafe {
+                    shared_scales.line(row, 1)[0] =
+                        round_row(values, shared_rows.line(row * len, len))
+                };
             }
         })?;
         job(Raw::new(View::new(&rounded[..count * len], a.shape())?), scales)
@@ -51,10 +55,12 @@ fn round_row(values: &[f32], out: &mut [i16]) -> f32 {
 
 #[inline(always)]
 fn round_within_budget<S: Simd>(s: S, values: &[f32], finest: f32, out: &mut [i16]) -> f32 {
-    let (len, inverse) = (values.len(), s.splat(1.0 / finest));
+    let len = values.len();
+    let inverse = s.splat(1.0 / finest);
     let total = sum_of!(s, len, |lanes| s.abs(s.load(&values[lanes()])) * inverse);
     let scale = finest * (total / BUDGET).max(1.0) as f32;
-    let (out, inverse) = (&mut out[..len], s.splat(1.0 / scale));
+    let out = &mut out[..len];
+    let inverse = s.splat(1.0 / scale);
     each_vector!(S, len, |lanes| {
         let rounded = round_to_int(s, s.load(&values[lanes()]) * inverse);
         s.store(&mut out[lanes()], s.as_floats(rounded));

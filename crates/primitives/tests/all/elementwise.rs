@@ -31,14 +31,13 @@ const FUNCTIONS: [(Function, Exact); 12] = [
 
 fn functions<T: Float + Number>(len: usize, seed: u64) -> Result<()> {
     let rng = &mut Rng::with_seed(seed);
-    let (x, up) = (Guarded::new(&random::<T>(seed, len)), Tensor::<T>::random(rng, &[1, len]));
+    let x = Guarded::new(&random::<T>(seed, len));
+    let up = Tensor::<T>::random(rng, &[1, len]);
     for (function, exact) in FUNCTIONS {
         let want: Vec<f64> = x.iter().map(|x| exact(x.to_f64())).collect();
-        let (mut wide, mut own, mut product) = (
-            Guarded::filled(f32::NAN, len),
-            Guarded::new(&x),
-            Tensor::<f32>::poisoned(rng, &[1, len]),
-        );
+        let mut wide = Guarded::filled(f32::NAN, len);
+        let mut own = Guarded::new(&x);
+        let mut product = Tensor::<f32>::poisoned(rng, &[1, len]);
         map(function, &x, &mut wide)?;
         map_in_place(function, &mut own);
         gated(function, View::new(&x, &[1, len])?, up.view(), product.view_mut())?;
@@ -81,7 +80,8 @@ fn arithmetic<T: Number>(rows: usize, width: usize, seed: u64) -> Result<()> {
             let want: Vec<f64> = (0..len)
                 .map(|i| T::from_f64(exact(x[i].to_f64(), other[place(i)].to_f64())).to_f64())
                 .collect();
-            let (mut out, mut own) = (Guarded::filled(T::from_f64(f64::NAN), len), Guarded::new(x));
+            let mut out = Guarded::filled(T::from_f64(f64::NAN), len);
+            let mut own = Guarded::new(x);
             combine(op, x, operand, &mut out)?;
             combine_in_place(op, &mut own, operand)?;
             assert_close(&out, &want, 0.0);
@@ -92,10 +92,11 @@ fn arithmetic<T: Number>(rows: usize, width: usize, seed: u64) -> Result<()> {
 }
 
 fn movement<T: Number>(shape: &[usize], seed: u64) -> Result<()> {
-    let (rng, mut order) = (&mut Rng::with_seed(seed), Vec::from_iter(0..shape.len()));
+    let rng = &mut Rng::with_seed(seed);
+    let mut order = Vec::from_iter(0..shape.len());
     rng.shuffle(&mut order);
-    let (x, permuted) =
-        (Tensor::<T>::random(rng, shape), Vec::from_iter(order.iter().map(|&axis| shape[axis])));
+    let x = Tensor::<T>::random(rng, shape);
+    let permuted = Vec::from_iter(order.iter().map(|&axis| shape[axis]));
     let mut out = Tensor::<T>::poisoned(rng, &permuted);
     transpose(x.view(), &order, out.view_mut())?;
     assert!(
@@ -130,7 +131,8 @@ proptest! {
     #[test]
     fn gathers(ids in vec(0..5_u32, 0..6), width in edge_len(), seed: u64) {
         let rng = &mut Rng::with_seed(seed);
-        let (table, mut out) = (Tensor::<bf16>::random(rng, &[5, width]), Tensor::<f32>::poisoned(rng, &[ids.len(), width]));
+        let table = Tensor::<bf16>::random(rng, &[5, width]);
+        let mut out = Tensor::<f32>::poisoned(rng, &[ids.len(), width]);
         gather_rows(table.view(), &ids, out.view_mut())?;
         assert_close(&out.to_vec(), &indices(&[ids.len(), width]).map(|i| table.at(&[ids[i[0]] as usize, i[1]])).collect::<Vec<_>>(), 0.0);
         let mut flags = [0_u8; 5];
@@ -143,8 +145,9 @@ proptest! {
 fn large_jobs_are_the_same_on_any_threads() {
     let x = random::<f32>(1, 500 * 403);
     let got = same_on_any_threads(|| {
-        let (mut narrow, mut y, mut z) =
-            (vec![f16::NAN; x.len()], vec![f32::NAN; x.len()], vec![f32::NAN; x.len()]);
+        let mut narrow = vec![f16::NAN; x.len()];
+        let mut y = vec![f32::NAN; x.len()];
+        let mut z = vec![f32::NAN; x.len()];
         convert(&x, &mut narrow).unwrap();
         map(Function::Exp, &narrow, &mut y).unwrap();
         combine_in_place(Op::Sub, &mut y, Operand::PerRow(&x[..500])).unwrap();

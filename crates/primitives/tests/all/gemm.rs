@@ -16,12 +16,16 @@ fn floats<A: Float + Number, B: Float + Number, C: Float + Number>(
     [batch, m, n, k]: [usize; 4],
     seed: u64,
 ) -> Result<()> {
-    let (rng, shape) = (&mut Rng::with_seed(seed), [batch, m, n]);
-    let (a, b) = (Tensor::<A>::random(rng, &[batch, m, k]), Tensor::<B>::random(rng, &[k, n]));
-    let (old, residual, bias) =
-        (Tensor::<C>::random(rng, &shape), Tensor::<A>::random(rng, &shape), random::<B>(seed, n));
-    let (alpha, beta, fused) =
-        (if rng.bool() { 1.0 } else { -0.5 }, if rng.bool() { 0.0 } else { 0.75 }, rng.bool());
+    let rng = &mut Rng::with_seed(seed);
+    let shape = [batch, m, n];
+    let a = Tensor::<A>::random(rng, &[batch, m, k]);
+    let b = Tensor::<B>::random(rng, &[k, n]);
+    let old = Tensor::<C>::random(rng, &shape);
+    let residual = Tensor::<A>::random(rng, &shape);
+    let bias = random::<B>(seed, n);
+    let alpha = if rng.bool() { 1.0 } else { -0.5 };
+    let beta = if rng.bool() { 0.0 } else { 0.75 };
+    let fused = rng.bool();
     let gemm = Gemm::new().alpha(alpha).beta(beta);
     let gemm = if fused {
         gemm.bias(&bias).activation(Function::Tanh).residual(residual.view())
@@ -46,8 +50,8 @@ fn floats<A: Float + Number, B: Float + Number, C: Float + Number>(
     assert_close(&results[0], &want, 1e-5 + C::ROUNDING);
     assert_eq!(results[0], results[1]);
 
-    let (ids, mut rows) =
-        (Vec::from_iter((0..n as u32).rev()), Tensor::<f32>::poisoned(rng, &[n, k]));
+    let ids = Vec::from_iter((0..n as u32).rev());
+    let mut rows = Tensor::<f32>::poisoned(rng, &[n, k]);
     packed.gather_columns(&ids, rows.view_mut())?;
     assert_close(
         &rows.to_vec(),
@@ -58,11 +62,12 @@ fn floats<A: Float + Number, B: Float + Number, C: Float + Number>(
 }
 
 fn integers<A: Number, B: Number>([batch, m, n, k]: [usize; 4], seed: u64) -> Result<()> {
-    let (rng, shape) = (&mut Rng::with_seed(seed), [batch, m, n]);
+    let rng = &mut Rng::with_seed(seed);
+    let shape = [batch, m, n];
     let a = Tensor::<A>::random(rng, &[batch, m, k]);
     let b = Tensor::<B>::poisoned(rng, &[k, n]).filled(|_| B::from_f64(rng.i8(..).into()));
-    let (product, extra) =
-        (naive(&a.to_vec(), &b.to_vec(), batch * m, [k, n]), random::<i32>(seed, n));
+    let product = naive(&a.to_vec(), &b.to_vec(), batch * m, [k, n]);
+    let extra = random::<i32>(seed, n);
     for b in [Matrix::from(b.view()), (&PackedMatrix::new(b.view())?).into()] {
         let mut c = Tensor::<i32>::poisoned(rng, &shape);
         IntegerGemm::new().run(a.view(), b, c.view_mut())?;
@@ -101,7 +106,8 @@ proptest! {
         let rng = &mut Rng::with_seed(seed);
         let [x, weights] = [m, n].map(|rows| Tensor::<f32>::poisoned(rng, &[rows, k]).filled(|i| if i[0] == 1 { 0.0 } else { f32::random(rng) }));
         let [(x_int, x_scales, x_back), (.., w_back)] = [(&x, m), (&weights, n)].map(|(matrix, rows)| {
-            let (mut ints, mut scales) = (Tensor::<i8>::poisoned(rng, &[rows, k]), vec![f32::NAN; rows]);
+            let mut ints = Tensor::<i8>::poisoned(rng, &[rows, k]);
+            let mut scales = vec![f32::NAN; rows];
             quantize_rows(matrix.view(), ints.view_mut(), &mut scales).unwrap();
             assert!(scales.get(1).is_none_or(|&scale| scale == 1.0));
             let back = Tensor::<f32>::poisoned(rng, &[rows, k]).filled(|i| ints.at(i) as f32 * scales[i[0]]);
@@ -109,14 +115,16 @@ proptest! {
             (ints, scales, back)
         });
         let w_back: Vec<f32> = indices(&[k, n]).map(|i| w_back.at(&[i[1], i[0]]) as f32).collect();
-        let (packed, mut c) = (PackedMatrix::quantized(weights.view().transposed())?, Tensor::<f32>::poisoned(rng, &[m, n]));
+        let packed = PackedMatrix::quantized(weights.view().transposed())?;
+        let mut c = Tensor::<f32>::poisoned(rng, &[m, n]);
         Gemm::new().run_quantized(x_int.view(), &x_scales, &packed, c.view_mut())?;
         assert_close(&c.to_vec(), &naive(&x_back.to_vec(), &w_back, m, [k, n]), 1e-5);
         Gemm::new().run(x.view(), &packed, c.view_mut())?;
         assert_close(&c.to_vec(), &naive(&x.to_vec(), &w_back, m, [k, n]), 1e-5);
 
         // Each element of A moves by at most half a step, which is its row's largest over 32,767.
-        let (x, mut c) = (x.to_vec(), vec![f32::NAN; m * n]);
+        let x = x.to_vec();
+        let mut c = vec![f32::NAN; m * n];
         Gemm::new().round_to_i16().run(View::new(&x, &[m, k])?, &packed, ViewMut::new(&mut c, &[m, n])?)?;
         for (i, want) in naive(&x, &w_back, m, [k, n]).into_iter().enumerate() {
             let largest = x[i / n * k..][..k].iter().fold(0.0, |largest, x| x.abs().max(largest));
@@ -129,7 +137,8 @@ proptest! {
 #[test]
 fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
     let run = |rows: &[f32], k: usize| -> Result<Vec<f32>> {
-        let (m, mut c) = (rows.len(), vec![0.0; rows.len()]);
+        let m = rows.len();
+        let mut c = vec![0.0; rows.len()];
         let ones = PackedMatrix::quantized(View::strided(&[1.0_f32], &[k, 1], &[0, 0])?)?;
         let a = View::strided(rows, &[m, k], &[1, 0])?;
         Gemm::new().round_to_i16().run(a, &ones, ViewMut::new(&mut c, &[m, 1])?).map(|()| c)
@@ -143,7 +152,8 @@ fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
     }
     assert_eq!(run(&[1.0], 131_072).unwrap_err().kind(), ErrorKind::Overflow);
 
-    let (one, mut c) = (View::new(&[1.0_f32], &[1, 1])?, [0.0_f32]);
+    let one = View::new(&[1.0_f32], &[1, 1])?;
+    let mut c = [0.0_f32];
     let plain = Gemm::new().round_to_i16().run(one, one, ViewMut::new(&mut c, &[1, 1])?);
     assert_eq!(plain.unwrap_err().kind(), ErrorKind::Parameter);
     Ok(())
@@ -151,15 +161,18 @@ fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
 
 #[test]
 fn a_row_ignores_its_neighbours_and_the_threads() {
-    let (m, n, k) = (300, 450, 333);
-    let (a, b) = (random::<f32>(1, m * k), random::<bf16>(2, k * n));
+    let m = 300;
+    let n = 450;
+    let k = 333;
+    let a = random::<f32>(1, m * k);
+    let b = random::<bf16>(2, k * n);
     let view = View::new(&b, &[k, n]).unwrap();
-    let (packed, quantized) =
-        (PackedMatrix::new(view).unwrap(), PackedMatrix::quantized(view).unwrap());
+    let packed = PackedMatrix::new(view).unwrap();
+    let quantized = PackedMatrix::quantized(view).unwrap();
     let last = |rows: usize, gemm: Gemm<'_>, b: &PackedMatrix| {
         same_on_any_threads(|| {
-            let (a, mut c) =
-                (View::new(&a[(m - rows) * k..], &[rows, k]), vec![f32::NAN; rows * n]);
+            let a = View::new(&a[(m - rows) * k..], &[rows, k]);
+            let mut c = vec![f32::NAN; rows * n];
             gemm.run(a.unwrap(), b, ViewMut::new(&mut c, &[rows, n]).unwrap()).unwrap();
             c
         })
@@ -179,8 +192,10 @@ fn small_products_have_the_bits_of_large_ones() -> Result<()> {
 }
 
 fn small_against_large(n: usize) -> Result<()> {
-    let ([batches, m, k], [a_stride, c_stride]) = ([2, 100, 70], [75, n + 3]);
-    let (a, b) = (Guarded::new(&random::<f32>(1, batches * m * a_stride)), random::<f16>(2, n * k));
+    let [batches, m, k] = [2, 100, 70];
+    let [a_stride, c_stride] = [75, n + 3];
+    let a = Guarded::new(&random::<f32>(1, batches * m * a_stride));
+    let b = random::<f16>(2, n * k);
     let first = |rows: usize| -> Result<Vec<f32>> {
         let mut c = Guarded::filled(f32::NAN, batches * m * c_stride);
         Gemm::new().run(
@@ -208,10 +223,11 @@ fn products_deeper_than_one_stretch() -> Result<()> {
     for [m, n, k] in [[1, 20, 70_000], [20, 70, 4400], [130, 130, 1500], [48, 20, 23_000]] {
         // Sums of small whole numbers are exact.
         let whole = |seed, len| random::<i8>(seed, len).into_iter().map(|x| f32::from(x / 16));
-        let (a, b) =
-            (Vec::from_iter(whole(1, m * k)), Vec::from_iter(whole(2, k * n).map(bf16::from_f32)));
-        let (view, want, mut c) =
-            (View::new(&b, &[k, n])?, naive(&a, &b, m, [k, n]), vec![f32::NAN; m * n]);
+        let a = Vec::from_iter(whole(1, m * k));
+        let b = Vec::from_iter(whole(2, k * n).map(bf16::from_f32));
+        let view = View::new(&b, &[k, n])?;
+        let want = naive(&a, &b, m, [k, n]);
+        let mut c = vec![f32::NAN; m * n];
         for b in [Matrix::from(view), Matrix::from(&PackedMatrix::new(view)?)] {
             Gemm::new().run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
             assert_close(&c, &want, 0.0);
@@ -241,7 +257,9 @@ fn each_matrix_of_a_batch_has_its_own_b() -> Result<()> {
 #[test]
 fn integer_products_are_exact_up_to_their_limits_and_refused_beyond() {
     fn dot<A: Element, B: Element>(a: A, b: B, k: usize) -> Result<i32> {
-        let (a, b, mut c) = ([a], [b], [7]);
+        let a = [a];
+        let b = [b];
+        let mut c = [7];
         IntegerGemm::new()
             .run(
                 View::strided(&a, &[1, k], &[0, 0])?,
@@ -260,7 +278,9 @@ fn integer_products_are_exact_up_to_their_limits_and_refused_beyond() {
 
 #[test]
 fn compensation_undoes_the_shift() -> Result<()> {
-    let (b, mut compensation, mut c) = (View::new(&[3_i8, 4], &[2, 1])?, [0], [0]);
+    let b = View::new(&[3_i8, 4], &[2, 1])?;
+    let mut compensation = [0];
+    let mut c = [0];
     shift_compensation(b, &mut compensation)?;
     IntegerGemm::new().compensation(&compensation).run(
         View::new(&[129_u8, 126], &[1, 2])?,

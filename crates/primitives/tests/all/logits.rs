@@ -19,7 +19,8 @@ proptest! {
     #[test]
     fn the_nucleus_is_the_shortest_head_with_enough_mass(seed: u64, len in 1..600_usize, spread in 0.0..20.0_f32, p in 0.01..1.0_f32) {
         let logits = Vec::from_iter(random::<f32>(seed, len).iter().map(|x| x * spread));
-        let (mut cut, weights) = (logits.clone(), probabilities(&logits, 1.0, len));
+        let mut cut = logits.clone();
+        let weights = probabilities(&logits, 1.0, len);
         top_p(&mut cut, p)?;
         let (kept, dropped): (Vec<_>, Vec<_>) = (0..len).partition(|&id| cut[id] == logits[id]);
         let least = kept.iter().map(|&id| weights[id]).fold(1.0, f64::min);
@@ -63,7 +64,8 @@ fn probabilities(logits: &[f32], temperature: f64, k: usize) -> Vec<f64> {
 
 /// How many of 1,000 evenly spaced draws give each token.
 fn counts(sampler: Sampler) -> [usize; 5] {
-    let (logits, mut counts) = ([0.1_f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln), [0; 5]);
+    let logits = [0.1_f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln);
+    let mut counts = [0; 5];
     (0..1000).for_each(|i| {
         counts[sampler.sample(&logits, (i as f32 + 0.5) / 1000.0).unwrap() as usize] += 1
     });

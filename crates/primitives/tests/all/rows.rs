@@ -6,13 +6,12 @@ use tilewise_testkit::{
 };
 
 fn softmaxes_and_norms<T: Float + Number>(rows: usize, width: usize, seed: u64) -> Result<()> {
-    let (rng, shape) = (&mut Rng::with_seed(seed), [rows, width]);
+    let rng = &mut Rng::with_seed(seed);
+    let shape = [rows, width];
     let x = Tensor::<T>::poisoned(rng, &shape).filled(|_| T::from_f64(rng.f64() * 12.0 - 6.0));
-    let (lengths, weight, bias) = (
-        Vec::from_iter((0..rows).map(|_| rng.usize(..=width))),
-        random::<T>(seed, width),
-        random::<f32>(!seed, width),
-    );
+    let lengths = Vec::from_iter((0..rows).map(|_| rng.usize(..=width)));
+    let weight = random::<T>(seed, width);
+    let bias = random::<f32>(!seed, width);
     let values: Vec<Vec<f64>> =
         (0..rows).map(|row| (0..width).map(|i| x.at(&[row, i])).collect()).collect();
 
@@ -22,10 +21,8 @@ fn softmaxes_and_norms<T: Float + Number>(rows: usize, width: usize, seed: u64) 
                 .map(|index| (index[0], index[1]))
                 .map(|($row, $i)| $exact)
                 .collect();
-            let (mut out, mut own) = (
-                Tensor::<f32>::poisoned(rng, &shape),
-                Tensor::<T>::poisoned(rng, &shape).filled(|i| T::from_f64(x.at(i))),
-            );
+            let mut out = Tensor::<f32>::poisoned(rng, &shape);
+            let mut own = Tensor::<T>::poisoned(rng, &shape).filled(|i| T::from_f64(x.at(i)));
             $kernel.run(x.view(), out.view_mut())?;
             $kernel.run_in_place(own.view_mut())?;
             assert_close(&out.to_vec(), &want, 1e-6);
@@ -40,7 +37,8 @@ fn softmaxes_and_norms<T: Float + Number>(rows: usize, width: usize, seed: u64) 
                 .map(|(row, &len)| row[..len].iter().map(|x| x.exp()).sum::<f64>().ln()),
         )
     };
-    let (whole, cut) = (log_sums(&vec![width; rows]), log_sums(&lengths));
+    let whole = log_sums(&vec![width; rows]);
+    let cut = log_sums(&lengths);
     let log_cut = |row: usize, i: usize| {
         if i < lengths[row] { values[row][i] - cut[row] } else { f64::NEG_INFINITY }
     };
@@ -55,7 +53,8 @@ fn softmaxes_and_norms<T: Float + Number>(rows: usize, width: usize, seed: u64) 
                 .sqrt()
         }))
     };
-    let (rms, deviation) = (spreads(0.0), spreads(1.0));
+    let rms = spreads(0.0);
+    let deviation = spreads(1.0);
     expect!(Norm::rms(&weight, 0.125), |row, i| values[row][i] / rms[row] * weight[i].to_f64());
     expect!(Norm::rms(&weight, 0.125).one_plus_weight(), |row, i| values[row][i] / rms[row]
         * (1.0 + weight[i].to_f64()));
@@ -67,10 +66,12 @@ fn softmaxes_and_norms<T: Float + Number>(rows: usize, width: usize, seed: u64) 
 }
 
 fn rotations<T: Float + Number>(pairs: usize, rest: usize, seed: u64) -> Result<()> {
-    let (rng, shape, positions) =
-        (&mut Rng::with_seed(seed), [3, 2, 2 * pairs + rest], [0, 131_071, 9_999_999]);
-    let (x, interleaved, rotary) =
-        (Tensor::<T>::random(rng, &shape), rng.bool(), Rotary::new(2 * pairs, 1e4)?);
+    let rng = &mut Rng::with_seed(seed);
+    let shape = [3, 2, 2 * pairs + rest];
+    let positions = [0, 131_071, 9_999_999];
+    let x = Tensor::<T>::random(rng, &shape);
+    let interleaved = rng.bool();
+    let rotary = Rotary::new(2 * pairs, 1e4)?;
     let mut out = Tensor::<T>::poisoned(rng, &shape).filled(|i| T::from_f64(x.at(i)));
     if interleaved { rotary.interleaved() } else { rotary }
         .run_in_place(out.view_mut(), &positions)?;
@@ -127,7 +128,8 @@ fn softmax_keeps_nan_and_hides_negative_infinity() -> Result<()> {
 
 #[test]
 fn a_row_ignores_its_neighbours_and_the_threads() {
-    let (x, rotary) = (random::<f32>(1, 600 * 210), Rotary::new(210, 1e4).unwrap());
+    let x = random::<f32>(1, 600 * 210);
+    let rotary = Rotary::new(210, 1e4).unwrap();
     let from = |first: usize| {
         same_on_any_threads(|| {
             let mut y = x[first * 210..].to_vec();

@@ -5,7 +5,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_primitives::*;
-use tilewise_testkit::{Guarded, Number, WildLayout, config, wild_layout, wild_size};
+use tilewise_testkit::{
+    Guarded, Number, WildLayout, assert_successes, config, tally, wild_layout, wild_size,
+};
 
 const UNTOUCHED: f64 = 77.0;
 
@@ -26,7 +28,7 @@ fn check_slice(
     call: impl FnOnce(&mut [f32]) -> Result<()>,
 ) {
     let mut out = Guarded::new(&vec![2.0; len]);
-    let accepted = call(&mut out).is_ok();
+    let accepted = tally(call(&mut out).is_ok());
     assert!(out.iter().all(|&y| if accepted { allowed(y) } else { y == 2.0 }), "{:?}", &*out);
 }
 
@@ -41,10 +43,11 @@ fn wild_float() -> impl Strategy<Value = f32> {
 proptest! {
     #![proptest_config(config(2000))]
 
-    #[test]
     fn views(x in wild_layout(0..4), other in wild_layout(0..4), out in wild_layout(0..4), same: bool, list in vec(wild_size(), 0..3), len in 0..5_usize) {
         let out = if same { out.reshaped(&x.shape) } else { out };
-        let (ones, weights, one) = (WildLayout::memory(1.0_f32), vec![1.0_f32; len], |y| y == 1.0);
+        let ones = WildLayout::memory(1.0_f32);
+        let weights = vec![1.0_f32; len];
+        let one = |y| y == 1.0;
         let (Ok(x), Ok(other)) = (x.view(&ones), other.view(&ones)) else { return Ok(()) };
         check(&out, one, |out| copy(x, out));
         check(&out, one, |out| transpose(x, &list, out));
@@ -60,11 +63,13 @@ proptest! {
         out.check_output(usize::MAX - 1, |seen| list.iter().any(|&length| seen <= length), |out| length_mask(&list, list.last().copied(), out));
     }
 
-    #[test]
     fn products(a in wild_layout(1..4), b in wild_layout(1..4), c in wild_layout(1..4), fit: bool, list in vec(wild_size(), 0..3)) {
-        let (k, n) = (*a.shape.last().unwrap(), *b.shape.last().unwrap());
+        let k = *a.shape.last().unwrap();
+        let n = *b.shape.last().unwrap();
         let (b, c) = if fit { (b.reshaped(&[k, n]), c.reshaped(&[&a.shape[..a.shape.len() - 1], &[n]].concat())) } else { (b, c) };
-        let (floats, bytes, sum) = (WildLayout::memory(1.0_f32), WildLayout::memory(1_i8), k as f64);
+        let floats = WildLayout::memory(1.0_f32);
+        let bytes = WildLayout::memory(1_i8);
+        let sum = k as f64;
         let (Ok(x), Ok(w), Ok(x8), Ok(w8)) = (a.view(&floats), b.view(&floats), a.view(&bytes), b.view(&bytes)) else { return Ok(()) };
         // A valid product that is this deep would never end.
         if k > 100 || w.shape().iter().any(|&extent| extent > 100) {
@@ -79,14 +84,15 @@ proptest! {
         check(&c, |y| y == sum + UNTOUCHED, |c| IntegerGemm::new().accumulate().run(x8, &PackedMatrix::new(w8)?, c));
         check::<f32>(&c, |y| y == 1.0, |c| PackedMatrix::quantized(w)?.gather_columns(&ids(&list), c));
         let mut shifts = vec![1; list.len()];
-        let want = shift_compensation(w8, &mut shifts).map_or(1, |()| -128 * w8.shape()[0] as i32);
+        let want = if tally(shift_compensation(w8, &mut shifts).is_ok()) { -128 * w8.shape()[0] as i32 } else { 1 };
         prop_assert!(shifts.iter().all(|&shift| shift == want));
     }
 
-    #[test]
     fn slices(lens in [0..7_usize, 0..7_usize, 0..7_usize], list in vec(wild_size(), 0..3), numbers in [wild_float(), wild_float(), wild_float()], k in wild_size()) {
-        let ([len, x, other], [p, temperature, uniform]) = (lens, numbers);
-        let (x, other) = (Guarded::new(&vec![1.0_f32; x]), Guarded::new(&vec![1.0_f32; other]));
+        let [len, x, other] = lens;
+        let [p, temperature, uniform] = numbers;
+        let x = Guarded::new(&vec![1.0_f32; x]);
+        let other = Guarded::new(&vec![1.0_f32; other]);
         check_slice(len, |y| y == 1.0, |out| convert(&x, out));
         check_slice(len, |y| y == 0.0, |out| map(Function::Log, &x, out));
         for operand in [Operand::Scalar(1.0), Operand::Slice(&other), Operand::Row(&other), Operand::PerRow(&other)] {
@@ -98,6 +104,21 @@ proptest! {
         check_slice(len, |y| y == 2.0 || y == f32::NEG_INFINITY, |out| top_p(out, p));
         prop_assert_eq!(top_k(&x, &mut vec![0; len]).is_ok(), len <= x.len());
         let drawn = Sampler::new().top_k(k).top_p(p).temperature(temperature).sample(&x, uniform);
-        prop_assert!(drawn.is_err() || drawn.is_ok_and(|id| (id as usize) < k.min(x.len())));
+        prop_assert!(!tally(drawn.is_ok()) || drawn.is_ok_and(|id| (id as usize) < k.min(x.len())));
     }
+}
+
+#[test]
+fn wild_views() {
+    assert_successes(12, views);
+}
+
+#[test]
+fn wild_products() {
+    assert_successes(8, products);
+}
+
+#[test]
+fn wild_slices() {
+    assert_successes(8, slices);
 }

@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::{Ordered, bytes, cast};
+use tilewise_dtypes::internal::{bytes, cast};
 use tilewise_simd::dispatch;
+use tilewise_strided::Ordered;
 
 use super::exact::Monoid;
 use super::{Accumulator, Exact, Extreme, Indices, Resume, Rows};
@@ -33,7 +34,8 @@ impl<T: Ordered, const LEAST: bool> Arg<T, LEAST> {
     #[inline(always)]
     fn sweep(rows: Rows<'_, T>, indices: Indices, totals: &mut [(T::Key, usize)]) {
         for (group, totals) in totals.chunks_mut(GROUP).enumerate() {
-            let (mut best, mut at) = ([T::LEAST_KEY; GROUP], [0_u8; GROUP]);
+            let mut best = [T::LEAST_KEY; GROUP];
+            let mut at = [0_u8; GROUP];
             for row in 0..rows.count {
                 for ((best, at), &x) in
                     best.iter_mut().zip(&mut at).zip(rows.run(row, group * GROUP, totals.len()))
@@ -85,7 +87,8 @@ impl<T: Ordered, const LEAST: bool> Accumulator for Arg<T, LEAST> {
     /// Finds the extreme without indices, and looks for it only in a chunk that can win.
     fn rows(rows: Rows<'_, T>, len: usize, indices: Indices, totals: &mut [Self::Total]) {
         for (row, total) in totals.iter_mut().enumerate() {
-            let (values, mut extreme) = (rows.run(row, 0, len), [T::LEAST_KEY]);
+            let values = rows.run(row, 0, len);
+            let mut extreme = [T::LEAST_KEY];
             Exact::<Extreme<T, LEAST>>::rows(Rows::one(values), len, indices, &mut extreme);
             let rank = T::tied(extreme[0]);
             if Self::merge(*total, (rank, indices.first)) != *total {

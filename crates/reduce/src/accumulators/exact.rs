@@ -3,16 +3,18 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::{AsPrimitive, Ordered};
+use num_traits::AsPrimitive;
 use tilewise_dtypes::{Element, bf16, f16};
-use tilewise_simd::{Fetching, LINE, dispatch, prefetch_beyond};
+use tilewise_simd::{LINE, dispatch, prefetch_beyond};
+use tilewise_strided::Ordered;
+use tilewise_tile::Fetching;
 
 use super::{Accumulator, Indices, Resume, Rows};
 
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
 
-/// The loop that fetches ahead takes four lines or more a turn, so its totals are seldom stored.
+/// The loop that fetches ahead takes four lines or more at a time, so its totals are seldom stored.
 const FETCHING_LANES: usize = LINE;
 const FETCHING_GROUP: usize = 4 * FETCHING_LANES;
 
@@ -83,7 +85,8 @@ impl<M: Monoid> Accumulator for Exact<M> {
 #[inline(always)]
 fn along<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
     for (row, slot) in totals.iter_mut().enumerate() {
-        let (mut total, mut rest) = (*slot, rows.run(row, 0, len));
+        let mut total = *slot;
+        let mut rest = rows.run(row, 0, len);
         while !rest.is_empty() {
             // A long row is cut at its first cache line, so that no load straddles two.
             let head = rest.as_ptr().align_offset(LINE);
@@ -121,14 +124,13 @@ fn along_fetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut 
 /// Four rows a sweep, so that the totals are loaded and stored a quarter as often.
 #[inline(always)]
 fn sweep<M: Monoid>(rows: Rows<'_, M::Input>, totals: &mut [M::Total]) {
-    let (len, whole) = (totals.len(), rows.count / 4 * 4);
+    let len = totals.len();
+    let whole = rows.count / 4 * 4;
     for row in (0..whole).step_by(4) {
-        let (a, b, c, d) = (
-            rows.run(row, 0, len),
-            rows.run(row + 1, 0, len),
-            rows.run(row + 2, 0, len),
-            rows.run(row + 3, 0, len),
-        );
+        let a = rows.run(row, 0, len);
+        let b = rows.run(row + 1, 0, len);
+        let c = rows.run(row + 2, 0, len);
+        let d = rows.run(row + 3, 0, len);
         for ((((total, &a), &b), &c), &d) in totals.iter_mut().zip(a).zip(b).zip(c).zip(d) {
             *total = M::merge(
                 *total,

@@ -6,8 +6,10 @@
 use std::marker::PhantomData;
 
 use tilewise_dtypes::Float;
-use tilewise_dtypes::internal::lanes_of;
-use tilewise_simd::{Fetching, Lane, Simd, dispatch, prefetch_beyond, with_float};
+use tilewise_dtypes::internal::bytes;
+use tilewise_simd::{Lane, Simd, dispatch, lanes_of, prefetch_beyond};
+use tilewise_strided::with_float;
+use tilewise_tile::Fetching;
 
 use super::{Accumulator, Indices, Resume, Rows};
 
@@ -34,7 +36,7 @@ impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T
 
     fn rows(Rows { data, stride, count }: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
         with_float!(T::FORMAT, |L| rows::<L, SQUARED>(
-            Rows { data: lanes_of(data), stride, count },
+            Rows { data: lanes_of(bytes(data)), stride, count },
             len,
             totals
         ));
@@ -42,7 +44,7 @@ impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T
 
     fn columns(Rows { data, stride, count }: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
         with_float!(T::FORMAT, |L| columns::<L, SQUARED>(
-            Rows { data: lanes_of(data), stride, count },
+            Rows { data: lanes_of(bytes(data)), stride, count },
             totals
         ));
     }
@@ -144,7 +146,8 @@ mod tests {
         let values = tilewise_testkit::random::<f32>(1, 5000);
         for len in (0..200).chain([1023, 1025, 4096]) {
             let on = |tier: Tier| {
-                let (row, rows) = (&values[..len], Rows { data: &values, stride: 7, count: 16 });
+                let row = &values[..len];
+                let rows = Rows { data: &values, stride: 7, count: 16 };
                 let mut totals = vec![0.0; len];
                 dispatch!(tier, |s| {
                     columns_on::<_, f32, true>(s, rows, &mut totals);

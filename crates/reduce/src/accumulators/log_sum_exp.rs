@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::{Block, BlockMut, Ordered, copy};
 use tilewise_simd::math::softmax_weight;
 use tilewise_simd::{MAX_LANES, Simd, dispatch};
+use tilewise_strided::{MatMut, MatRef, Ordered, copy};
 
 use super::{Accumulator, Indices, Resume, Rows};
 use crate::plan::STREAM_ROWS;
@@ -61,7 +61,7 @@ impl<T: Ordered> Accumulator for LogSumExp<T> {
 
 fn widen<T: Ordered>(values: &[T], out: &mut [f32]) {
     if T::FORMAT.is_float() {
-        return copy(Block::row(values), BlockMut::row(&mut out[..values.len()]));
+        return copy(MatRef::row(values), MatMut::row(&mut out[..values.len()]));
     }
     dispatch!(|_s| {
         for (out, x) in out.iter_mut().zip(values) {
@@ -86,7 +86,8 @@ fn weight<S: Simd>(s: S, x: S::F32, max: S::F32) -> S::F32 {
 
 #[inline(always)]
 fn row_on<S: Simd>(s: S, values: &[f32]) -> Total {
-    let (mut max, mut sum) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+    let mut max = s.splat(f32::NEG_INFINITY);
+    let mut sum = s.splat(0.0);
     for lanes in values.chunks_exact(S::LANES) {
         max = s.max(s.load(lanes), max);
     }
@@ -104,15 +105,17 @@ fn columns_on<S: Simd>(s: S, rows: &[[f32; GROUP]], totals: &mut [Total]) {
         for (earlier, total) in earlier.iter_mut().zip(&*totals) {
             *earlier = total.0;
         }
-        let (mut max, mut sum) = (s.vector(&earlier), s.splat(0.0));
+        let mut max = s.vector(&earlier);
+        let mut sum = s.splat(0.0);
         for row in rows {
             max = s.max(s.load(&row[vector * S::LANES..]), max);
         }
         for row in rows {
             sum = sum + weight(s, s.load(&row[vector * S::LANES..]), max);
         }
-        let (rescale, max, sum) =
-            (s.lanes(weight(s, s.vector(&earlier), max)), s.lanes(max), s.lanes(sum));
+        let rescale = s.lanes(weight(s, s.vector(&earlier), max));
+        let max = s.lanes(max);
+        let sum = s.lanes(sum);
         for (lane, total) in totals.iter_mut().enumerate() {
             *total = (max[lane], total.1 * f64::from(rescale[lane]) + f64::from(sum[lane]));
         }

@@ -51,7 +51,8 @@ pub fn softmax_weight<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     // The power of two is built with an exponent field that is 0 where weights vanish, which makes
     // it zero with no comparison. That leaves it too small by a factor that the polynomial makes up.
     const MAKE_UP: f32 = (1 << (127 - VANISHING_POWER)) as f32;
-    let (offset, lowest) = (ROUNDER + VANISHING_POWER as f32, -(VANISHING_POWER as f32) * LN_2);
+    let offset = ROUNDER + VANISHING_POWER as f32;
+    let lowest = -(VANISHING_POWER as f32) * LN_2;
     let x = s.max(s.splat(lowest), x);
     let field = s.mul_add(x, s.splat(LOG2_E), s.splat(offset));
     let r = s.mul_add(x, s.splat(LOG2_E), s.splat(offset) - field);

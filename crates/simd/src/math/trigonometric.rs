@@ -19,7 +19,8 @@ const NARROW_LIMIT: f32 = 65536.0;
 /// π/2 as three `f64`. The first two have 24 bits, so that their products with `n` are exact
 /// without FMA up to `WIDE_LIMIT`.
 const WIDE: [f64; 3] = {
-    let (first, second) = (NARROW[0] as f64, NARROW[1] as f64);
+    let first = NARROW[0] as f64;
+    let second = NARROW[1] as f64;
     [first, second, FRAC_PI_2 - first - second + HALF_PI_REST]
 };
 const WIDE_LIMIT: f32 = 268_435_456.0;
@@ -131,7 +132,8 @@ fn reduce_narrow<S: Lanewise>(s: S, x: S::F32) -> (S::F32, S::I32) {
 #[inline(always)]
 fn reduce_wide<S: Simd>(s: S, x: &[f64; MAX_LANES]) -> (S::F32, S::I32) {
     const WIDE_ROUNDER: f64 = 6_755_399_441_055_744.0;
-    let (mut r, mut n_bits) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
+    let mut r = [0.0; MAX_LANES];
+    let mut n_bits = [0.0; MAX_LANES];
     for lane in 0..S::LANES {
         let rounded = x[lane] * FRAC_2_PI + WIDE_ROUNDER;
         let n = rounded - WIDE_ROUNDER;

@@ -93,9 +93,14 @@ impl Simd for Avx2 {
             // Four-by-four within each 128-bit half, then two-by-two of the halves.
             let mut halves = *rows;
             for group in [0, 4] {
-                let (a, b, c, d) = (rows[group].0, rows[group + 1].0, rows[group + 2].0, rows[group + 3].0);
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                let a = rows[group].0;
+                let b = rows[group + 1].0;
+                let c = rows[group + 2].0;
+                let d = rows[group + 3].0;
+                let ab_low = _mm256_unpacklo_ps(a, b);
+                let ab_high = _mm256_unpackhi_ps(a, b);
+                let cd_low = _mm256_unpacklo_ps(c, d);
+                let cd_high = _mm256_unpackhi_ps(c, d);
                 halves[group] = F(_mm256_shuffle_ps::<0x44>(ab_low, cd_low));
                 halves[group + 1] = F(_mm256_shuffle_ps::<0xEE>(ab_low, cd_low));
                 halves[group + 2] = F(_mm256_shuffle_ps::<0x44>(ab_high, cd_high));

@@ -88,18 +88,28 @@ impl Simd for Avx512 {
             // Four-by-four within each 128-bit quarter, then four-by-four of the quarters.
             let mut quarters = *rows;
             for group in [0, 4, 8, 12] {
-                let (a, b, c, d) = (rows[group].0, rows[group + 1].0, rows[group + 2].0, rows[group + 3].0);
-                let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+                let a = rows[group].0;
+                let b = rows[group + 1].0;
+                let c = rows[group + 2].0;
+                let d = rows[group + 3].0;
+                let ab_low = _mm512_unpacklo_ps(a, b);
+                let ab_high = _mm512_unpackhi_ps(a, b);
+                let cd_low = _mm512_unpacklo_ps(c, d);
+                let cd_high = _mm512_unpackhi_ps(c, d);
                 quarters[group] = F(_mm512_shuffle_ps::<0x44>(ab_low, cd_low));
                 quarters[group + 1] = F(_mm512_shuffle_ps::<0xEE>(ab_low, cd_low));
                 quarters[group + 2] = F(_mm512_shuffle_ps::<0x44>(ab_high, cd_high));
                 quarters[group + 3] = F(_mm512_shuffle_ps::<0xEE>(ab_high, cd_high));
             }
             for row in 0..4 {
-                let (a, b, c, d) = (quarters[row].0, quarters[row + 4].0, quarters[row + 8].0, quarters[row + 12].0);
-                let (ab_even, ab_odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xDD>(a, b));
-                let (cd_even, cd_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xDD>(c, d));
+                let a = quarters[row].0;
+                let b = quarters[row + 4].0;
+                let c = quarters[row + 8].0;
+                let d = quarters[row + 12].0;
+                let ab_even = _mm512_shuffle_f32x4::<0x88>(a, b);
+                let ab_odd = _mm512_shuffle_f32x4::<0xDD>(a, b);
+                let cd_even = _mm512_shuffle_f32x4::<0x88>(c, d);
+                let cd_odd = _mm512_shuffle_f32x4::<0xDD>(c, d);
                 rows[row] = F(_mm512_shuffle_f32x4::<0x88>(ab_even, cd_even));
                 rows[row + 4] = F(_mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd));
                 rows[row + 8] = F(_mm512_shuffle_f32x4::<0xDD>(ab_even, cd_even));

@@ -1,21 +1,24 @@
 //! One softmax step of one strip: Q x K, the weights, and weights x V.
 
+mod ahead;
 mod products;
 mod redo;
 
 use products::Band;
 use tilewise_dtypes::internal::bytes;
 use tilewise_kv_pack::internal::Half;
-use tilewise_simd::tile::{PANEL, TILE_ROWS, row_tiles};
 use tilewise_simd::{LINE, dispatch, prefetch};
+use tilewise_tile::{PANEL, TILE_ROWS, row_tiles};
 
+use super::rows::StripRows;
 use super::softmax::{Scales, Softmax};
+use super::source::Source;
+use super::state::State;
 use super::visible::{self, Bits};
-use super::{Rows, STEP_PAGES, Source, State};
-use crate::plan::{MAX_STRIP_ROWS, STEP_KEYS};
+use crate::schedule::{MAX_STRIP_ROWS, STEP_KEYS, STEP_PAGES};
 
 pub(super) struct Step<'a> {
-    rows: &'a Rows<'a>,
+    rows: &'a StripRows<'a>,
     source: &'a Source<'a>,
     queries: &'a [f32],
     scores: &'a mut [f32],
@@ -35,7 +38,7 @@ pub(super) struct Step<'a> {
 impl<'a> Step<'a> {
     #[inline]
     pub(super) fn new(
-        rows: &'a Rows<'a>,
+        rows: &'a StripRows<'a>,
         source: &'a Source<'a>,
         visible: &'a mut [Bits],
         [queries, scores, staging]: [&'a mut [f32]; 3],
@@ -75,7 +78,8 @@ impl<'a> Step<'a> {
 
     /// Fills `state` with the result over this step's keys alone. `more` says that the next step follows.
     pub(super) fn run(&mut self, state: &mut [f32], more: bool) {
-        let (heads, mut state) = (self.rows.job.schedule.heads, State::new(state, self.rows.len()));
+        let heads = self.rows.job.schedule.heads;
+        let mut state = State::new(state, self.rows.len());
         let scales = self.scales();
         if heads.dim == 0 {
             self.scores.fill(0.0);
@@ -106,7 +110,8 @@ impl<'a> Step<'a> {
     }
 
     fn weigh(&mut self, state: &mut State<'_>, [key_scales, value_scales]: [Scales<'_>; 2]) {
-        let (rows, first_key) = (self.rows, self.first_page * PANEL);
+        let rows = self.rows;
+        let first_key = self.first_page * PANEL;
         let bias_buffer = &mut self.staging.as_chunks_mut().0[0];
         let mut softmax = Softmax {
             rows,

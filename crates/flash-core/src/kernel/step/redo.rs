@@ -1,8 +1,9 @@
 //! Keeping hidden values out of the result.
 
-use tilewise_dtypes::internal::{largest_magnitude, panel_range, stage_copy};
 use tilewise_kv_pack::internal::Half;
-use tilewise_simd::tile::{Extent, Lookahead, PANEL, Panel, multiply, row_tiles};
+use tilewise_strided::largest_magnitude;
+use tilewise_tile::floats::{Block, multiply};
+use tilewise_tile::{Extent, Lookahead, PANEL, panel_range, row_tiles};
 
 use super::Step;
 
@@ -10,7 +11,8 @@ impl Step<'_> {
     /// A hidden value that is NaN or infinite survives its zero weight. That is rare, so the tiles
     /// ignore it, and a row that came out non-finite is redone here, in the same order.
     pub(super) fn redo_rows_spoiled_by_hidden_values(&mut self, out: &mut [f32]) {
-        let (height, dim) = (self.rows.len(), self.rows.job.schedule.heads.value_dim);
+        let height = self.rows.len();
+        let dim = self.rows.job.schedule.heads.value_dim;
         for (rows, seen) in row_tiles(height).zip(self.tiles) {
             let multiplied = seen.map(|bits| {
                 if bits == 0 {
@@ -43,16 +45,15 @@ impl Step<'_> {
         for (page, bits) in self.visible[row].into_iter().enumerate().filter(|&(_, bits)| bits != 0)
         {
             let block = self.source.block(Half::Values, self.first_page + page, panel);
-            let width = stage_copy(block, self.staging).shape()[1];
+            let width = Block::copied(block, self.staging).shape()[1];
             let weights = &mut self.scores[(page * self.rows.len() + row) * PANEL..][..PANEL];
             for key in (0..PANEL).filter(|key| bits >> key & 1 == 0) {
                 weights[key] = 0.0;
                 self.staging[key * PANEL..][..PANEL].fill(0.0);
             }
-            let extent =
-                Extent { rows: 0..1, depth: 0..PANEL, columns: 0..width, accumulate: true };
-            let values = &mut Panel::of_floats(self.staging, [PANEL, width]);
-            multiply(&extent, weights, values, result, &mut { Lookahead::NONE });
+            let extent = Extent::whole(1, [PANEL, width], true);
+            let values = &mut Block::staged(self.staging, [PANEL, width]);
+            multiply(&extent, weights, values, result, &mut Lookahead::none());
         }
     }
 }

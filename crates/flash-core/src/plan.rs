@@ -1,0 +1,101 @@
+//! A batch's work, cut up once and run for many layers.
+
+use std::fmt;
+
+use tilewise_dtypes::{Float, Result, View};
+use tilewise_strided::{Buffer, Raw};
+
+use crate::job::Job;
+use crate::kernel::ScratchSizes;
+use crate::schedule::Schedule;
+use crate::{Context, Heads, Output, Scoring, Segment, Strip};
+
+/// How a ragged batch is cut into [`Strip`]s and shared among threads, with the scratch to run it.
+///
+/// Build it once for a step, inside the pool that will run it, and run it for every layer with the
+/// same visibility. The cuts depend on the batch and the pool; the bits of a row's result do not.
+/// `Display` lists the strips. The default plan is empty.
+#[derive(Debug, Default)]
+pub struct Plan {
+    schedule: Schedule,
+    sizes: ScratchSizes,
+    scratch: Buffer,
+}
+
+impl Plan {
+    /// Plans a batch, which may mix prefill and decode.
+    ///
+    /// # Errors
+    ///
+    /// If the KV heads do not divide the query heads, a key range is wrong, or memory runs out.
+    pub fn new(heads: Heads, segments: &[Segment<'_>]) -> Result<Self> {
+        let mut plan = Self::default();
+        plan.rebuild(heads, segments)?;
+        Ok(plan)
+    }
+
+    /// Plans another batch in the same memory. A decode step that only has more keys than the last
+    /// allocates nothing.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new). The plan is then unchanged, or empty if memory ran out.
+    pub fn rebuild(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
+        Schedule::check(heads, segments)?;
+        self.build(heads, segments).inspect_err(|_| *self = Self::default())
+    }
+
+    fn build(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
+        self.schedule.rebuild(heads, segments)?;
+        self.sizes = ScratchSizes::new(&self.schedule)?;
+        self.scratch.at_least::<f32>(self.sizes.total).map(drop)
+    }
+
+    /// Runs one layer, without allocating.
+    ///
+    /// `queries` is `[tokens, heads, head_dim]` with the segments end to end, or
+    /// `[sequences, tokens, heads, head_dim]`, in which case the padding tokens of `out` are left alone.
+    ///
+    /// # Errors
+    ///
+    /// If a shape or an option does not fit the plan, a handle is stale, or a query's range reaches
+    /// a key that the cache has dropped. Nothing is written then.
+    pub fn run<'o, T: Float>(
+        &mut self,
+        queries: View<'_, T>,
+        context: Context<'_>,
+        out: impl Into<Output<'o>>,
+        scoring: &Scoring<'_>,
+    ) -> Result<()> {
+        self.run_raw(&Raw::new(queries), &context, out.into(), scoring)
+    }
+
+    pub(crate) fn run_raw(
+        &mut self,
+        queries: &Raw<'_>,
+        context: &Context<'_>,
+        out: Output<'_>,
+        scoring: &Scoring<'_>,
+    ) -> Result<()> {
+        let job = Job::new(&self.schedule, queries, context, out, scoring)?;
+        crate::kernel::run(job, &self.sizes, self.scratch.as_mut_slice());
+        Ok(())
+    }
+
+    /// The strips, segment by segment and head by head.
+    pub fn strips(&self) -> impl ExactSizeIterator<Item = Strip<'_>> {
+        self.schedule.strips.iter().map(|strip| Strip::new(&self.schedule, strip))
+    }
+
+    /// The size of the scratch memory. It grows with threads and head size, but not with queries,
+    /// and only with the logarithm of the keys.
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.size()
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.strips().try_for_each(|strip| writeln!(f, "{strip:?}"))
+    }
+}

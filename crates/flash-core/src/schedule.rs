@@ -1,0 +1,219 @@
+//! Cutting a batch into strips and tasks.
+//!
+//! The query heads that share a KV head are rows of one strip, so decode reads the cache once. A
+//! strip takes its keys in steps at fixed multiples of [`STEP_KEYS`], and the steps' results merge
+//! along a binary tree over those absolute positions. Any aligned power of two of steps is a
+//! subtree, so a strip can be split there, for whatever number of threads, without changing a bit.
+
+use std::ops::Range;
+
+use tilewise_dtypes::internal::{element_count, reserve};
+use tilewise_dtypes::{Result, ensure};
+use tilewise_tile::{PANEL, TILE_ROWS};
+
+use crate::batch::{Heads, Segment};
+
+/// The keys in one softmax step. Changing this changes the bits of results.
+pub(crate) const STEP_KEYS: usize = 256;
+pub(crate) const STEP_PAGES: usize = STEP_KEYS / PANEL;
+
+/// A block of keys is fetched and widened once for a strip, so taller is better, until the strip's
+/// queries, scores and partial results outgrow the second-level cache.
+pub(crate) const MAX_STRIP_ROWS: usize = 192;
+const STRIP_ELEMENTS: usize = MAX_STRIP_ROWS * 256;
+/// Below this height it is cheaper to split a strip's keys than its rows.
+const MIN_STRIP_ROWS: usize = 48;
+/// Fetching a key costs about as much as scoring it against this many rows.
+const FETCH_ROWS: usize = 4;
+/// No task should be more than this fraction of a worker's work, so that workers finish together.
+const TASKS_PER_WORKER: usize = 8;
+/// The multiply-adds that make another thread worth waking: about 8 µs.
+const GRAIN: usize = 400_000;
+
+#[derive(Clone, Debug)]
+pub(crate) struct SegmentPlan {
+    /// The segment's tokens among all the batch's queries, and among all its keys.
+    pub(crate) queries: Range<usize>,
+    pub(crate) keys: Range<usize>,
+    pub(crate) first_position: i128,
+    /// The span of the keys that any query sees.
+    pub(crate) seen: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StripPlan {
+    pub(crate) segment: usize,
+    pub(crate) kv_head: usize,
+    /// Row `r` is query `r / group` and the group's head `r % group`.
+    pub(crate) rows: Range<usize>,
+    pub(crate) keys: Range<usize>,
+    pub(crate) tasks: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Task {
+    pub(crate) strip: usize,
+    pub(crate) keys: Range<usize>,
+    /// Where the partial result goes, if the strip is split.
+    pub(crate) slot: Option<usize>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Schedule {
+    pub(crate) heads: Heads,
+    pub(crate) segments: Vec<SegmentPlan>,
+    /// The keys that each query of the batch sees.
+    pub(crate) ranges: Vec<Range<usize>>,
+    pub(crate) strips: Vec<StripPlan>,
+    pub(crate) tasks: Vec<Task>,
+    pub(crate) slots: usize,
+    pub(crate) workers: usize,
+    pub(crate) threads: usize,
+}
+
+impl Default for Schedule {
+    fn default() -> Self {
+        let heads = Heads::new(0, 0, 0);
+        Self {
+            heads,
+            segments: Vec::new(),
+            ranges: Vec::new(),
+            strips: Vec::new(),
+            tasks: Vec::new(),
+            slots: 0,
+            workers: 1,
+            threads: 1,
+        }
+    }
+}
+
+impl Schedule {
+    pub(crate) fn check(heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
+        let Heads { query, kv, dim, value_dim } = heads;
+        ensure!(
+            query.is_multiple_of(kv),
+            Shape,
+            "there are {query} query heads, which {kv} KV heads do not divide"
+        );
+        let total = |count: fn(&Segment<'_>) -> usize| {
+            segments.iter().map(count).fold(0, usize::saturating_add)
+        };
+        element_count("the batch of queries", &[total(|segment| segment.queries), query.max(1)])?;
+        element_count("the batch of keys", &[total(|segment| segment.keys), 2])?;
+        element_count("a head", &[dim.max(value_dim), 64 * MAX_STRIP_ROWS])?;
+        segments
+            .iter()
+            .try_for_each(|segment| segment.visibility.check(segment.queries, segment.keys))
+    }
+
+    /// The arguments have passed `check`.
+    pub(crate) fn rebuild(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
+        self.heads = heads;
+        self.threads = tilewise_tasks::threads();
+        self.lay_out_segments(segments)?;
+        self.cut_strips()?;
+        self.split_strips()
+    }
+
+    /// The most partial results that any number of keys can need. Fewer than `TASKS_PER_WORKER`
+    /// strips a worker are split, each into two ragged ends and pieces above half the target cost.
+    pub(crate) fn slot_limit(&self) -> usize {
+        if self.threads == 1 { 0 } else { 4 * TASKS_PER_WORKER * self.threads }
+    }
+
+    fn lay_out_segments(&mut self, segments: &[Segment<'_>]) -> Result<()> {
+        self.segments.clear();
+        self.ranges.clear();
+        reserve(&mut self.segments, segments.len())?;
+        reserve(&mut self.ranges, segments.iter().map(|segment| segment.queries).sum())?;
+        let mut first_key = 0;
+        for &Segment { queries, keys, visibility } in segments {
+            let first_query = self.ranges.len();
+            self.ranges.extend((0..queries).map(|query| visibility.keys_of(query, queries, keys)));
+            self.segments.push(SegmentPlan {
+                queries: first_query..first_query + queries,
+                keys: first_key..first_key + keys,
+                first_position: visibility.first_position(queries, keys),
+                seen: span(&self.ranges[first_query..]),
+            });
+            first_key += keys;
+        }
+        Ok(())
+    }
+
+    fn cut_strips(&mut self) -> Result<()> {
+        let heads = self.heads;
+        let group = self.heads.group();
+        let cached_rows = STRIP_ELEMENTS / (heads.dim + heads.value_dim).max(1);
+        let shared_rows = self.ranges.len() * heads.query / (2 * self.threads);
+        let tallest = cached_rows
+            .min(shared_rows)
+            .clamp(MIN_STRIP_ROWS, MAX_STRIP_ROWS)
+            .next_multiple_of(TILE_ROWS);
+        self.strips.clear();
+        for (segment, plan) in
+            self.segments.iter().enumerate().filter(|(_, plan)| plan.queries.len() * group > 0)
+        {
+            let rows = plan.queries.len() * group;
+            let ranges = &self.ranges[plan.queries.clone()];
+            let height = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(TILE_ROWS);
+            let total = self.strips.len() + heads.kv * rows.div_ceil(height);
+            reserve(&mut self.strips, total)?;
+            for kv_head in 0..heads.kv {
+                // Under a causal mask this puts the short strips last, where they even out the finish.
+                for first in (0..rows).step_by(height).rev() {
+                    let rows = first..rows.min(first + height);
+                    let keys = span(&ranges[rows.start / group..rows.end.div_ceil(group)]);
+                    self.strips.push(StripPlan { segment, kv_head, rows, keys, tasks: 0..0 });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn split_strips(&mut self) -> Result<()> {
+        let cost_per_key = |strip: &StripPlan| strip.rows.len() + FETCH_ROWS;
+        let costs =
+            self.strips.iter().map(|strip| cost_per_key(strip).saturating_mul(strip.keys.len()));
+        let cost = costs.fold(0, usize::saturating_add);
+        self.workers = tilewise_tasks::workers(
+            cost.saturating_mul(self.heads.dim + self.heads.value_dim),
+            GRAIN,
+        );
+        let target = cost.div_ceil(self.workers * TASKS_PER_WORKER);
+
+        self.tasks.clear();
+        self.slots = 0;
+        let most_tasks = self.strips.len() + self.slot_limit();
+        reserve(&mut self.tasks, most_tasks)?;
+        for (index, strip) in self.strips.iter_mut().enumerate() {
+            let first_task = self.tasks.len();
+            let keys = strip.keys.clone();
+            let affordable = target / cost_per_key(strip);
+            let split_keys = STEP_KEYS << (affordable / STEP_KEYS).max(1).ilog2();
+            let splits = keys.start / split_keys..keys.end.div_ceil(split_keys);
+            if self.workers == 1
+                || keys.len() <= affordable
+                || splits.len() <= 1
+                || cost == usize::MAX
+            {
+                self.tasks.push(Task { strip: index, keys, slot: None });
+            } else {
+                for split in splits {
+                    let keys =
+                        keys.start.max(split * split_keys)..keys.end.min((split + 1) * split_keys);
+                    self.tasks.push(Task { strip: index, keys, slot: Some(self.slots) });
+                    self.slots += 1;
+                }
+            }
+            strip.tasks = first_task..self.tasks.len();
+        }
+        Ok(())
+    }
+}
+
+/// The least range that holds every key of `ranges`.
+fn span(ranges: &[Range<usize>]) -> Range<usize> {
+    let seen = ranges.iter().filter(|range| !range.is_empty()).cloned();
+    seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
+}

@@ -1,0 +1,92 @@
+//! A worker's packed copy of its rows of A.
+
+use std::ops::Range;
+
+use tilewise_strided::{MatMut, MatRef, copy};
+use tilewise_tile::Arithmetic;
+
+use super::blocking::{Blocking, Task};
+use crate::work::pieces;
+
+/// The columns of A that are packed together.
+pub(super) struct Slab {
+    pub(super) index: usize,
+    pub(super) depth: Range<usize>,
+}
+
+/// Slabs as `[block][row][T::DEPTH]`. With room for them all, later tasks on the same strip pack
+/// nothing. Otherwise they alternate between two buffers.
+pub(super) struct PackedA<'a, T: Arithmetic> {
+    memory: &'a mut [T::A],
+    slab_depth: usize,
+    holds_all: bool,
+    /// The strip's batch and first row.
+    origin: Option<[usize; 2]>,
+    height: usize,
+}
+
+impl<'a, T: Arithmetic> PackedA<'a, T> {
+    /// The 32-bit words of memory that it takes.
+    pub(super) fn words(blocking: &Blocking) -> usize {
+        blocking.slabs * blocking.slab_blocks * blocking.rows * (T::DEPTH * size_of::<T::A>() / 4)
+    }
+
+    pub(super) fn new(blocking: &Blocking, k: usize, memory: &'a mut [T::A]) -> Self {
+        let slab_depth = blocking.slab_blocks * T::DEPTH;
+        let holds_all = blocking.slabs * slab_depth >= k;
+        Self { memory, slab_depth, holds_all, origin: None, height: 0 }
+    }
+
+    /// The slabs of `k` columns. With no columns there is an empty one.
+    #[inline]
+    pub(super) fn slabs(&self, k: usize) -> impl Iterator<Item = Slab> + use<T> {
+        let depth = self.slab_depth;
+        let starts = (0..k.max(1)).step_by(depth).enumerate();
+        starts.map(move |(index, start)| Slab { index, depth: start..k.min(start + depth) })
+    }
+
+    /// The columns of `a` from `start` that make a slab.
+    #[inline]
+    pub(super) fn slab_of<'m>(&self, a: MatRef<'m>, start: usize) -> MatRef<'m> {
+        let [rows, k] = a.shape();
+        a.part(0..rows, start..k.min(start + self.slab_depth))
+    }
+
+    /// Moves to the strip of `task`, and says whether it has yet to be packed.
+    #[inline]
+    pub(super) fn select(&mut self, task: &Task) -> bool {
+        let origin = [task.batch, task.rows.start];
+        self.height = task.rows.len();
+        self.origin.replace(origin) != Some(origin) || !self.holds_all
+    }
+
+    /// The block of `slab` that starts at A's column `first`.
+    #[inline]
+    pub(super) fn block(&self, slab: &Slab, first: usize) -> &[T::A] {
+        &self.memory[self.start(slab.index) + (first - slab.depth.start) * self.height..]
+    }
+
+    /// Packs some `rows` of a slab, of which the first is row `first` of the strip.
+    pub(super) fn pack(&mut self, slab: usize, rows: MatRef<'_>, first: usize) {
+        let [count, len] = rows.shape();
+        let start = self.start(slab);
+        let memory = &mut self.memory[start..];
+        // The blocks of a single row lie end to end, and whole ones need no padding.
+        if self.height == 1 && len.is_multiple_of(T::DEPTH) {
+            return copy(rows, MatMut::row(&mut memory[..len]));
+        }
+        let blocks = memory.chunks_exact_mut(self.height * T::DEPTH);
+        for (depth, packed) in pieces(0..len, T::DEPTH).zip(blocks) {
+            T::pack(
+                rows.part(0..count, depth),
+                &mut packed[first * T::DEPTH..][..count * T::DEPTH],
+            );
+        }
+    }
+
+    #[inline]
+    fn start(&self, slab: usize) -> usize {
+        let buffer = if self.holds_all { slab } else { slab % 2 };
+        buffer * self.slab_depth * self.height
+    }
+}

@@ -1,0 +1,101 @@
+//! The kernels that multiply `f32` by `f32`. They differ in how they read B.
+
+use std::slice;
+
+use tilewise_simd::{Lane, Simd};
+
+use crate::PANEL;
+use crate::kernel::Kernel;
+
+/// The items that all three share.
+macro_rules! in_f32 {
+    () => {
+        type A = f32;
+        type Sum = f32;
+        type Operand<S: Simd> = S::F32;
+
+        #[inline(always)]
+        fn splat<S: Simd>(s: S, a: f32) -> S::F32 {
+            s.splat(a)
+        }
+
+        #[inline(always)]
+        fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sums: S::F32) -> S::F32 {
+            s.settle(s.mul_add(a, b, sums))
+        }
+    };
+}
+
+/// Rows of `f32` that are [`PANEL`] apart.
+#[derive(Clone, Copy)]
+pub(super) struct Staged(pub(super) *const f32);
+
+impl Kernel for Staged {
+    in_f32!();
+    type B = f32;
+
+    #[inline(always)]
+    fn moved(self, rows: usize, columns: usize) -> Self {
+        Self(self.0.wrapping_add(rows * PANEL + columns))
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S) -> S::F32 {
+        // SAFETY: the caller vouches for the vector.
+        s.load(unsafe { slice::from_raw_parts(self.0, S::LANES) })
+    }
+}
+
+/// Rows of `T` at any stride, widened as they are read.
+#[derive(Clone, Copy)]
+pub(super) struct Widening<T> {
+    pub(super) start: *const T,
+    pub(super) stride: usize,
+}
+
+impl<T: Lane> Kernel for Widening<T> {
+    in_f32!();
+    type B = T;
+
+    #[inline(always)]
+    fn moved(self, rows: usize, columns: usize) -> Self {
+        let start = self.start.wrapping_add(rows.wrapping_mul(self.stride)).wrapping_add(columns);
+        Self { start, ..self }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S) -> S::F32 {
+        // SAFETY: the caller vouches for the vector.
+        s.load(unsafe { slice::from_raw_parts(self.start, S::LANES) })
+    }
+}
+
+/// Like [`Widening`], and stages what it widens. The stores hide behind the multiplications, which
+/// a separate copy's would not.
+#[derive(Clone, Copy)]
+pub(super) struct Keeping<T> {
+    pub(super) source: Widening<T>,
+    /// Part of the block: it has room for every row.
+    pub(super) copy: *mut f32,
+}
+
+impl<T: Lane> Kernel for Keeping<T> {
+    in_f32!();
+    type B = T;
+
+    #[inline(always)]
+    fn moved(self, rows: usize, columns: usize) -> Self {
+        let copy = self.copy.wrapping_add(rows * PANEL + columns);
+        Self { source: self.source.moved(rows, columns), copy }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S) -> S::F32 {
+        // SAFETY: the caller vouches for the vector, in the source and so in its copy.
+        unsafe {
+            let b = self.source.load(s);
+            s.store(slice::from_raw_parts_mut(self.copy, S::LANES), b);
+            b
+        }
+    }
+}

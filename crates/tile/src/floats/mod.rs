@@ -1,0 +1,153 @@
+//! Products with `f32` sums. B may be narrower, and is widened on the way.
+
+mod block;
+mod kernels;
+
+pub use block::Block;
+use kernels::Keeping;
+use tilewise_dtypes::internal::Format;
+use tilewise_simd::dispatch;
+use tilewise_strided::{MatMut, MatRef, copy, with_float};
+
+use crate::fetch::policy::{Cached, Small, Streamed, Tall};
+use crate::kernel::Kernel;
+use crate::loops::Tiles;
+use crate::shape::Stack;
+use crate::{Arithmetic, Extent, Lookahead, PANEL, TILE_ROWS};
+
+/// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
+const WORTH_KEEPING: usize = 2 * TILE_ROWS;
+/// Up to this many rows of A and C stay in the first-level cache beside B.
+const NEAR_ROWS: usize = 4 * TILE_ROWS;
+
+/// Evaluates `body` with `T` naming the lane type of a format that tiles widen.
+macro_rules! with_widened {
+    ($format:expr, |$T:ident| $body:expr) => {
+        if $format == Format::I8 {
+            type $T = i8;
+            $body
+        } else {
+            with_float!($format, |$T| $body)
+        }
+    };
+}
+
+/// `c = a * b`, or `c += a * b`, fetching `ahead` on the way. Rows of A and C are [`PANEL`] apart.
+///
+/// # Panics
+///
+/// If an operand is too small for `extent`, or its columns are not whole groups.
+#[inline(always)]
+pub fn multiply(
+    extent: &Extent,
+    a: &[f32],
+    b: &mut Block<'_>,
+    c: &mut [f32],
+    ahead: &mut Lookahead,
+) {
+    let mut tiles = Tiles::new(extent, a, b.shape(), c, [PANEL; 2], ahead);
+    let mut rows = extent.rows.len();
+    if rows > WORTH_KEEPING
+        && [extent.depth.len(), extent.columns.len()] == b.shape()
+        && let Some(copy) = b.spare()
+    {
+        // SAFETY: there is more than a tile of rows, and the extent is all of `b`.
+        unsafe { run_and_keep(&mut tiles, b, copy) };
+        b.move_to_spare();
+        rows -= TILE_ROWS;
+    }
+    for stack in Stack::covering(rows) {
+        if stack.tiles > 0 {
+            // SAFETY: the stacks add up to the rows that are left.
+            unsafe { run(&mut tiles, extent, b, stack) };
+        }
+    }
+}
+
+/// Like [`multiply`], with the row strides of A and C given. Panics unless `b` is staged.
+pub fn multiply_strided(
+    extent: &Extent,
+    a: &[f32],
+    b: &Block<'_>,
+    c: &mut [f32],
+    strides: [usize; 2],
+) {
+    let ahead = &mut Lookahead::none();
+    let mut tiles = Tiles::new(extent, a, b.shape(), c, strides, ahead);
+    let b = b.as_staged().expect("b is staged").moved(extent.depth.start, extent.columns.start);
+    for stack in Stack::covering(extent.rows.len()) {
+        if stack.tiles > 0 {
+            // SAFETY: the stacks add up to the rows, `b` is at the corner, and `Small` takes strides.
+            unsafe { dispatch!(|s| tiles.stack::<_, _, Small>(s, b, stack)) };
+        }
+    }
+}
+
+/// Picks the kernel and the prefetch policy for a stack of tiles.
+///
+/// # Safety
+///
+/// `tiles` was made from `extent` and `b` with strides of [`PANEL`], and has the stack's rows left.
+unsafe fn run(tiles: &mut Tiles<'_, f32, f32>, extent: &Extent, b: &Block<'_>, stack: Stack) {
+    let row = extent.depth.start;
+    let column = extent.columns.start;
+    if let Some(b) = b.as_staged().map(|b| b.moved(row, column)) {
+        let is_tall = extent.rows.len() > NEAR_ROWS && tiles.ahead.fits::<Tall>();
+        // SAFETY: the caller vouches for the rows, and `b` is at the corner.
+        unsafe {
+            if is_tall && stack.height == 6 {
+                return dispatch!(|s| tiles.stack_of::<_, _, Tall, 6>(s, b, stack.tiles));
+            } else if is_tall && stack.height == 5 {
+                return dispatch!(|s| tiles.stack_of::<_, _, Tall, 5>(s, b, stack.tiles));
+            } else if tiles.ahead.fits::<Cached>() {
+                return dispatch!(|s| tiles.stack::<_, _, Cached>(s, b, stack));
+            }
+        }
+    }
+    with_widened!(b.format(), |T| {
+        let b = b.as_widening::<T>().moved(row, column);
+        // SAFETY: the caller vouches for the rows, and `b` is at the corner and of the format's type.
+        unsafe { dispatch!(|s| tiles.stack::<_, _, Streamed>(s, b, stack)) }
+    })
+}
+
+/// Computes the next full tile, and stages `b` in `copy`.
+///
+/// # Safety
+///
+/// As [`run`], and the extent is all of `b`, whose spare room is `copy`.
+unsafe fn run_and_keep(tiles: &mut Tiles<'_, f32, f32>, b: &Block<'_>, copy: *mut f32) {
+    with_widened!(b.format(), |T| {
+        let b = Keeping { source: b.as_widening::<T>(), copy };
+        // SAFETY: the caller vouches for the rows and the room, and `T` is the format's type.
+        unsafe { dispatch!(|s| tiles.stack_of::<_, _, Cached, TILE_ROWS>(s, b, 1)) }
+    });
+}
+
+/// Floats times floats or `i8`.
+#[derive(Debug)]
+pub struct Floats;
+
+impl Arithmetic for Floats {
+    type A = f32;
+    type Sum = f32;
+    const DEPTH: usize = PANEL;
+
+    #[inline]
+    fn pack(a: MatRef<'_>, packed: &mut [f32]) {
+        copy(a, MatMut::rows(packed, a.shape(), PANEL));
+    }
+
+    #[inline(always)]
+    fn multiply(
+        a: &[f32],
+        b: MatRef<'_>,
+        sums: &mut [f32],
+        accumulate: bool,
+        staging: &mut [f32],
+        ahead: &mut Lookahead,
+    ) {
+        let b = &mut Block::new(b, staging);
+        multiply(&Extent::whole(sums.len() / PANEL, b.shape(), accumulate), a, b, sums, ahead);
+    }
+}

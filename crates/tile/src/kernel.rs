@@ -1,0 +1,89 @@
+//! What the tile's loops ask of a kernel. To add one, implement [`Kernel`] in a file of its own.
+
+use tilewise_simd::Simd;
+
+/// A position in a block of B, and the arithmetic that multiplies it.
+pub(crate) trait Kernel: Copy {
+    /// What one multiplication takes from a row of A.
+    type A: Copy;
+    /// What it takes from a column of B.
+    type B;
+    /// An element of C.
+    type Sum: Sum;
+    /// A vector of either operand, ready to multiply.
+    type Operand<S: Simd>: Copy;
+
+    /// Whether [`mul_add`](Self::mul_add) needs a register for its product.
+    const NEEDS_TEMPORARY: bool = false;
+
+    /// The position so many rows down and columns along.
+    fn moved(self, rows: usize, columns: usize) -> Self;
+
+    /// `a` in every lane.
+    fn splat<S: Simd>(s: S, a: Self::A) -> Self::Operand<S>;
+
+    /// The vector at this position.
+    ///
+    /// # Safety
+    ///
+    /// The block has `S::LANES` columns here.
+    unsafe fn load<S: Simd>(self, s: S) -> Self::Operand<S>;
+
+    /// `a * b + sums`.
+    fn mul_add<S: Simd>(
+        s: S,
+        a: Self::Operand<S>,
+        b: Self::Operand<S>,
+        sums: Sums<Self, S>,
+    ) -> Sums<Self, S>;
+}
+
+/// A vector of a kernel's sums.
+pub(crate) type Sums<K, S> = <<K as Kernel>::Sum as Sum>::Vector<S>;
+
+/// An element of C.
+pub(crate) trait Sum: Copy {
+    type Vector<S: Simd>: Copy + std::ops::Add<Output = Self::Vector<S>>;
+
+    fn zero<S: Simd>(s: S) -> Self::Vector<S>;
+    fn load<S: Simd>(s: S, values: &[Self]) -> Self::Vector<S>;
+    fn store<S: Simd>(s: S, out: &mut [Self], sums: Self::Vector<S>);
+}
+
+impl Sum for f32 {
+    type Vector<S: Simd> = S::F32;
+
+    #[inline(always)]
+    fn zero<S: Simd>(s: S) -> S::F32 {
+        s.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, values: &[f32]) -> S::F32 {
+        s.load(values)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(s: S, out: &mut [f32], sums: S::F32) {
+        s.store(out, sums);
+    }
+}
+
+impl Sum for i32 {
+    type Vector<S: Simd> = S::I32;
+
+    #[inline(always)]
+    fn zero<S: Simd>(s: S) -> S::I32 {
+        s.splat_int(0)
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, values: &[i32]) -> S::I32 {
+        s.load_int(values)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(s: S, out: &mut [i32], sums: S::I32) {
+        s.store_int(out, sums);
+    }
+}

@@ -1,0 +1,13 @@
+#![doc = include_str!("../README.md")]
+
+mod arithmetic;
+mod fetch;
+pub mod floats;
+mod kernel;
+mod loops;
+pub mod pairs;
+mod shape;
+
+pub use arithmetic::Arithmetic;
+pub use fetch::{Fetching, Lookahead, Region};
+pub use shape::{COLUMN_GROUP, Extent, PANEL, STAGING, TILE_ROWS, panel_range, row_tiles};

@@ -1,0 +1,107 @@
+//! Integer products as pairs of `i16`, which one instruction multiplies and adds exactly.
+//!
+//! Multiplying bytes directly would be faster, but on x86 without VNNI that saturates.
+
+mod kernels;
+
+use kernels::{Interleaved, Pairing, lane_of};
+use tilewise_dtypes::Element;
+use tilewise_dtypes::internal::{Format, cast_mut};
+use tilewise_simd::dispatch;
+use tilewise_strided::{MatMut, MatRef, copy};
+
+use crate::fetch::Policy;
+use crate::fetch::policy::{Cached, Streamed};
+use crate::kernel::Kernel;
+use crate::loops::Tiles;
+use crate::shape::Stack;
+use crate::{Arithmetic, COLUMN_GROUP, Extent, Lookahead, PANEL, STAGING, TILE_ROWS};
+
+/// Bytes or `i16` times `i8` or `i16`.
+#[derive(Debug)]
+pub struct Pairs;
+
+impl Arithmetic for Pairs {
+    type A = i16;
+    type Sum = i32;
+    const DEPTH: usize = 2 * PANEL;
+
+    fn pack(a: MatRef<'_>, packed: &mut [i16]) {
+        let depth = a.shape()[1];
+        copy(a, MatMut::rows(packed, a.shape(), Self::DEPTH));
+        if depth % 2 == 1 {
+            packed.chunks_exact_mut(Self::DEPTH).for_each(|row| row[depth] = 0);
+        }
+    }
+
+    fn multiply(
+        a: &[i16],
+        b: MatRef<'_>,
+        sums: &mut [i32],
+        accumulate: bool,
+        staging: &mut [f32],
+        ahead: &mut Lookahead,
+    ) {
+        let [depth, width] = b.shape();
+        let rows = sums.len() / PANEL;
+        let shape = [depth.div_ceil(2), width.next_multiple_of(COLUMN_GROUP)];
+        assert!(depth <= Self::DEPTH && width <= PANEL);
+        let extent = Extent::whole(rows, shape, accumulate);
+        let tiles = &mut Tiles::new(&extent, a.as_chunks().0, shape, sums, [PANEL; 2], ahead);
+
+        let is_whole = [2 * shape[0], shape[1]] == b.shape() && b.strides()[1] == 1;
+        // A single tile would read a copy only once.
+        if rows <= TILE_ROWS && b.format() == Format::I8 && is_whole {
+            let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0] };
+            // SAFETY: `b` has two contiguous rows of bytes for each row of the shape.
+            return unsafe { run::<_, Streamed>(tiles, b, rows) };
+        }
+        let (lanes, spare) = staging.split_at_mut(STAGING);
+        let lanes = cast_mut(lanes);
+        if b.format() == Format::I8 {
+            interleave::<i8>(b, lanes, cast_mut(spare));
+        } else {
+            interleave::<i16>(b, lanes, cast_mut(spare));
+        }
+        // SAFETY: `lanes` is a whole block, and the assertion keeps the shape within one.
+        unsafe { run::<_, Cached>(tiles, Interleaved(lanes.as_ptr()), rows) }
+    }
+}
+
+/// # Safety
+///
+/// `tiles` has `rows` rows at strides of [`PANEL`], and `b` is at the corner of their block.
+#[inline(always)]
+unsafe fn run<K: Kernel, P: Policy>(tiles: &mut Tiles<'_, K::A, K::Sum>, b: K, rows: usize) {
+    for stack in Stack::covering(rows) {
+        if stack.tiles > 0 {
+            // SAFETY: the stacks add up to the rows, and the caller vouches for the rest.
+            unsafe { dispatch!(|s| tiles.stack::<_, K, P>(s, b, stack)) };
+        }
+    }
+}
+
+/// Makes one row of `lanes` from each two of `b`.
+fn interleave<T: Element + Into<i16>>(b: MatRef<'_>, lanes: &mut [i32], spare: &mut [T]) {
+    let [depth, width] = b.shape();
+    let b = if width == PANEL && b.as_row::<T>(0).is_some() {
+        b
+    } else {
+        copy(b, MatMut::rows(spare, [depth, width], PANEL));
+        MatRef::rows(spare, [depth, PANEL], PANEL)
+    };
+    let row = |index: usize| -> [T; PANEL] {
+        *b.as_row(index).and_then(|row| row.first_chunk()).expect("rows are whole and contiguous")
+    };
+    let lanes = &mut lanes.as_chunks_mut::<PANEL>().0[..depth.div_ceil(2)];
+    dispatch!(|_s| {
+        for (index, lanes) in lanes.iter_mut().enumerate() {
+            let even = row(2 * index);
+            // An odd last row is paired with itself: A has a zero there.
+            let odd = row((2 * index + 1).min(depth - 1));
+            for column in 0..PANEL {
+                lanes[column] = lane_of(even[column].into(), odd[column].into());
+            }
+        }
+    });
+}
