@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from harness import install
-from harness.workloads import SUITES, Workload, custom_attention
+from harness.workloads import BLOCK_SIZES, SUITES, Workload, block_products, custom_attention
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
@@ -14,17 +14,23 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("suite", nargs="?", choices=list(SUITES), help="default: all of them")
     parser.add_argument("--json", action="store_true", help="print one JSON line a workload")
     parser.add_argument("--shape", metavar="B,HQ,HKV,QUERIES,KEYS,DIM", help="a causal shape of your own")
+    parser.add_argument("--format", type=str.upper, choices=list(BLOCK_SIZES), help="for the suite blocks")
     parser.add_argument("--only", metavar="TEXT", default="", help="run the workloads whose name has TEXT")
     parser.add_argument("--avx2", action="store_true", help="race PyTorch alone, with both held to AVX2")
     parser.add_argument("--report", action="store_true", help="write the latest results to docs/, and stop")
+    parser.add_argument("--divergence", action="store_true", help="compare accuracy with llama.cpp, and stop")
     arguments = parser.parse_args()
+    if arguments.format and arguments.suite != "blocks":
+        parser.error("--format goes with the suite blocks")
     if arguments.shape:
         try:
             return arguments, [custom_attention(arguments.suite, arguments.shape)]
         except ValueError as error:
             parser.error(str(error))
     suites = [arguments.suite] if arguments.suite else ["prefill", "decode"] if arguments.avx2 else SUITES
-    chosen = [workload for suite in suites for workload in SUITES[suite] if arguments.only in workload.name]
+    listed = [workload for suite in suites for workload in SUITES[suite]]
+    listed = block_products(arguments.format) if arguments.format else listed
+    chosen = [workload for workload in listed if arguments.only in workload.name]
     if not chosen:
         parser.error(f"no workload has {arguments.only!r} in its name")
     return arguments, chosen
@@ -40,6 +46,11 @@ def main() -> None:
     # These need the packages that were just installed.
     from harness import referee, report
 
+    if arguments.divergence:
+        from harness import divergence
+
+        divergence.measure()
+        return
     if arguments.report:
         report.write_docs()
         return

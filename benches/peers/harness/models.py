@@ -1,4 +1,4 @@
-"""The models and texts of the `model` suite."""
+"""The models and texts of the `model` and `gguf` suites."""
 
 import json
 from functools import cache
@@ -10,17 +10,44 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from .install import ROOT
+from .shim import quantized_model
 from .workloads import Workload
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_GENERATOR = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = (ROOT / "LICENSE-APACHE").read_text().split()
 
 
 @cache
-def folder(workload_op: str) -> str:
-    name = ENCODER if workload_op == "embed" else GENERATOR
+def snapshot(name: str) -> str:
     return snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "merges.txt", "vocab.txt"])
+
+
+def folder(workload: Workload) -> str:
+    generator = LARGER_GENERATOR if workload.suite == "gguf" else GENERATOR
+    return snapshot(ENCODER if workload.op == "embed" else generator)
+
+
+def gguf_file(mixture: str) -> Path:
+    return quantized_model(snapshot(LARGER_GENERATOR), "larger", mixture)
+
+
+def tokenizer_of(model_folder: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+@cache
+def likeliest_after(model_folder: str, ids: tuple[int, ...]) -> np.ndarray:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    logits = model(torch.tensor([ids]), logits_to_keep=1).logits[0, -1]
+    return logits.argsort(descending=True).numpy()
 
 
 def inputs(workload: Workload) -> tuple[list[str], list[list[int]]]:
@@ -30,13 +57,11 @@ def inputs(workload: Workload) -> tuple[list[str], list[list[int]]]:
 
 
 def reference(workload: Workload) -> np.ndarray:
-    """transformers' embeddings, or its likeliest first tokens: more for 8 bits, which move the logits."""
+    """transformers' embeddings, or its likeliest first tokens: more for quantised weights, which move the logits."""
     import torch
-    from transformers import AutoModel, AutoModelForCausalLM
+    from transformers import AutoModel
 
-    tokenizer = Tokenizer.from_file(f"{folder(workload.op)}/tokenizer.json")
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = tokenizer_of(folder(workload))
     if workload.op == "embed":
         texts = [" ".join(WORDS[40 * i :][: 5 + 37 * i % 150]) for i in range(workload.shape[0])]
     else:
@@ -46,13 +71,11 @@ def reference(workload: Workload) -> np.ndarray:
 
     with torch.inference_mode():
         if workload.op == "embed":
-            model: Any = AutoModel.from_pretrained(folder(workload.op))
+            model: Any = AutoModel.from_pretrained(folder(workload))
             return normalised(
                 [model(torch.tensor([text])).last_hidden_state[0].mean(0).numpy() for text in ids]
             )
-        model = AutoModelForCausalLM.from_pretrained(folder(workload.op), dtype=torch.float32)
-        logits = model(torch.tensor(ids), logits_to_keep=1).logits[0, -1]
-        return logits.topk(20 if workload.dtype == "i8" else 3).indices.numpy()
+        return likeliest_after(folder(workload), tuple(ids[0]))[: 3 if workload.dtype == "bf16" else 20]
 
 
 def normalised(rows: Any) -> np.ndarray:

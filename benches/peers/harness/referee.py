@@ -17,7 +17,7 @@ import numpy as np
 
 from . import install, reference
 from .report import Result
-from .workloads import PEERS, Workload
+from .workloads import INTEGER_SUITES, MODEL_SUITES, PEERS, Workload
 
 # Whole models take seconds a turn, and get fewer rounds.
 ROUNDS, MODEL_ROUNDS = 11, 5
@@ -100,7 +100,7 @@ def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
     os.environ.update({"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", **(AVX2 if avx2 else {})})
     tier = subprocess.check_output([install.ours(), "tier"], text=True).strip()
     for suite, group in groupby(workloads, lambda workload: workload.suite):
-        ours, limits = Contestant("cli" if suite == "model" else "ours"), Contestant("ours")
+        ours, limits = Contestant("cli" if suite in MODEL_SUITES else "ours"), Contestant("ours")
         peers = [Contestant(name) for name in (["torch"] if avx2 else PEERS[suite])]
         try:
             with tempfile.TemporaryDirectory(dir=install.INSTALLED) as folder:
@@ -113,9 +113,10 @@ def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
 
 
 def measure_limits(workload: Workload, limits: Contestant) -> tuple[float, float]:
-    """The FMA peak and the read bandwidth, or 0 for one that does not bound the workload."""
+    """The arithmetic peak and the read bandwidth, or 0 for one that does not bound the workload."""
     flops, size = LIMITS.shape
-    return flops / limits.time(0) if workload.flops else 0, size / limits.time(1) if workload.bytes else 0
+    peak = flops / limits.time(2 if workload.suite in INTEGER_SUITES else 0) if workload.flops else 0
+    return peak, size / limits.time(1) if workload.bytes else 0
 
 
 def run(
@@ -138,7 +139,7 @@ def run(
     rivals = [peer for peer, trial in trials.items() if trial[0] < OUTCLASSED * min(trials.values())[0]]
     our_times, peaks, bandwidths, shares = [], [], [], []
     times: dict[Contestant, list[float]] = {peer: [] for peer in rivals}
-    for _ in range(MODEL_ROUNDS if workload.suite == "model" else ROUNDS):
+    for _ in range(MODEL_ROUNDS if workload.suite in MODEL_SUITES else ROUNDS):
         # A shared machine can lose half its speed for a second, so the limits flank our turn.
         before = measure_limits(workload, limits)
         our_times.append(ours.time(0))

@@ -5,10 +5,12 @@ from math import erf
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType, dequantize
 
 from . import models
+from .shim import quantized
 from .worker import visible
-from .workloads import Workload
+from .workloads import MODEL_SUITES, Workload
 
 
 def softmax(x: np.ndarray) -> np.ndarray:
@@ -49,11 +51,16 @@ def prepare(workload: Workload) -> np.ndarray:
         x.tofile(Path(workload.folder, f"{name}.f32"))
         return x
 
-    if workload.suite == "model":
+    if workload.suite in MODEL_SUITES:
         return models.reference(workload)
     if workload.suite == "gemm":
         m, n, k = workload.shape
         return write("a", m, k) @ write("b", n, k, dtype=workload.dtype).T
+    if workload.suite == "blocks":
+        m, n, k = workload.shape
+        blocks = quantized(rng.standard_normal((n, k), np.float32) / np.float32(50), workload.dtype)
+        blocks.tofile(Path(workload.folder, "b.blocks"))
+        return write("a", m, k) @ dequantize(blocks, GGMLQuantizationType[workload.dtype]).T
     if workload.suite == "maths":
         y = FUNCTIONS[workload.op](
             write("x", *workload.shape, positive=workload.op == "log").astype(np.float64)
@@ -83,6 +90,7 @@ def disagreement(workload: Workload, variant: str, got: np.ndarray, want: np.nda
     if got.size != want.size:
         return f"it has {got.size} elements, not {want.size}"
     narrow = any(mark in variant or mark in workload.dtype for mark in ("16", "8"))
+    narrow |= workload.suite == "blocks"
     error = np.abs(got - want.ravel()).max() / np.abs(want).max()
     # llama.cpp looks GELU up in a table of f16 values, whatever the weights are.
     tolerance = 5e-2 if narrow else 5e-3 if workload.op == "embed" else 1e-3

@@ -10,10 +10,9 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from .install import HERE, INSTALLED, LLAMA_CPP_PYTHON, ROOT
-from .workloads import ENOUGH_SHARE, SUITES, TARGETS
+from .workloads import ENOUGH_SHARE, INTEGER_SUITES, SUITES, TARGETS
 
 RESULTS = INSTALLED / "results"
-BEGIN, END = "<!-- generated: begin -->", "<!-- generated: end -->"
 
 
 @dataclass
@@ -111,13 +110,22 @@ def setting(results: list[Result]) -> str:
     rust = subprocess.check_output(["rustc", "--version"], text=True).split()[1]
     return (
         f"Measured by `cargo xtask peers` on {processor()}, tier {results[0].tier}, with Rust {rust}. "
-        f"The limits were {peak:.0f} GFLOP/s and {bandwidth:.1f} GB/s. "
+        f"The limits were {peak:.0f} {'GOP/s' if results[0].suite in INTEGER_SUITES else 'GFLOP/s'} and {bandwidth:.1f} GB/s. "
         f"Peers: {versions}, and the llama.cpp and ggml in llama-cpp-python {LLAMA_CPP_PYTHON}."
     )
 
 
 def write_docs() -> None:
-    suites = {suite: results for suite in SUITES if (results := load(suite))}
+    """The page has a part for block weights and one for the rest. One with no results is left alone."""
+    others = [suite for suite in SUITES if suite not in INTEGER_SUITES]
+    for marker, names in [("generated", others), ("generated blocks", list(INTEGER_SUITES))]:
+        if suites := {suite: results for suite in names if (results := load(suite))}:
+            write_part(marker, names, suites)
+            if names is others:
+                (ROOT / "docs/performance.svg").write_text(chart(suites))
+
+
+def write_part(marker: str, names: list[str], suites: dict[str, list[Result]]) -> None:
     everything = [result for results in suites.values() for result in results]
     summary = [
         [
@@ -139,9 +147,10 @@ def write_docs() -> None:
         f"Workloads below their floor: {listed([result for result in everything if not result.meets_floor()])}.",
     ]
     measured = {result.workload for result in everything}
-    if missing := [w.name for workloads in SUITES.values() for w in workloads if w.name not in measured]:
+    if missing := [w.name for name in names for w in SUITES[name] if w.name not in measured]:
         parts.append(f"Not measured, and so not in the means: {', '.join(missing)}.")
-    sections = {**suites, "Against PyTorch, both held to AVX2": load("prefill", True) + load("decode", True)}
+    held = [result for name in names for result in load(name, held_to_avx2=True)]
+    sections = {**suites, "Against PyTorch, both held to AVX2": held}
     for title, results in filter(lambda section: section[1], sections.items()):
         parts += [
             f"### {title}",
@@ -150,9 +159,9 @@ def write_docs() -> None:
             ),
         ]
     page = ROOT / "docs/performance.md"
-    before, after = page.read_text().split(BEGIN)[0], page.read_text().split(END)[1]
-    page.write_text(before + "\n\n".join([BEGIN, *parts, END]) + after)
-    (ROOT / "docs/performance.svg").write_text(chart(suites))
+    begin, end = f"<!-- {marker}: begin -->", f"<!-- {marker}: end -->"
+    before, after = page.read_text().split(begin)[0], page.read_text().split(end)[1]
+    page.write_text(before + "\n\n".join([begin, *parts, end]) + after)
 
 
 def chart(suites: dict[str, list[Result]]) -> str:

@@ -1,13 +1,22 @@
 """What is raced, and against whom."""
 
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, prod
 
 # Memory-bound workloads rotate through this much, so that no cache holds their inputs.
 ROTATION_BYTES = 256 << 20
 # Inputs of up to this size stay in the second-level caches.
 CACHED_BYTES = 1 << 20
 SIZES = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1}
+
+# The bytes of 256 weights in each block format.
+BLOCK_SIZES = {
+    **{"Q8_0": 272, "Q4_0": 144, "Q4_1": 160, "Q5_0": 176, "Q5_1": 192, "IQ4_NL": 144, "MXFP4": 136},
+    **{"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136},
+}
+# The suites that run whole models, and those whose peak is that of integer dot products.
+MODEL_SUITES = ("model", "gguf")
+INTEGER_SUITES = ("blocks", "gguf")
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,17 @@ def gemm(m: int, n: int, k: int, prepacked: bool, dtype: str = "f32") -> Workloa
     return workload.streaming(n * k * SIZES[dtype]) if prepacked and m <= 128 else workload
 
 
+def block_products(format_name: str) -> list[Workload]:
+    side = 4096
+    size = side * side // 256 * BLOCK_SIZES[format_name]
+    workloads = [
+        Workload("blocks", f"{m}x{side}x{side}-{format_name}", (m, side, side), dtype=format_name)
+        for m in (1, 8, 512)
+    ]
+    counted = [replace(workload, flops=2 * prod(workload.shape)) for workload in workloads]
+    return [workload.streaming(size) if workload.shape[0] <= 128 else workload for workload in counted]
+
+
 def reduction(op: str, dtype: str, axis: int, rows: int, columns: int) -> Workload:
     size = rows * columns * SIZES[dtype]
     name = f"{op}-{dtype}-{rows}x{columns}-axis{axis}"
@@ -102,6 +122,17 @@ def generation(name: str, prompt: int, new: int, dtype: str) -> Workload:
         )
     per_token = (LAYER_WEIGHTS + HEAD_WEIGHTS) * SIZES[dtype] + 30 * 2 * 192 * 2 * prompt
     return Workload("model", name, (prompt, new), "decode", dtype, bytes=new * per_token)
+
+
+def gguf_generation(mixture: str, weight_bytes: int) -> list[Workload]:
+    """SmolLM2-1.7B has 24 layers of 2^26 weights, and keys and values that are 2,048 wide."""
+    prompt, new = 512, 32
+    flops = 24 * (2 * prompt * 2**26 + 2048 * 2 * prompt * prompt)
+    per_token = weight_bytes + 24 * 2 * 2048 * 2 * prompt
+    return [
+        Workload("gguf", f"prompt-{mixture}", (prompt, 0), "prefill", mixture, flops=flops),
+        Workload("gguf", f"decode-{mixture}", (prompt, new), "decode", mixture, bytes=new * per_token),
+    ]
 
 
 SUITES: dict[str, list[Workload]] = {
@@ -142,6 +173,10 @@ SUITES: dict[str, list[Workload]] = {
         ]
     ]
     + [Workload("model", "embed-32-texts", (32,), "embed")],
+    "blocks": [workload for name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0") for workload in block_products(name)],
+    "gguf": gguf_generation("Q4_K_M", 1_054_000_000)
+    + gguf_generation("Q4_0", 989_000_000)
+    + gguf_generation("Q8_0", 1_819_000_000),
 }
 
 ATTENTION_PEERS = ["torch", "onnxruntime", "ggml", "candle"]
@@ -152,6 +187,8 @@ PEERS = {
     "maths": ["torch", "numpy", "rten-vecmath"],
     "reduce": ["torch", "numpy"],
     "model": ["llama.cpp", "ctranslate2", "transformers"],
+    "blocks": ["ggml", "candle"],
+    "gguf": ["llama.cpp"],
 }
 
 # Each workload's floor, and the geometric mean's.
@@ -162,6 +199,8 @@ TARGETS = {
     "maths": (0.9, 1.3),
     "reduce": (1.0, 2.0),
     "model": (1.15, 1.5),
+    "blocks": (1.1, 1.5),
+    "gguf": (1.2, 1.7),
 }
 # A workload at this share of its limit has met its floor, whatever its ratio.
 ENOUGH_SHARE = 0.85

@@ -10,9 +10,10 @@ use serde::Serialize;
 use tilewise_flash_core::{Storage, simd_tier};
 use tilewise_primitives::{Sampler, penalize_repeats, top_k};
 
-use crate::files::{ModelFiles, Weights};
-use crate::linear::Precision;
+use crate::files::ModelFiles;
+use crate::linear::{Activations, Precision};
 use crate::llama::{Llama, Session, Settings};
+use crate::vocabulary::Vocabulary;
 use crate::{note, text_of};
 
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -23,8 +24,8 @@ pub(crate) struct Options {
     /// The text to complete; - reads all of standard input
     #[arg(default_value = "-")]
     prompt: String,
-    /// A Hugging Face model id, or a folder
-    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    /// A Hugging Face model id, a folder, a GGUF file, or OWNER/REPO/FILE.gguf
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
     model: String,
     /// The most new tokens
     #[arg(long, value_name = "N", default_value = "64")]
@@ -33,8 +34,11 @@ pub(crate) struct Options {
     #[arg(long, default_value = "f16")]
     kv: Kv,
     /// The type of the weights
-    #[arg(long, default_value = "stored")]
+    #[arg(long, default_value = "stored", ignore_case = true)]
     weights: Precision,
+    /// The type of the activations in products with the weights
+    #[arg(long, default_value = "auto")]
+    activations: Activations,
     /// Prompt tokens a step
     #[arg(long, value_name = "N", default_value = "512")]
     chunk: NonZeroUsize,
@@ -108,10 +112,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let prompt = text_of(&options.prompt)?;
     ensure!(!prompt.is_empty(), "the prompt is empty");
     let files = ModelFiles::open(&options.model)?;
-    let settings = Settings::read(&files)?;
-    let tokenizer = files.tokenizer()?;
-    let prompt_ids =
-        tokenizer.encode_fast(prompt, true).map_err(Error::from_boxed)?.get_ids().to_vec();
+    let (settings, weights) = Settings::read(&files)?;
+    let vocabulary = Vocabulary::load(&files)?;
+    drop(files);
+    let prompt_ids = vocabulary.encode_prompt(&prompt)?;
     let given = prompt_ids.len();
     let limit = settings.max_positions;
     ensure!(given > 0, "the prompt has no tokens");
@@ -122,10 +126,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             settings.vocabulary
         );
     }
-    let model = Llama::load(settings, &Weights::open(&files)?, options.weights)?;
+    let model = Llama::load(settings, &weights, options.weights, options.activations)?;
 
     // The prompt goes through the stream too, so that the first new token keeps its leading space.
-    let mut stream = tokenizer.decode_stream(true);
+    let mut stream = vocabulary.tokenizer.decode_stream(true);
     prompt_ids.iter().try_for_each(|&id| stream.step(id).map(drop)).map_err(Error::from_boxed)?;
     let mut stdout = io::stdout().lock();
     let mut text = String::new();

@@ -9,6 +9,8 @@ mod generate;
 mod ipu;
 mod linear;
 mod llama;
+mod tokenize;
+mod vocabulary;
 
 use std::io::{self, ErrorKind, Write};
 use std::num::NonZeroUsize;
@@ -32,6 +34,8 @@ struct Arguments {
 enum Command {
     /// Complete plain text with a Llama-architecture model
     Generate(generate::Options),
+    /// Print the tokens of a text, with no special tokens added
+    Tokenize(tokenize::Options),
     /// Embed texts with a BERT encoder, as sentence-transformers does
     Embed(embed::Options),
     /// Run attention on a simulated IPU, and print where the cycles go
@@ -66,6 +70,7 @@ fn run(arguments: Arguments) -> Result<()> {
     // Staying inside the pool saves entering it for every kernel.
     pool.build().context("cannot start the threads")?.install(|| match &arguments.command {
         Command::Generate(options) => generate::run(options),
+        Command::Tokenize(options) => tokenize::run(options),
         Command::Embed(options) => embed::run(options),
         Command::Ipu(options) => ipu::run(options),
     })

@@ -22,6 +22,8 @@ pub(crate) struct Case {
     #[serde(default)]
     rtol: f64,
     ulp: Option<u32>,
+    /// Bounds the root mean square of the differences, in place of each one.
+    rms: Option<f64>,
     #[serde(default)]
     refused: bool,
     #[serde(skip)]
@@ -168,6 +170,12 @@ impl Case {
 
     fn compare(&self, got: &[f64], want: &[f64]) -> Result<()> {
         ensure!(got.len() == want.len(), "{} elements, not {}", got.len(), want.len());
+        if let Some(bound) = self.rms {
+            let squares: f64 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
+            let rms = (squares / got.len().max(1) as f64).sqrt();
+            ensure!(rms <= bound, "the root mean square error is {rms:e}, above {bound:e}");
+            return Ok(());
+        }
         let step = |x: f64| i64::from((x.abs() as f32).to_bits()) * x.signum() as i64;
         for (i, (&got, &want)) in got.iter().zip(want).enumerate() {
             let near = (got - want).abs() <= self.atol + self.rtol * want.abs()

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+mod blocks;
 mod case;
 mod ipu;
 mod primitives;
@@ -64,6 +65,8 @@ fn run(case: &Case) -> Result<()> {
         "attention" => attention::run(case),
         "reduce" => reduce::run(case),
         "gemm" => primitives::gemm(case),
+        "dequantize" => blocks::dequantize(case),
+        "block_gemm" => blocks::gemm(case),
         "map" => primitives::map(case),
         "softmax" | "log_softmax" => primitives::softmax(case),
         "layer_norm" | "rms_norm" => primitives::norm(case),

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod block_format;
 mod checks;
 mod convert;
 mod element;
@@ -10,6 +11,7 @@ pub mod internal;
 mod layout;
 mod view;
 
+pub use block_format::BlockFormat;
 pub use convert::convert;
 pub use element::{Element, Float};
 pub use error::{Error, ErrorKind, Result};

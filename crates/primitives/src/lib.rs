@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod blocks;
 mod combine;
 mod copy;
 mod fill;
@@ -15,11 +16,14 @@ mod sampler;
 mod softmax;
 mod work;
 
+pub use blocks::{dequantize_blocks, quantize_blocks};
 pub use combine::{Op, Operand, combine, combine_in_place};
 pub use copy::{convert, copy, gather_rows, transpose};
 pub use fill::{fill, fill_indexed, length_mask};
 pub use function::Function;
-pub use gemm::{Gemm, IntegerGemm, Matrix, PackedMatrix, shift_compensation};
+pub use gemm::{
+    Gemm, IntegerGemm, Matrix, PackedMatrix, RoundedRows, Rounding, shift_compensation,
+};
 pub use logits::{penalize_repeats, top_k};
 pub use map::{gated, map, map_in_place};
 pub use norm::Norm;
@@ -28,6 +32,6 @@ pub use rotary::Rotary;
 pub use sampler::{Sampler, top_p};
 pub use softmax::Softmax;
 pub use tilewise_dtypes::{
-    Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
+    BlockFormat, Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
 };
 pub use tilewise_reduce::{Reducible, abs_max, argmax, log_sum_exp, max, mean, sum};

@@ -63,6 +63,11 @@ impl Batches {
         });
     }
 
+    /// Hands each task its own `items`, and the index of the first.
+    pub(crate) fn fill<T: Send>(self, items: &mut [T], task: &(dyn Fn(usize, &mut [T]) + Sync)) {
+        tilewise_tasks::for_each_piece(self.workers, items, self.per_task, task);
+    }
+
     pub(crate) fn run_with_scratch(
         self,
         len: usize,

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod dots;
 mod group;
 mod lane;
 mod lanewise;
@@ -9,6 +10,7 @@ mod tier;
 mod tiers;
 mod vector;
 
+pub use dots::{Dots, Extended, Ints, Twin};
 pub use group::{GROUP, Group, Grouped};
 pub use lane::{Bf16, Bits, F16, Lane, convert, lanes_of, lanes_of_mut};
 pub use lanewise::Lanewise;

@@ -32,6 +32,9 @@ pub trait Simd: Lanewise {
     /// Reads each lane as two `i16`, and adds their two products.
     fn dot_pairs(self, a: Self::I32, b: Self::I32) -> Self::I32;
 
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::I32) -> Self::I32;
+
     /// Widens the bits of IEEE half-precision values.
     fn widen_f16(self, bits: &[i16; MAX_LANES]) -> Self::F32;
     /// Sign-extends.

@@ -74,12 +74,22 @@ pub fn run_workers<T: Send>(
 
 /// Calls `task` on each item, with its index, on every thread.
 pub fn for_each<T: Send>(items: &mut [T], task: impl Fn(usize, &mut T) + Sync) {
-    let count = items.len();
-    let items = Mutex::new(items.iter_mut().enumerate());
-    run(workers(count, 1), count, &|_| {
-        let next = items.lock().unwrap_or_else(PoisonError::into_inner).next();
-        if let Some((index, item)) = next {
-            task(index, item);
+    for_each_piece(workers(items.len(), 1), items, 1, &|index, item| task(index, &mut item[0]));
+}
+
+/// Calls `task` on each piece of `len` items, with the index of its first, on up to `workers` threads.
+pub fn for_each_piece<T: Send>(
+    workers: usize,
+    items: &mut [T],
+    len: usize,
+    task: &(dyn Fn(usize, &mut [T]) + Sync),
+) {
+    let count = items.len().div_ceil(len);
+    let pieces = Mutex::new(items.chunks_mut(len).enumerate());
+    run(workers, count, &|_| {
+        let next = pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
+        if let Some((index, piece)) = next {
+            task(index * len, piece);
         }
     });
 }

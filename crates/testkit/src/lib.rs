@@ -1,6 +1,7 @@
 //! Helpers for the tests and benchmarks of the Tilewise crates.
 
 mod allocator;
+mod gguf;
 mod guarded;
 mod tally;
 mod tensor;
@@ -8,6 +9,7 @@ mod wild;
 
 pub use allocator::CountingAllocator;
 pub use fastrand::Rng;
+pub use gguf::GgufWriter;
 pub use guarded::Guarded;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

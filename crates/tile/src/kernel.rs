@@ -2,8 +2,14 @@
 
 use tilewise_simd::Simd;
 
-/// A position in a block of B, and the arithmetic that multiplies it.
-pub(crate) trait Kernel: Copy {
+/// A position in a block of B.
+pub(crate) trait Position: Copy {
+    /// The position so many rows down and columns along.
+    fn moved(self, rows: usize, columns: usize) -> Self;
+}
+
+/// How B is read from a position and multiplied, on the tier `S`.
+pub(crate) trait Kernel<S: Simd>: Position {
     /// What one multiplication takes from a row of A.
     type A: Copy;
     /// What it takes from a column of B.
@@ -11,35 +17,33 @@ pub(crate) trait Kernel: Copy {
     /// An element of C.
     type Sum: Sum;
     /// A vector of either operand, ready to multiply.
-    type Operand<S: Simd>: Copy;
+    type Operand: Copy;
 
     /// Whether [`mul_add`](Self::mul_add) needs a register for its product.
     const NEEDS_TEMPORARY: bool = false;
 
-    /// The position so many rows down and columns along.
-    fn moved(self, rows: usize, columns: usize) -> Self;
-
     /// `a` in every lane.
-    fn splat<S: Simd>(s: S, a: Self::A) -> Self::Operand<S>;
+    fn splat(s: S, a: Self::A) -> Self::Operand;
 
     /// The vector at this position.
     ///
     /// # Safety
     ///
     /// The block has `S::LANES` columns here.
-    unsafe fn load<S: Simd>(self, s: S) -> Self::Operand<S>;
+    unsafe fn load(self, s: S) -> Self::Operand;
 
     /// `a * b + sums`.
-    fn mul_add<S: Simd>(
+    fn mul_add(
+        self,
         s: S,
-        a: Self::Operand<S>,
-        b: Self::Operand<S>,
+        a: Self::Operand,
+        b: Self::Operand,
         sums: Sums<Self, S>,
     ) -> Sums<Self, S>;
 }
 
 /// A vector of a kernel's sums.
-pub(crate) type Sums<K, S> = <<K as Kernel>::Sum as Sum>::Vector<S>;
+pub(crate) type Sums<K, S> = <<K as Kernel<S>>::Sum as Sum>::Vector<S>;
 
 /// An element of C.
 pub(crate) trait Sum: Copy {

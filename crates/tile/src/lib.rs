@@ -1,10 +1,13 @@
 #![doc = include_str!("../README.md")]
 
 mod arithmetic;
+#[cfg(feature = "integers")]
+pub mod blocks;
 mod fetch;
 pub mod floats;
 mod kernel;
 mod loops;
+#[cfg(feature = "integers")]
 pub mod pairs;
 mod shape;
 

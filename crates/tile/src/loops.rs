@@ -83,7 +83,7 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
     /// - `b` is at the extent's corner, in a block of the shape that `new` was given.
     /// - Both strides are [`PANEL`], unless the policy says that they vary.
     #[inline(always)]
-    pub(crate) unsafe fn stack<S: Simd, K: Kernel<A = A, Sum = C>, P: Policy>(
+    pub(crate) unsafe fn stack<S: Simd, K: Kernel<S, A = A, Sum = C>, P: Policy>(
         &mut self,
         s: S,
         b: K,
@@ -111,7 +111,7 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
     pub(crate) unsafe fn stack_of<S, K, P, const ROWS: usize>(&mut self, s: S, b: K, tiles: usize)
     where
         S: Simd,
-        K: Kernel<A = A, Sum = C>,
+        K: Kernel<S, A = A, Sum = C>,
         P: Policy,
     {
         for _ in 0..tiles {
@@ -154,7 +154,7 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
     ) -> usize
     where
         S: Simd,
-        K: Kernel<A = A, Sum = C>,
+        K: Kernel<S, A = A, Sum = C>,
         P: Policy,
     {
         let columns = VECTORS * S::LANES;
@@ -207,13 +207,13 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
 }
 
 /// One column of A and one row of B.
-struct Cursor<K: Kernel> {
-    a: *const K::A,
+struct Cursor<A, K> {
+    a: *const A,
     a_stride: usize,
     b: K,
 }
 
-impl<K: Kernel> Cursor<K> {
+impl<A: Copy, K> Cursor<A, K> {
     /// Adds their outer product to `sums`, and moves on to the next ones.
     ///
     /// # Safety
@@ -224,7 +224,9 @@ impl<K: Kernel> Cursor<K> {
         &mut self,
         s: S,
         sums: &mut [[Sums<K, S>; VECTORS]; ROWS],
-    ) {
+    ) where
+        K: Kernel<S, A = A>,
+    {
         // SAFETY: every row and vector below is one that the caller vouches for.
         unsafe {
             // The shorter side stays in registers, and the other passes through one.
@@ -236,7 +238,7 @@ impl<K: Kernel> Cursor<K> {
                 for vector in 0..VECTORS {
                     let b = self.b.moved(0, vector * S::LANES).load(s);
                     for row in 0..ROWS {
-                        sums[row][vector] = K::mul_add(s, a[row], b, sums[row][vector]);
+                        sums[row][vector] = self.b.mul_add(s, a[row], b, sums[row][vector]);
                     }
                 }
             } else {
@@ -247,7 +249,7 @@ impl<K: Kernel> Cursor<K> {
                 for row in 0..ROWS {
                     let a = K::splat(s, self.a.add(row * self.a_stride).read());
                     for vector in 0..VECTORS {
-                        sums[row][vector] = K::mul_add(s, a, b[vector], sums[row][vector]);
+                        sums[row][vector] = self.b.mul_add(s, a, b[vector], sums[row][vector]);
                     }
                 }
             }

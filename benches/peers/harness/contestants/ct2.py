@@ -14,7 +14,7 @@ from ..workloads import Workload
 def prepare(workload: Workload) -> Variants:
     path = install.INSTALLED / f"ctranslate2-{'encoder' if workload.op == 'embed' else 'generator'}"
     if not (path / "model.bin").exists():
-        ctranslate2.converters.TransformersConverter(models.folder(workload.op)).convert(
+        ctranslate2.converters.TransformersConverter(models.folder(workload)).convert(
             str(path), force=True
         )
     if workload.op == "embed":
@@ -27,7 +27,7 @@ def generate(workload: Workload, path: str, dtype: str) -> Variant:
     from tokenizers import Tokenizer
 
     generator = ctranslate2.Generator(path, compute_type=dtype, intra_threads=workload.threads)
-    tokenizer, new = Tokenizer.from_file(f"{models.folder(workload.op)}/tokenizer.json"), workload.shape[1]
+    tokenizer, new = Tokenizer.from_file(f"{models.folder(workload)}/tokenizer.json"), workload.shape[1]
     prompt = [tokenizer.id_to_token(token) for token in models.inputs(workload)[1][0]]
     if not new:
         options = {"max_length": 1, "include_prompt_in_result": False}

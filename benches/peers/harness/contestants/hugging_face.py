@@ -21,7 +21,7 @@ def prepare(workload: Workload) -> Variants:
 
 
 def generate(workload: Workload) -> Variant:
-    model: Any = AutoModelForCausalLM.from_pretrained(models.folder(workload.op), dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(models.folder(workload), dtype=torch.float32)
     if workload.dtype == "i8":
         model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
     prompt, new = torch.tensor(models.inputs(workload)[1]), workload.shape[1]
@@ -40,7 +40,7 @@ def generate(workload: Workload) -> Variant:
 
 
 def embed(workload: Workload, size: int) -> Variant:
-    model: Any = AutoModel.from_pretrained(models.folder(workload.op))
+    model: Any = AutoModel.from_pretrained(models.folder(workload))
     texts = models.inputs(workload)[1]
 
     def pooled(batch: list[list[int]]) -> np.ndarray:

@@ -1,39 +1,33 @@
-"""ggml's attention, and llama.cpp on whole models."""
+"""ggml's attention and block products, and llama.cpp on whole models."""
 
-import ctypes
 import weakref
-from ctypes import POINTER, c_char_p, c_float, c_int, c_void_p
-from functools import cache, partial
+from ctypes import c_int
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType
 
-from .. import install, models
-from ..worker import Variant, Variants, attention_inputs, visible
+from .. import models
+from ..shim import converted, shim
+from ..worker import Variant, Variants, attention_inputs, read_input, visible
 from ..workloads import Workload
 
 VOCABULARY, EMBEDDING = 49152, 384
 
 
-@cache
-def shim() -> Any:
-    library, floats = ctypes.CDLL(str(install.llama_cpp())), POINTER(c_float)
-    signatures: dict[str, tuple[Any, list[Any]]] = {
-        "attention_new": (c_void_p, [c_void_p] * 5 + [c_int, c_int, c_float, c_int]),
-        "attention_run": (floats, [c_void_p]),
-        "attention_free": (None, [c_void_p]),
-        "model_new": (c_void_p, [c_char_p] + [c_int] * 5),
-        "model_feed": (floats, [c_void_p, c_void_p, c_int, c_int]),
-        "model_embed": (floats, [c_void_p, c_void_p, c_int]),
-        "model_free": (None, [c_void_p]),
-    }
-    for name, signature in signatures.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = signature
-    return library
-
-
 def prepare(workload: Workload) -> Variants:
+    if workload.suite == "blocks":
+        return {"plain": partial(product, workload, False), "repacked": partial(product, workload, True)}
+    if workload.suite == "gguf":
+        return {
+            f"{'repacked' if repack else 'plain'}{' flash' * flash}": partial(
+                generate, workload, workload.dtype, flash, repack
+            )
+            for repack in (True, False)
+            for flash in (True, False)
+        }
     if workload.suite == "model":
         make, types = (
             (embed, ["f16", "f32"])
@@ -79,29 +73,33 @@ def attention(workload: Workload, dtype: str, flash: bool) -> Variant:
     return owning(Variant(lambda copy: run(graphs[copy]), answer), shim().attention_free, *graphs)
 
 
-def load(workload: Workload, dtype: str, positions: int, sequences: int, flash: bool) -> int:
-    path = install.INSTALLED / f"{'encoder' if workload.op == 'embed' else 'generator'}-{dtype}.gguf"
-    if not path.exists():
-        converter, partial_path = install.LLAMA_SOURCE / "convert_hf_to_gguf.py", path.with_suffix(".part")
-        install.run_quietly(
-            install.PYTHON,
-            converter,
-            models.folder(workload.op),
-            "--outtype",
-            dtype,
-            "--outfile",
-            partial_path,
-        )
-        partial_path.rename(path)
-    context = shim().model_new(str(path).encode(), positions, 512, sequences, flash, workload.threads)
+def product(workload: Workload, repack: bool) -> Variant:
+    m, n, k = workload.shape
+    blocks = np.fromfile(Path(workload.folder, "b.blocks"), np.uint8)
+    arrays = [np.array(workload.shape, np.int64), read_input(workload, "a", m, k), blocks]
+    arguments = [array.ctypes.data for array in arrays] + [GGMLQuantizationType[workload.dtype], repack]
+    graphs = [shim().product_new(*arguments, workload.threads) for _ in range(workload.copies)]
+    if not all(graphs):
+        raise RuntimeError(f"ggml does not repack {workload.dtype} on this CPU")
+    run = shim().product_run
+    variant = Variant(lambda copy: run(graphs[copy]), lambda out: np.ctypeslib.as_array(out, (m, n)))
+    return owning(variant, shim().product_free, *graphs)
+
+
+def load(workload: Workload, dtype: str, positions: int, sequences: int, flash: bool, repack: bool) -> int:
+    if workload.suite == "gguf":
+        path = models.gguf_file(dtype)
+    else:
+        path = converted(models.folder(workload), "encoder" if workload.op == "embed" else "generator", dtype)
+    context = shim().model_new(bytes(path), positions, 512, sequences, flash, repack, workload.threads)
     if not context:
         raise RuntimeError(f"cannot load {path.name}")
     return int(context)
 
 
-def generate(workload: Workload, dtype: str, flash: bool) -> Variant:
+def generate(workload: Workload, dtype: str, flash: bool, repack: bool = True) -> Variant:
     prompt, new = models.inputs(workload)[1][0], workload.shape[1]
-    context = load(workload, dtype, max(512, len(prompt) + new), 1, flash)
+    context = load(workload, dtype, max(512, len(prompt) + new), 1, flash, repack)
 
     def feed(ids: list[int], position: int) -> int:
         logits = shim().model_feed(context, (c_int * len(ids))(*ids), len(ids), position)
@@ -120,7 +118,7 @@ def generate(workload: Workload, dtype: str, flash: bool) -> Variant:
 
 def embed(workload: Workload, dtype: str, flash: bool) -> Variant:
     """One text at a time: in a shared batch, llama.cpp scores every token against every other text."""
-    context, texts = load(workload, dtype, 512, 2, flash), models.inputs(workload)[1]
+    context, texts = load(workload, dtype, 512, 2, flash, True), models.inputs(workload)[1]
 
     def one(ids: list[int]) -> np.ndarray:
         return np.ctypeslib.as_array(

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <vector>
 
+#include "ggml-alloc.h"
+#include "ggml-backend.h"
 #include "ggml-cpu.h"
 #include "llama.h"
 
@@ -15,6 +17,21 @@ struct Attention {
     ggml_cplan plan;
     std::vector<uint8_t> work;
 };
+
+struct Product {
+    ggml_context* weights_context;
+    ggml_backend_buffer_t weights;
+    ggml_context* context;
+    ggml_cgraph* graph;
+    ggml_tensor* out;
+    ggml_cplan plan;
+    std::vector<uint8_t> work;
+};
+
+static void start_quietly() {
+    llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
+    llama_backend_init();
+}
 
 static ggml_tensor* tensor(ggml_context* context, ggml_type type, const void* data, int64_t a, int64_t b, int64_t c, int64_t d) {
     ggml_tensor* made = ggml_new_tensor_4d(context, type, a, b, c, d);
@@ -63,11 +80,63 @@ void attention_free(Attention* attention) {
     delete attention;
 }
 
+void blocks_quantize(int type, const float* weights, void* blocks, int rows, int columns) {
+    ggml_quantize_chunk(ggml_type(type), weights, blocks, 0, rows, columns, nullptr);
+}
+
+void product_free(Product* product) {
+    ggml_backend_buffer_free(product->weights);
+    ggml_free(product->weights_context);
+    ggml_free(product->context);
+    delete product;
+}
+
+// `shape` is m, n and k. With `repack`, the result is null unless ggml repacks this type on this CPU.
+Product* product_new(const int64_t* shape, const float* a, const void* blocks, int type, int repack, int threads) {
+    const int64_t m = shape[0], n = shape[1], k = shape[2];
+    start_quietly();
+    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    void* extras = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts");
+    ggml_backend_buffer_type_t memory = repack ? reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(extras)(cpu)[0] : ggml_backend_cpu_buffer_type();
+    if (!memory) return nullptr;
+
+    auto* made = new Product{};
+    made->weights_context = ggml_init({ggml_tensor_overhead(), nullptr, true});
+    ggml_tensor* b = ggml_new_tensor_2d(made->weights_context, ggml_type(type), k, n);
+    made->weights = ggml_backend_alloc_ctx_tensors_from_buft(made->weights_context, memory);
+    made->context = ggml_init({size_t(4 * m * (n + k) + (1 << 20)), nullptr, false});
+    made->out = ggml_mul_mat(made->context, b, tensor(made->context, GGML_TYPE_F32, a, k, m, 1, 1));
+    if (!ggml_backend_dev_supports_op(cpu, made->out)) {
+        product_free(made);
+        return nullptr;
+    }
+    ggml_backend_tensor_set(b, blocks, 0, ggml_nbytes(b));
+    made->graph = ggml_new_graph(made->context);
+    ggml_build_forward_expand(made->graph, made->out);
+    made->plan = ggml_graph_plan(made->graph, threads, nullptr);
+    made->work.resize(made->plan.work_size);
+    made->plan.work_data = made->work.data();
+    return made;
+}
+
+void* product_run(Product* product) {
+    ggml_graph_compute(product->graph, &product->plan);
+    return product->out->data;
+}
+
+int model_quantize(const char* from, const char* to, int mixture) {
+    start_quietly();
+    llama_model_quantize_params options = llama_model_quantize_default_params();
+    options.ftype = llama_ftype(mixture);
+    return llama_model_quantize(from, to, &options);
+}
+
 // With more than one sequence, the context pools embeddings by their mean.
-llama_context* model_new(const char* path, int positions, int batch, int sequences, int flash, int threads) {
-    llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
-    llama_backend_init();
-    llama_model* model = llama_model_load_from_file(path, llama_model_default_params());
+llama_context* model_new(const char* path, int positions, int batch, int sequences, int flash, int repack, int threads) {
+    start_quietly();
+    llama_model_params loading = llama_model_default_params();
+    loading.use_extra_bufts = repack;
+    llama_model* model = llama_model_load_from_file(path, loading);
     if (!model) return nullptr;
     llama_context_params options = llama_context_default_params();
     options.n_ctx = options.n_batch = positions;

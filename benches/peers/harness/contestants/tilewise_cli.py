@@ -20,7 +20,8 @@ def prepare(workload: Workload) -> Variants:
 
 
 def tilewise(workload: Workload, *arguments: str) -> subprocess.CompletedProcess[str]:
-    options = ["--json", "--threads", str(workload.threads), "--model", models.folder(workload.op)]
+    model = models.gguf_file(workload.dtype) if workload.suite == "gguf" else models.folder(workload)
+    options = ["--json", "--threads", str(workload.threads), "--model", str(model)]
     return subprocess.run([install.cli(), *arguments, *options], capture_output=True, text=True, check=True)
 
 

@@ -1,7 +1,7 @@
 use anyhow::{Result, bail};
 use protocol::{Call, Variants, Workload};
 use tilewise_primitives::{
-    Function, Gemm, Matrix, Norm, PackedMatrix, Softmax, View, ViewMut, bf16, f16, map,
+    Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Softmax, View, ViewMut, bf16, f16, map,
 };
 use tilewise_reduce::{Reducible, Reduction, argmax};
 
@@ -25,6 +25,21 @@ pub fn gemm(workload: &Workload) -> Result<Variants> {
             .get(copy)
             .map_or(Matrix::from(View::new(&b, &[n, k])?.transposed()), Matrix::from);
         Gemm::new().run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
+        Ok(answer.then(|| c.clone()))
+    });
+    Ok(vec![("default", call)])
+}
+
+pub fn blocks(workload: &Workload) -> Result<Variants> {
+    let [m, n, k] = workload.dims()?;
+    let a = workload.input("a")?;
+    let blocks = workload.blocks()?;
+    let format = workload.dtype.parse()?;
+    let packed = workload.rotation(|_| Ok(PackedMatrix::from_blocks(format, &blocks, [k, n])?))?;
+    let mut c = vec![0.0; m * n];
+    let call: Call = Box::new(move |copy, answer| {
+        let gemm = Gemm::new().rounding(Rounding::I8);
+        gemm.run(View::new(&a, &[m, k])?, &packed[copy], ViewMut::new(&mut c, &[m, n])?)?;
         Ok(answer.then(|| c.clone()))
     });
     Ok(vec![("default", call)])

@@ -4,14 +4,14 @@ use std::hint::black_box;
 
 use anyhow::Result;
 use protocol::{Call, Variants, Workload};
-use tilewise_simd::{LINE, Simd, dispatch, prefetch};
+use tilewise_simd::{Dots, LINE, Lanewise, Simd, dispatch, prefetch, with_dots};
 
 /// Enough independent chains to fill two ports with a latency of up to six.
 const CHAINS: usize = 12;
 const STREAMS: usize = 4;
 
 /// The shape is the FLOPs, and the bytes, of one call on all threads.
-pub fn both(workload: &Workload) -> Result<Variants> {
+pub fn all(workload: &Workload) -> Result<Variants> {
     let [flops, bytes] = workload.dims()?;
     let threads = rayon::current_num_threads();
     let data = vec![1.0_f32; bytes / size_of::<f32>()];
@@ -24,7 +24,29 @@ pub fn both(workload: &Workload) -> Result<Variants> {
             dispatch!(|s| read(s, &data[thread.index() * share..][..share]))
         })))
     });
-    Ok(vec![("peak", peak), ("bandwidth", bandwidth)])
+    let integer_peak: Call = Box::new(move |_, _| {
+        Ok(Some(rayon::broadcast(|_| with_dots!(|d| dot_products(d, flops / threads)))))
+    });
+    Ok(vec![("peak", peak), ("bandwidth", bandwidth), ("integer peak", integer_peak)])
+}
+
+fn dot_products<D: Dots>(d: D, operations: usize) -> f32 {
+    let s = d.tier();
+    d.run(
+        #[inline(always)]
+        || {
+            let mut bytes = s.splat_int(black_box(1));
+            let mut sums = black_box([bytes; CHAINS]);
+            for _ in 0..operations / (8 * CHAINS * <D::Tier>::LANES) {
+                for sum in &mut sums {
+                    // Otherwise one product would serve every chain.
+                    bytes = s.settle_int(bytes);
+                    *sum = d.add_small_quads(*sum, bytes, bytes);
+                }
+            }
+            s.sum_lanes(s.to_float(black_box(sums)[0]))
+        },
+    )
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! Tilewise as a contestant, and the machine's two limits.
+//! Tilewise as a contestant, and the machine's limits.
 
 mod attention;
 mod kernels;
@@ -15,9 +15,10 @@ fn main() -> Result<()> {
         "prefill" => attention::prefill(workload),
         "decode" => attention::decode(workload),
         "gemm" => kernels::gemm(workload),
+        "blocks" => kernels::blocks(workload),
         "maths" => kernels::maths(workload),
         "reduce" => kernels::reduce(workload),
-        "limits" => limits::both(workload),
+        "limits" => limits::all(workload),
         other => bail!("unknown suite {other}"),
     })
 }

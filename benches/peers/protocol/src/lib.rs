@@ -31,6 +31,10 @@ impl Workload {
         Ok(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
     }
 
+    pub fn blocks(&self) -> Result<Vec<u8>> {
+        Ok(std::fs::read(self.folder.join("b.blocks"))?)
+    }
+
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
         Ok(self.shape.as_slice().try_into()?)
     }

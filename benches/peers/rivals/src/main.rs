@@ -21,6 +21,32 @@ fn main() -> Result<()> {
 }
 
 fn candle(workload: &Workload) -> Result<Variants> {
+    if workload.suite == "blocks" { candle_blocks(workload) } else { candle_attention(workload) }
+}
+
+fn candle_blocks(workload: &Workload) -> Result<Variants> {
+    use candle_core::Module;
+    use candle_core::quantized::GgmlDType::*;
+    use candle_core::quantized::{QMatMul, ggml_file::qtensor_from_ggml};
+    let [m, n, k] = workload.dims()?;
+    let formats = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K];
+    let name = workload.dtype.replace("_K", "K");
+    let Some(format) = formats.into_iter().find(|format| format!("{format:?}") == name) else {
+        bail!("candle does not have {}", workload.dtype);
+    };
+    let a = Tensor::from_vec(workload.input("a")?, (m, k), &Device::Cpu)?;
+    let blocks = workload.blocks()?;
+    let copies = workload.rotation(|_| {
+        Ok(QMatMul::from_qtensor(qtensor_from_ggml(format, &blocks, vec![n, k], &Device::Cpu)?)?)
+    })?;
+    let call: Call = Box::new(move |copy, answer| {
+        let out = copies[copy].forward(&a)?;
+        Ok(answer.then(|| out.flatten_all()?.to_vec1()).transpose()?)
+    });
+    Ok(vec![("default", call)])
+}
+
+fn candle_attention(workload: &Workload) -> Result<Variants> {
     let [batch, heads, kv_heads, queries, keys, dim] = workload.dims()?;
     let mask = match (workload.window, workload.causal) {
         (0, false) => AttnMask::None,

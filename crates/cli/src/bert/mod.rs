@@ -11,7 +11,7 @@ use tilewise_primitives::{
 };
 
 use crate::files::{ModelFiles, Tensor, Weights, with_values};
-use crate::linear::{Linear, Loader, Precision};
+use crate::linear::{Activations, Biases, Linear, Loader, Precision};
 
 pub(crate) struct Bert {
     pub(crate) hidden: usize,
@@ -93,23 +93,21 @@ impl Bert {
                 names.map(|name| weights.vector(&format!("{prefix}LayerNorm.{name}"), hidden));
             Ok(LayerNorm { weight: weight?, bias: bias?, epsilon })
         };
-        let linear = Loader { weights, precision: Precision::Stored, biased: true };
+        let loader = Loader::new(weights, Precision::Stored, Activations::F32);
+        let linear =
+            |prefix: &str, layers: &[_], inputs| loader.load(prefix, layers, inputs, Biases::All);
         let load_layer = |layer| {
             let prefix = format!("{root}encoder.layer.{layer}.");
             Ok(Layer {
-                qkv: linear.load(
+                qkv: linear(
                     &format!("{prefix}attention.self."),
                     &[("query", hidden), ("key", hidden), ("value", hidden)],
                     hidden,
                 )?,
-                attention_out: linear.load(
-                    &prefix,
-                    &[("attention.output.dense", hidden)],
-                    hidden,
-                )?,
+                attention_out: linear(&prefix, &[("attention.output.dense", hidden)], hidden)?,
                 attention_norm: norm(format!("{prefix}attention.output."))?,
-                up: linear.load(&prefix, &[("intermediate.dense", intermediate)], hidden)?,
-                down: linear.load(&prefix, &[("output.dense", hidden)], intermediate)?,
+                up: linear(&prefix, &[("intermediate.dense", intermediate)], hidden)?,
+                down: linear(&prefix, &[("output.dense", hidden)], intermediate)?,
                 mlp_norm: norm(format!("{prefix}output."))?,
             })
         };
@@ -158,7 +156,7 @@ impl Bert {
             .map(|text| Segment::new(text.len(), text.len(), Visibility::all()))
             .collect();
         let mut plan = Plan::new(Heads::new(heads, heads, head_dim), &segments)?;
-        let intermediate = self.layers[0].up.matrix.shape()[1];
+        let intermediate = self.layers[0].up.outputs();
         let mut buffer = vec![0.0; tokens * intermediate.max(4 * hidden)];
         for layer in &self.layers {
             let (qkv, mixed) = buffer[..tokens * 4 * hidden].split_at_mut(tokens * 3 * hidden);

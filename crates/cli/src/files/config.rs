@@ -1,4 +1,4 @@
-//! JSON settings, in which a null counts as absent and unknown keys are ignored.
+//! Settings from JSON or from a GGUF header, in which a null counts as absent and unknown keys are ignored.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -13,6 +13,10 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    pub(super) fn new(name: String, value: Value) -> Self {
+        Self { name, value }
+    }
+
     pub(super) fn parse(name: &str, text: &str) -> Result<Self> {
         Ok(Self {
             name: name.to_owned(),
@@ -26,7 +30,9 @@ impl Config {
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.section(key).map(|section| section.whole()).transpose()
+        let value = self.value.get(key).filter(|value| !value.is_null());
+        let read = value.map(T::deserialize).transpose();
+        read.with_context(|| format!("{key} in {} is not as expected", self.name))
     }
 
     pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {

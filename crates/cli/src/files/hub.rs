@@ -12,12 +12,14 @@ pub(super) struct Repository {
     inner: HFRepositorySync<RepoTypeModel>,
 }
 
+/// Whether this can be an owner, or a repository.
+pub(super) fn is_name(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 impl Repository {
     pub(super) fn new(id: &str) -> Result<Self> {
-        let is_name = |part: &str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
         let Some((owner, name)) =
             id.split_once('/').filter(|(owner, name)| is_name(owner) && is_name(name))
         else {

@@ -1,172 +1,117 @@
-//! Reading safetensors one tensor at a time, so that a model is never in memory twice.
+//! Reading a model one tensor at a time, so that it is never in memory twice.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
-use tilewise_primitives::{bf16, convert, f16};
+use tilewise_primitives::{BlockFormat, bf16, dequantize_blocks, f16};
 
-use super::{ModelFiles, refuse_lfs_pointer};
-
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-
-/// Elements in the type that they were stored in.
-pub(crate) enum Tensor {
-    F32(Vec<f32>),
-    F16(Vec<f16>),
-    Bf16(Vec<bf16>),
-}
-
-/// Evaluates `body` with `values` bound to a tensor's elements.
-macro_rules! with_values {
-    ($tensor:expr, |$values:ident| $body:expr) => {
-        match $tensor {
-            $crate::files::Tensor::F32($values) => $body,
-            $crate::files::Tensor::F16($values) => $body,
-            $crate::files::Tensor::Bf16($values) => $body,
-        }
-    };
-}
-pub(crate) use with_values;
-
-impl Tensor {
-    pub(crate) fn to_f32(&self) -> Result<Vec<f32>> {
-        with_values!(self, |values| {
-            let mut wide = vec![0.0; values.len()];
-            convert(values, &mut wide)?;
-            Ok(wide)
-        })
-    }
-
-    /// The elements of both, in their common type or else in `f32`.
-    pub(crate) fn join(self, other: Self) -> Result<Self> {
-        Ok(match (self, other) {
-            (Self::F16(first), Self::F16(second)) => Self::F16([first, second].concat()),
-            (Self::Bf16(first), Self::Bf16(second)) => Self::Bf16([first, second].concat()),
-            (first, second) => Self::F32([first.to_f32()?, second.to_f32()?].concat()),
-        })
-    }
-}
-
-struct Entry {
-    path: PathBuf,
-    data_start: u64,
-    info: TensorInfo,
-}
+use super::entry::{Entry, Kind};
+use super::tensor::Tensor;
+use super::{ModelFiles, safetensors};
 
 pub(crate) struct Weights {
     entries: HashMap<String, Entry>,
+    /// What the shapes are expected from.
+    settings: &'static str,
+    /// Tensors that would change the result if they were left out, until they are read.
+    unread: RefCell<BTreeSet<String>>,
 }
 
 impl Weights {
     pub(crate) fn open(files: &ModelFiles) -> Result<Self> {
-        let single = match files.local(SINGLE) {
-            None if files.local(INDEX).is_none() => files.find(SINGLE)?,
-            local => local,
+        let Some(tensors) = files.gguf_tensors()? else {
+            let entries = safetensors::entries(files)?;
+            return Ok(Self { entries, settings: "config.json", unread: RefCell::default() });
         };
-        let mut weights = Self { entries: HashMap::new() };
-        if let Some(path) = single {
-            return weights.add_file(&path).map(|()| weights);
+        let mut entries = HashMap::new();
+        for (name, entry) in tensors {
+            if let Kind::Other(kind) = &entry.kind {
+                let formats = BlockFormat::ALL;
+                bail!(
+                    "tensor {name} holds {kind}, which is not implemented (only F32, F16, BF16 and {formats:?} are)"
+                );
+            }
+            ensure!(!entries.contains_key(&name), "there are two tensors named {name}");
+            entries.insert(name, entry);
         }
-        let index = files
-            .optional_config(INDEX)?
-            .with_context(|| format!("{} has neither {SINGLE} nor {INDEX}", files.name))?;
-        let shards: BTreeSet<String> =
-            index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-        for shard in shards {
-            ensure!(
-                Path::new(&shard).file_name().is_some_and(|name| *name == *shard),
-                "{INDEX} names {shard}, which is not a plain file name"
-            );
-            weights.add_file(&files.require(&shard)?)?;
-        }
-        Ok(weights)
-    }
-
-    fn add_file(&mut self, path: &Path) -> Result<()> {
-        let name = path.display();
-        let mut file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-        let size = file.metadata()?.len();
-        let mut start = Vec::new();
-        file.by_ref()
-            .take(32)
-            .read_to_end(&mut start)
-            .with_context(|| format!("cannot read {name}"))?;
-        refuse_lfs_pointer(path, &start)?;
-        let data_start =
-            start.first_chunk().map_or(u64::MAX, |&len| u64::from_le_bytes(len).saturating_add(8));
-        ensure!(
-            data_start <= size,
-            "{name} is truncated or is not safetensors: its {size} bytes do not hold its header"
-        );
-
-        let mut header = Vec::new();
-        file.seek(SeekFrom::Start(8))?;
-        file.take(data_start - 8).read_to_end(&mut header)?;
-        let metadata: Metadata = serde_json::from_slice(&header)
-            .with_context(|| format!("{name} has a damaged header"))?;
-        let needed = data_start.saturating_add(metadata.data_len() as u64);
-        ensure!(
-            needed <= size,
-            "{name} is truncated: it has {size} bytes, but its header describes {needed}"
-        );
-        for (tensor, info) in metadata.tensors() {
-            self.entries
-                .insert(tensor, Entry { path: path.to_owned(), data_start, info: info.clone() });
-        }
-        Ok(())
+        let unread = RefCell::new(entries.keys().cloned().collect());
+        Ok(Self { entries, settings: "the metadata", unread })
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.entries.contains_key(name)
     }
 
+    pub(crate) fn block_format(&self, name: &str) -> Option<BlockFormat> {
+        match self.entries.get(name)?.kind {
+            Kind::Blocks(format) => Some(format),
+            _ => None,
+        }
+    }
+
     pub(crate) fn read(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let Entry { path, data_start, info } =
-            self.entries.get(name).with_context(|| format!("the weights have no tensor {name}"))?;
-        ensure!(
-            info.shape == shape,
-            "tensor {name} has shape {:?}, but config.json implies {shape:?}",
-            info.shape
-        );
-        let mut file =
-            File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-        file.seek(SeekFrom::Start(data_start + info.data_offsets.0 as u64))?;
-        let count = shape.iter().product();
-        let tensor = match info.dtype {
-            Dtype::F32 => read_values(file, count, f32::from_le_bytes).map(Tensor::F32),
-            Dtype::F16 => read_values(file, count, f16::from_le_bytes).map(Tensor::F16),
-            Dtype::BF16 => read_values(file, count, bf16::from_le_bytes).map(Tensor::Bf16),
-            other => bail!(
+        let entry = self.entry(name, shape)?;
+        let tensor = match &entry.kind {
+            Kind::F32 => entry.read_values(f32::from_le_bytes).map(Tensor::F32),
+            Kind::F16 => entry.read_values(f16::from_le_bytes).map(Tensor::F16),
+            Kind::Bf16 => entry.read_values(bf16::from_le_bytes).map(Tensor::Bf16),
+            Kind::Blocks(format) => {
+                let mut blocks = Vec::new();
+                self.read_blocks(name, shape, &mut blocks, 0)?;
+                let mut values = vec![0.0; shape.iter().product()];
+                dequantize_blocks(*format, &blocks, &mut values)?;
+                Ok(Tensor::F32(values))
+            }
+            Kind::Other(other) => bail!(
                 "tensor {name} holds {other}, which is not implemented (only F32, F16 and BF16 are)"
             ),
         };
-        tensor.with_context(|| format!("cannot read tensor {name} from {}", path.display()))
+        tensor.with_context(|| cannot_read(name, entry))
+    }
+
+    /// Reads a tensor's bytes into `buffer` from `offset`, growing it if need be. Returns their count.
+    pub(crate) fn read_blocks(
+        &self,
+        name: &str,
+        shape: &[usize],
+        buffer: &mut Vec<u8>,
+        offset: usize,
+    ) -> Result<usize> {
+        let entry = self.entry(name, shape)?;
+        let end = offset + entry.size_bytes()?;
+        buffer.try_reserve_exact(end.saturating_sub(buffer.len()))?;
+        buffer.resize(end.max(buffer.len()), 0);
+        entry.read_bytes(&mut buffer[offset..end]).with_context(|| cannot_read(name, entry))?;
+        Ok(end - offset)
     }
 
     pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         self.read(name, &[len])?.to_f32()
     }
+
+    /// Refuses a GGUF file that holds more than the model has read.
+    pub(crate) fn check_all_read(&self) -> Result<()> {
+        match self.unread.borrow().first() {
+            Some(name) => bail!("the file has a tensor {name}, which is not implemented"),
+            None => Ok(()),
+        }
+    }
+
+    fn entry(&self, name: &str, shape: &[usize]) -> Result<&Entry> {
+        let entry =
+            self.entries.get(name).with_context(|| format!("the weights have no tensor {name}"))?;
+        ensure!(
+            entry.shape == shape,
+            "tensor {name} has shape {:?}, but {} implies {shape:?}",
+            entry.shape,
+            self.settings
+        );
+        self.unread.borrow_mut().remove(name);
+        Ok(entry)
+    }
 }
 
-fn read_values<T, const SIZE: usize>(
-    mut file: File,
-    count: usize,
-    decode: impl Fn([u8; SIZE]) -> T,
-) -> Result<Vec<T>> {
-    const PIECE: usize = 1 << 15;
-    let mut values = Vec::new();
-    let mut piece = vec![[0; SIZE]; PIECE.min(count)];
-    values.try_reserve_exact(count)?;
-    while values.len() < count {
-        let piece = &mut piece[..PIECE.min(count - values.len())];
-        file.read_exact(piece.as_flattened_mut())?;
-        values.extend(piece.iter().map(|&bytes| decode(bytes)));
-    }
-    Ok(values)
+fn cannot_read(name: &str, entry: &Entry) -> String {
+    format!("cannot read tensor {name} from {}", entry.path.display())
 }

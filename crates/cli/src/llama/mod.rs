@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod divergence;
+mod names;
 mod session;
 mod settings;
 
@@ -10,7 +11,7 @@ pub(crate) use session::Session;
 pub(crate) use settings::Settings;
 
 use crate::files::Weights;
-use crate::linear::{Linear, Loader, Precision};
+use crate::linear::{Activations, Biases, Linear, Loader, Precision};
 
 pub(crate) struct Llama {
     pub(crate) settings: Settings,
@@ -35,50 +36,42 @@ impl Llama {
         settings: Settings,
         weights: &Weights,
         precision: Precision,
+        activations: Activations,
     ) -> Result<Self> {
-        let Settings { hidden, intermediate, heads, kv_heads, head_dim, vocabulary, .. } = settings;
-        let plain = Loader { weights, precision, biased: false };
-        let attention = Loader { biased: settings.attention_bias, ..plain };
-        let mlp = Loader { biased: settings.mlp_bias, ..plain };
+        let Settings { names, hidden, intermediate, heads, kv_heads, head_dim, .. } = settings;
         // The largest tensors come first, while there is room to hold them twice.
-        let embedding = plain.load("model.", &[("embed_tokens", vocabulary)], hidden)?;
-        let head = (!settings.tied)
-            .then(|| plain.load("", &[("lm_head", vocabulary)], hidden))
-            .transpose()?;
+        let of_vocabulary = |name| {
+            let loader = Loader::new(weights, precision.of_vocabulary(), activations);
+            loader.load("", &[(name, settings.vocabulary)], hidden, Biases::None)
+        };
+        let embedding = of_vocabulary(names.embedding)?;
+        let head = (!settings.tied).then(|| of_vocabulary(names.head)).transpose()?;
+
+        let loader = Loader::new(weights, precision, activations);
+        let queries = heads * head_dim;
+        let keys = kv_heads * head_dim;
+        let [q, k, v] = names.qkv;
+        let [gate, up] = names.gate_and_up;
         let load_layer = |layer| {
-            let prefix = format!("model.layers.{layer}.");
-            let queries = heads * head_dim;
-            let keys = kv_heads * head_dim;
+            let prefix = format!("{}.{layer}.", names.layers);
+            let norm = |name| weights.vector(&format!("{prefix}{name}.weight"), hidden);
+            let attention = |layers: &[_], inputs| {
+                loader.load(&prefix, layers, inputs, settings.attention_biases)
+            };
+            let mlp =
+                |layers: &[_], inputs| loader.load(&prefix, layers, inputs, settings.mlp_biases);
             Ok(Layer {
-                attention_norm: weights
-                    .vector(&format!("{prefix}input_layernorm.weight"), hidden)?,
-                qkv: attention.load(
-                    &prefix,
-                    &[
-                        ("self_attn.q_proj", queries),
-                        ("self_attn.k_proj", keys),
-                        ("self_attn.v_proj", keys),
-                    ],
-                    hidden,
-                )?,
-                attention_out: attention.load(&prefix, &[("self_attn.o_proj", hidden)], queries)?,
-                mlp_norm: weights
-                    .vector(&format!("{prefix}post_attention_layernorm.weight"), hidden)?,
-                gate_and_up: mlp.load(
-                    &prefix,
-                    &[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)],
-                    hidden,
-                )?,
-                down: mlp.load(&prefix, &[("mlp.down_proj", hidden)], intermediate)?,
+                attention_norm: norm(names.attention_norm)?,
+                qkv: attention(&[(q, queries), (k, keys), (v, keys)], hidden)?,
+                attention_out: attention(&[(names.attention_out, hidden)], queries)?,
+                mlp_norm: norm(names.mlp_norm)?,
+                gate_and_up: mlp(&[(gate, intermediate), (up, intermediate)], hidden)?,
+                down: mlp(&[(names.down, hidden)], intermediate)?,
             })
         };
         let layers = (0..settings.layers).map(load_layer).collect::<Result<_>>()?;
-        Ok(Self {
-            final_norm: weights.vector("model.norm.weight", hidden)?,
-            settings,
-            embedding,
-            layers,
-            head,
-        })
+        let final_norm = weights.vector(&format!("{}.weight", names.final_norm), hidden)?;
+        weights.check_all_read()?;
+        Ok(Self { settings, embedding, layers, final_norm, head })
     }
 }

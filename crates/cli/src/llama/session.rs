@@ -4,7 +4,7 @@ use anyhow::Result;
 use tilewise_flash_core::{
     CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, SequenceId, Storage, Visibility,
 };
-use tilewise_primitives::{Function, Gemm, Norm, View, ViewMut, gated};
+use tilewise_primitives::{Function, Gemm, Norm, RoundedRows, View, ViewMut, gated};
 
 use super::{Layer, Llama, Settings};
 
@@ -17,6 +17,7 @@ pub(crate) struct Session<'a> {
     /// The residual stream of the tokens that are still wanted.
     stream: Vec<f32>,
     normed: Vec<f32>,
+    rounded: RoundedRows,
     projected: Vec<f32>,
     mixed: Vec<f32>,
     logits: Vec<f32>,
@@ -46,6 +47,7 @@ impl<'a> Session<'a> {
             positions: Vec::new(),
             stream: rows_of(hidden)?,
             normed: rows_of(hidden)?,
+            rounded: RoundedRows::new(),
             projected: rows_of((2 * intermediate).max((heads + 2 * kv_heads) * head_dim))?,
             mixed: rows_of(intermediate.max(heads * head_dim))?,
             logits: buffer(vocabulary)?,
@@ -61,7 +63,7 @@ impl<'a> Session<'a> {
         self.positions.extend(start..start + ids.len());
         self.stream.resize(ids.len() * hidden, 0.0);
         let stream = ViewMut::new(&mut self.stream, &[ids.len(), hidden])?;
-        model.embedding.matrix.gather_columns(ids, stream)?;
+        model.embedding.gather(ids, stream)?;
 
         self.replan(ids.len(), start + ids.len())?;
         for (index, layer) in model.layers.iter().enumerate() {
@@ -104,7 +106,7 @@ impl<'a> Session<'a> {
         let shape = self.qkv_shape();
         let qkv = &mut self.projected[..shape.iter().product()];
         let normed = normalize(settings, &layer.attention_norm, &self.stream, &mut self.normed)?;
-        layer.qkv.run(Gemm::new(), normed, qkv)?;
+        layer.qkv.run_with(&mut self.rounded, Gemm::new(), normed, qkv)?;
 
         let mut qkv = ViewMut::new(qkv, &shape)?;
         let rotated = settings.heads + settings.kv_heads;
@@ -137,7 +139,7 @@ impl<'a> Session<'a> {
         let both = &mut self.projected[..tokens * 2 * width];
         let mixed = &mut self.mixed[..tokens * width];
         let normed = normalize(settings, &layer.mlp_norm, &self.stream, &mut self.normed)?;
-        layer.gate_and_up.run(Gemm::new(), normed, both)?;
+        layer.gate_and_up.run_with(&mut self.rounded, Gemm::new(), normed, both)?;
         let both = View::new(both, &[tokens, 2, width])?;
         let out = ViewMut::new(mixed, &[tokens, width])?;
         gated(Function::Swish, both.selected(1, 0)?, both.selected(1, 1)?, out)?;

@@ -22,7 +22,7 @@ const TRANSPOSED_BLOCK_COST: usize = 64;
 const TASKS_PER_WORKER: usize = 16;
 const PACKING_TASKS_PER_WORKER: usize = 4;
 /// Reading a weight from memory costs about as much as multiplying this many rows by it.
-const FETCH_ROWS: usize = 8;
+pub(super) const FETCH_ROWS: usize = 8;
 /// Up to this many rows are bound by reading B, and have no time to spare for fetching more.
 pub(super) const STREAMING_ROWS: usize = 4 * TILE_ROWS;
 /// The multiply-adds that make another thread worth waking: about 10 µs.

@@ -1,16 +1,21 @@
 //! Products with float results.
 
-use tilewise_dtypes::internal::{same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use std::cell::Cell;
+
+use tilewise_dtypes::internal::{error, same_len, same_shape};
+use tilewise_dtypes::{ErrorKind, Float, Result, View, ViewMut, ensure};
 use tilewise_strided::{MatRef, Raw, RawMut};
 use tilewise_tile::floats::Floats;
 use tilewise_tile::pairs::Pairs;
 
+use super::blocks::{self, PackedBlocks, RoundedRows};
+use super::elements::check_float_weights;
 use super::epilogue::{FloatEpilogue, RowScaled};
-use super::matrix::{Form, Matrix};
+use super::matrix::{Form, Matrix, Weights};
 use super::overflow::check_depth;
-use super::packed::{PackedMatrix, check_float_weights};
-use super::product::Product;
+use super::packed::PackedMatrix;
+use super::product::{Product, broadcast, sizes};
+use super::rounding::Rounding;
 use super::{driver, rounding, small};
 use crate::Function;
 
@@ -20,12 +25,13 @@ use crate::Function;
 /// views' strides. Further leading axes of `c` are a batch, to which `a` and `b` broadcast.
 ///
 /// A row's bits do not depend on the other rows, on the threads, or on whether `b` is packed. Scratch
-/// is kept for the calling thread, so a repeated call does not allocate. It is at most 5 MB a worker.
+/// is kept for the calling thread, so a repeated call does not allocate. It is at most 5 MB a worker,
+/// and a copy of `a` if that is rounded or `b` holds blocks.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Gemm<'a> {
     epilogue: FloatEpilogue<'a>,
-    rounds_a: bool,
+    rounding: Rounding,
 }
 
 impl Default for Gemm<'_> {
@@ -37,7 +43,7 @@ impl Default for Gemm<'_> {
 impl<'a> Gemm<'a> {
     /// The plain product `c = a * b`.
     pub const fn new() -> Self {
-        Self { epilogue: FloatEpilogue::COPY, rounds_a: false }
+        Self { epilogue: FloatEpilogue::COPY, rounding: Rounding::None }
     }
 
     /// Scales the product.
@@ -70,28 +76,45 @@ impl<'a> Gemm<'a> {
         self
     }
 
-    /// Has [`run`](Self::run) round each row of `a` to 16-bit integers with one scale, and multiply
-    /// them exactly by [quantised](PackedMatrix::quantized) weights. On x86 that is faster.
-    ///
-    /// A row's step is its largest magnitude over 32,767, or the sum of its magnitudes over 2^24 if
-    /// that is more. A row that holds a NaN or an infinity gives NaN. The rounded copy is scratch too.
-    pub const fn round_to_i16(self) -> Self {
-        Self { rounds_a: true, ..self }
+    /// Has [`run`](Self::run) round `a` to integers and multiply those exactly, which is faster.
+    pub const fn rounding(self, rounding: Rounding) -> Self {
+        Self { rounding, ..self }
     }
 
-    /// Multiplies floats by floats, or by [quantised](PackedMatrix::quantized) weights.
+    /// The same as [`rounding`](Self::rounding) with [`Rounding::I16`].
+    pub const fn round_to_i16(self) -> Self {
+        self.rounding(Rounding::I16)
+    }
+
+    /// Multiplies floats by floats, or by [quantised](PackedMatrix::quantized) or
+    /// [block](PackedMatrix::from_blocks) weights.
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit, or `b` holds plain integers. After
-    /// [`round_to_i16`](Self::round_to_i16), also as [`run_quantized`](Self::run_quantized).
+    /// If the shapes do not fit, `b` holds plain integers, or the [`Rounding`] does not suit `b`.
+    /// With [`Rounding::I16`], also as [`run_quantized`](Self::run_quantized).
     pub fn run<'b, A: Float, C: Float>(
         &self,
         a: View<'_, A>,
         b: impl Into<Matrix<'b>>,
         c: ViewMut<'_, C>,
     ) -> Result<()> {
-        self.run_raw(Raw::new(a), None, b.into().0, RawMut::new(c))
+        self.run_raw(Raw::new(a), b.into().0, RawMut::new(c))
+    }
+
+    /// Multiplies rows that are already rounded by block weights. The bits are those of
+    /// [`run`](Self::run) with [`Rounding::I8`].
+    ///
+    /// # Errors
+    ///
+    /// If `b` does not hold blocks, [`Rounding::I16`] is set, or the shapes do not fit. `a` does not broadcast.
+    pub fn run_rounded<C: Float>(
+        &self,
+        a: &RoundedRows,
+        b: &PackedMatrix,
+        c: ViewMut<'_, C>,
+    ) -> Result<()> {
+        self.on_rounded(a, Matrix::from(b).0, RawMut::new(c))
     }
 
     /// A linear layer with both sides quantised: the integer product is exact, and is then scaled.
@@ -109,10 +132,63 @@ impl<'a> Gemm<'a> {
         b: &PackedMatrix,
         c: ViewMut<'_, C>,
     ) -> Result<()> {
-        self.run_raw(Raw::new(a), Some(a_scales), Form::Packed(b), RawMut::new(c))
+        let b = Matrix::from(b).0.elements("weights with a scale for each column")?;
+        self.on_elements(Raw::new(a), Some(a_scales), b, RawMut::new(c))
     }
 
-    fn run_raw(
+    fn run_raw(&self, a: Raw<'_>, b: Weights<'_>, c: RawMut<'_>) -> Result<()> {
+        match b {
+            Weights::Elements(b) => self.on_elements(a, None, b, c),
+            Weights::Blocks(b) => self.on_blocks(a, b, c),
+        }
+    }
+
+    fn on_blocks(&self, mut a: Raw<'_>, b: &PackedBlocks, c: RawMut<'_>) -> Result<()> {
+        thread_local!(static ROUNDED: Cell<RoundedRows> = Cell::default());
+        let epilogue = self.epilogue_for_blocks(a.shape(), b, c.shape())?;
+        broadcast("a", &mut a.layout, c.shape())?;
+        match self.rounding {
+            _ if c.layout().count() == 0 => Ok(()),
+            Rounding::I8 => tilewise_tasks::with_spare(&ROUNDED, |rounded| {
+                rounded.round_raw(&a)?;
+                blocks::run_rounded(rounded, b, c, &epilogue)
+            }),
+            _ => blocks::run_floats(&a, b, c, &epilogue),
+        }
+    }
+
+    fn on_rounded(&self, a: &RoundedRows, b: Weights<'_>, c: RawMut<'_>) -> Result<()> {
+        let b = match b {
+            Weights::Blocks(b) => b,
+            Weights::Elements(b) => return Err(needs_blocks(b)),
+        };
+        let epilogue = self.epilogue_for_blocks(a.shape(), b, c.shape())?;
+        same_shape(
+            "a's batch",
+            &a.shape()[..a.shape().len() - 2],
+            &c.shape()[..c.shape().len() - 2],
+        )?;
+        if c.layout().count() == 0 { Ok(()) } else { blocks::run_rounded(a, b, c, &epilogue) }
+    }
+
+    /// Checks the options and the shapes.
+    fn epilogue_for_blocks(
+        &self,
+        a: &[usize],
+        b: &PackedBlocks,
+        c: &[usize],
+    ) -> Result<FloatEpilogue<'a>> {
+        let format = b.format;
+        ensure!(
+            self.rounding != Rounding::I16,
+            Parameter,
+            "rounding is I16, but b holds {format}, which takes None or I8"
+        );
+        sizes(a, b.shape, c)?;
+        self.epilogue.fitted_to(c)
+    }
+
+    fn on_elements(
         &self,
         a: Raw<'_>,
         a_scales: Option<&[f32]>,
@@ -120,9 +196,15 @@ impl<'a> Gemm<'a> {
         c: RawMut<'_>,
     ) -> Result<()> {
         check_float_weights(b.format(), b.scales())?;
+        if self.rounding == Rounding::I8 {
+            return Err(needs_blocks(b));
+        }
         let product = Product::new(a, b, c)?;
-        same_len("bias", self.epilogue.bias.map_or(product.n, |bias| bias.shape()[1]), product.n)?;
-        if a_scales.is_some() || self.rounds_a {
+        let epilogue = FloatEpilogue {
+            column_scales: b.scales(),
+            ..self.epilogue.fitted_to(product.c.shape())?
+        };
+        if a_scales.is_some() || self.rounding == Rounding::I16 {
             ensure!(
                 b.scales().is_some(),
                 Parameter,
@@ -135,21 +217,27 @@ impl<'a> Gemm<'a> {
             same_shape("a", a.shape(), product.a.shape())?;
             same_len("a_scales", scales.len(), product.batches * product.m)?;
         }
-        let mut epilogue = FloatEpilogue { column_scales: b.scales(), ..self.epilogue };
-        if let Some(residual) = &mut epilogue.residual {
-            residual.layout = residual.layout.broadcast("residual", product.c.shape())?;
-        }
 
         match a_scales {
             Some(scales) => run_scaled(product, scales, &epilogue),
             None if product.is_empty() => Ok(()),
-            None if self.rounds_a => rounding::with_rounded(product.a, |a, scales| {
-                run_scaled(Product { a, ..product }, scales, &epilogue)
-            }),
+            None if self.rounding == Rounding::I16 => {
+                rounding::with_rounded(product.a, b.largest_quantized(), |a, scales| {
+                    run_scaled(Product { a, ..product }, scales, &epilogue)
+                })
+            }
             None if epilogue.is_a_copy() && small::suits(&product) => small::run(product),
             None => driver::run::<Floats>(product, &epilogue),
         }
     }
+}
+
+fn needs_blocks(b: Form<'_>) -> crate::Error {
+    let name = b.format().name();
+    error(
+        ErrorKind::Parameter,
+        format_args!("a is rounded to I8, which needs block weights, but b holds {name}"),
+    )
 }
 
 /// Multiplies integers, and scales each row's sums on their way to the epilogue.

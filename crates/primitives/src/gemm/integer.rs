@@ -8,7 +8,7 @@ use tilewise_tile::pairs::Pairs;
 
 use super::driver;
 use super::epilogue::IntegerEpilogue;
-use super::matrix::{Form, Matrix};
+use super::matrix::{Form, Matrix, Weights};
 use super::overflow::{check_depth, largest_magnitude};
 use super::product::Product;
 use crate::copy::matrix_shape;
@@ -54,7 +54,8 @@ impl<'a> IntegerGemm<'a> {
         self.run_raw(Raw::new(a), b.into().0, RawMut::new(c))
     }
 
-    fn run_raw(&self, a: Raw<'_>, b: Form<'_>, c: RawMut<'_>) -> Result<()> {
+    fn run_raw(&self, a: Raw<'_>, b: Weights<'_>, c: RawMut<'_>) -> Result<()> {
+        let b = b.elements("integers")?;
         let product = Product::new(a, b, c)?;
         same_len(
             "compensation",

@@ -1,31 +1,57 @@
 //! The right operand, plain or packed.
 
-use tilewise_dtypes::internal::Format;
-use tilewise_dtypes::{Element, View};
+use tilewise_dtypes::internal::{Format, error};
+use tilewise_dtypes::{Element, ErrorKind, Result, View};
 use tilewise_strided::{MatRef, Placement, Raw};
 use tilewise_tile::panel_range;
 
-use super::packed::PackedMatrix;
+use super::blocks::PackedBlocks;
+use super::elements::PackedElements;
+use super::packed::{PackedMatrix, Packing};
 
 /// The right operand of a product. A [`View`] or a `&`[`PackedMatrix`] converts into one.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrix<'a>(pub(super) Form<'a>);
+pub struct Matrix<'a>(pub(super) Weights<'a>);
+
+/// Each kind has a driver of its own.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Weights<'a> {
+    Elements(Form<'a>),
+    Blocks(&'a PackedBlocks),
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form<'a> {
     Plain(Raw<'a>),
-    Packed(&'a PackedMatrix),
+    Packed(&'a PackedElements),
 }
 
 impl<'a, T: Element> From<View<'a, T>> for Matrix<'a> {
     fn from(view: View<'a, T>) -> Self {
-        Self(Form::Plain(Raw::new(view)))
+        Self(Weights::Elements(Form::Plain(Raw::new(view))))
     }
 }
 
 impl<'a> From<&'a PackedMatrix> for Matrix<'a> {
     fn from(packed: &'a PackedMatrix) -> Self {
-        Self(Form::Packed(packed))
+        Self(match &packed.0 {
+            Packing::Elements(packed) => Weights::Elements(Form::Packed(packed)),
+            Packing::Blocks(packed) => Weights::Blocks(packed),
+        })
+    }
+}
+
+impl<'a> Weights<'a> {
+    /// Refuses block weights, where only the `expected` ones will do.
+    pub(super) fn elements(self, expected: &str) -> Result<Form<'a>> {
+        match self {
+            Self::Elements(form) => Ok(form),
+            Self::Blocks(packed) => {
+                let message =
+                    format_args!("b holds {}, but {expected} are expected", packed.format);
+                Err(error(ErrorKind::Parameter, message))
+            }
+        }
     }
 }
 
@@ -42,6 +68,14 @@ impl<'a> Form<'a> {
         match self {
             Self::Plain(_) => None,
             Self::Packed(packed) => packed.scales.as_deref(),
+        }
+    }
+
+    /// The largest magnitude that quantised weights may have.
+    pub(super) fn largest_quantized(&self) -> u64 {
+        match self {
+            Self::Plain(_) => 128,
+            Self::Packed(packed) => packed.largest_magnitude,
         }
     }
 

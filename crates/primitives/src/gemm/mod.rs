@@ -2,7 +2,9 @@
 
 mod ahead;
 mod blocking;
+mod blocks;
 mod driver;
+mod elements;
 mod epilogue;
 mod float;
 mod integer;
@@ -14,7 +16,9 @@ mod rounding;
 mod slabs;
 mod small;
 
+pub use blocks::RoundedRows;
 pub use float::Gemm;
 pub use integer::{IntegerGemm, shift_compensation};
 pub use matrix::Matrix;
 pub use packed::PackedMatrix;
+pub use rounding::Rounding;

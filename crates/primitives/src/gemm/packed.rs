@@ -1,28 +1,27 @@
 //! Weights that are packed once.
 
-use tilewise_dtypes::internal::{Format, element_count, reserve, same_shape};
-use tilewise_dtypes::{Element, Float, Result, View, ViewMut, ensure};
-use tilewise_strided::{
-    Buffer, MatMut, MatRef, Placement, Raw, RawMut, copy, quantize_row, with_element,
-};
-use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
+use tilewise_dtypes::internal::{reserve, same_len, same_shape};
+use tilewise_dtypes::{BlockFormat, Element, Float, Result, View, ViewMut};
+use tilewise_strided::{MatRef, Raw, RawMut, copy};
+use tilewise_tile::PANEL;
 
-use super::overflow::largest_magnitude;
+use super::blocks::PackedBlocks;
+use super::elements::{PackedElements, check_float_weights};
 use crate::copy::{check_ids, matrix_shape};
-use crate::work::{Batches, pieces};
+use crate::rows::write_row;
+use crate::work::Batches;
 
 /// A `[k, n]` matrix in the order that the kernels read it: panels of 64 columns, one after another.
 ///
-/// It keeps its element type, so narrow weights stay narrow. For a linear layer's `[n, k]` weights,
-/// pass the [`transposed`](View::transposed) view.
+/// It keeps its element type or block format, so narrow weights stay narrow. For a linear layer's
+/// `[n, k]` weights, pass the [`transposed`](View::transposed) view.
 #[derive(Debug)]
-pub struct PackedMatrix {
-    data: Buffer,
-    shape: [usize; 2],
-    pub(super) format: Format,
-    pub(super) scales: Option<Vec<f32>>,
-    /// Known for `i16` alone, whose products can overflow at any depth.
-    pub(super) largest_magnitude: u64,
+pub struct PackedMatrix(pub(super) Packing);
+
+#[derive(Debug)]
+pub(super) enum Packing {
+    Elements(PackedElements),
+    Blocks(PackedBlocks),
 }
 
 impl PackedMatrix {
@@ -32,7 +31,7 @@ impl PackedMatrix {
     ///
     /// Unless `b` has two axes, or if memory runs out.
     pub fn new<T: Element>(b: View<'_, T>) -> Result<Self> {
-        Self::pack(&Raw::new(b))
+        PackedElements::pack(&Raw::new(b)).map(Packing::Elements).map(Self)
     }
 
     /// Packs `b` as `i8` with a scale for each column, as [`quantize_rows`](crate::quantize_rows)
@@ -42,86 +41,59 @@ impl PackedMatrix {
     ///
     /// As [`new`](Self::new).
     pub fn quantized<T: Float>(b: View<'_, T>) -> Result<Self> {
-        Self::quantize(&Raw::new(b))
+        PackedElements::quantize(&Raw::new(b)).map(Packing::Elements).map(Self)
     }
 
-    fn zeroed(b: &Raw<'_>, format: Format) -> Result<Self> {
-        let [k, n] = matrix_shape("b", b.shape())?;
-        let bytes = element_count("b", &[k, n.next_multiple_of(COLUMN_GROUP), format.size()])?;
-        let mut data = Buffer::zeroed(bytes)?;
-        data.prefer_huge_pages();
-        Ok(Self { data, shape: [k, n], format, scales: None, largest_magnitude: 0 })
+    /// Like [`quantized`](Self::quantized), for weights that already are: column `j` stands for
+    /// its values times `scales[j]`.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new), and unless there is a scale for each column.
+    pub fn from_quantized(b: View<'_, i8>, scales: &[f32]) -> Result<Self> {
+        same_len("scales", scales.len(), matrix_shape("b", b.shape())?[1])?;
+        let mut owned = Vec::new();
+        reserve(&mut owned, scales.len())?;
+        owned.extend_from_slice(scales);
+        let mut packed = PackedElements::pack(&Raw::new(b))?;
+        packed.set_scales(owned);
+        Ok(Self(Packing::Elements(packed)))
     }
 
-    fn pack(b: &Raw<'_>) -> Result<Self> {
-        let mut packed = Self::zeroed(b, b.format)?;
-        packed.largest_magnitude = largest_magnitude(b)?;
-        packed.fill_panels(b, 0, &|_, _, columns, mut panel| {
-            for rows in pieces(0..columns.shape()[0], PANEL) {
-                copy(
-                    columns.part(rows.clone(), 0..columns.shape()[1]),
-                    panel.part(rows, 0..columns.shape()[1]),
-                );
-            }
-        })?;
-        Ok(packed)
-    }
-
-    fn quantize(b: &Raw<'_>) -> Result<Self> {
-        let mut packed = Self::zeroed(b, Format::I8)?;
-        let [k, n] = packed.shape;
-        let mut scales = Vec::new();
-        reserve(&mut scales, n)?;
-        scales.resize(n, 1.0);
-        let shared = RawMut::slice(&mut scales);
-        packed.fill_panels(b, k, &|scratch, first, columns, mut panel| {
-            for column in 0..columns.shape()[1] {
-                copy(
-                    columns.part(0..k, column..column + 1).transposed(),
-                    MatMut::row(&mut scratch[..k]),
-                );
-                let scale = quantize_row(
-                    &mut scratch[..k],
-                    panel.part(0..k, column..column + 1).transposed(),
-                );
-                // SAFETY: each column is in one panel, which is filled once.
-                unsafe { shared.line(first + column, 1)[0] = scale };
-            }
-        })?;
-        Ok(Self { scales: Some(scales), ..packed })
-    }
-
-    /// Calls `fill` with scratch, a panel's first column, its columns of `b`, and the panel.
-    #[expect(clippy::type_complexity, reason = "used in this file alone")]
-    fn fill_panels(
-        &mut self,
-        b: &Raw<'_>,
-        scratch: usize,
-        fill: &(dyn Fn(&mut [f32], usize, MatRef<'_>, MatMut<'_>) + Sync),
-    ) -> Result<()> {
-        let shape @ [k, n] = self.shape;
-        let format = self.format;
-        let whole = b.matrix(Placement::matrix_of(&b.layout, 0));
-        let shared = with_element!(format, |T| RawMut::slice(self.data.as_mut_slice::<T>()));
-        Batches::new(if k == 0 { 0 } else { n.div_ceil(PANEL) }, k.saturating_mul(PANEL))
-            .run_with_scratch(scratch, &|scratch, panels| {
-                for panel in panels {
-                    let columns = whole.part(0..k, panel_range(panel, n));
-                    // SAFETY: each panel is in one batch, and panels do not overlap.
-                    let packed = unsafe { shared.matrix(panel_placement(shape, panel)) };
-                    fill(scratch, panel * PANEL, columns, packed);
-                }
-            })
+    /// Packs a GGUF tensor without loss, in at most 1.02 times its size.
+    ///
+    /// `shape` is `[k, n]`, as a GGUF file gives it. `blocks` is `n` rows of `k` weights, one for
+    /// each output, and need not be aligned.
+    ///
+    /// # Errors
+    ///
+    /// Unless `k` is whole blocks and `blocks` has the size of `n` such rows, or if memory runs out.
+    pub fn from_blocks(format: BlockFormat, blocks: &[u8], shape: [usize; 2]) -> Result<Self> {
+        PackedBlocks::new(format, blocks, shape).map(Packing::Blocks).map(Self)
     }
 
     /// The rows `k` and the columns `n`.
     pub fn shape(&self) -> [usize; 2] {
-        self.shape
+        match &self.0 {
+            Packing::Elements(packed) => packed.shape,
+            Packing::Blocks(packed) => packed.shape,
+        }
+    }
+
+    /// The format, if the matrix was made [from blocks](Self::from_blocks).
+    pub fn block_format(&self) -> Option<BlockFormat> {
+        match &self.0 {
+            Packing::Elements(_) => None,
+            Packing::Blocks(packed) => Some(packed.format),
+        }
     }
 
     /// The memory that the elements and scales take.
     pub fn size_bytes(&self) -> usize {
-        self.data.size() + self.scales.as_deref().map_or(0, size_of_val)
+        match &self.0 {
+            Packing::Elements(packed) => packed.size_bytes(),
+            Packing::Blocks(packed) => packed.size_bytes(),
+        }
     }
 
     /// Copies column `ids[i]` to row `i` of `out`, so that a tied embedding is held only once.
@@ -134,46 +106,23 @@ impl PackedMatrix {
     }
 
     fn gather_raw(&self, ids: &[u32], out: RawMut<'_>) -> Result<()> {
-        let [k, n] = self.shape;
-        check_float_weights(self.format, self.scales.as_deref())?;
+        let [k, n] = self.shape();
+        if let Packing::Elements(packed) = &self.0 {
+            check_float_weights(packed.format, packed.scales.as_deref())?;
+        }
         same_shape("out", out.shape(), &[ids.len(), k])?;
         check_ids("ids", ids, n)?;
         Batches::new(ids.len(), k).run_with_scratch(k, &|scratch, rows| {
             for row in rows {
                 let id = ids[row] as usize;
                 let wide = &mut scratch[..k];
-                copy(
-                    self.panel(id / PANEL).part(0..k, id % PANEL..id % PANEL + 1).transposed(),
-                    MatMut::row(wide),
-                );
-                if let Some(scales) = &self.scales {
-                    wide.iter_mut().for_each(|x| *x *= scales[id]);
+                match &self.0 {
+                    Packing::Elements(packed) => packed.column(id, wide),
+                    Packing::Blocks(packed) => packed.panel(id / PANEL).column(id % PANEL, wide),
                 }
                 // SAFETY: each row is in one batch, and the view does not overlap itself.
-                copy(MatRef::row(wide), unsafe { crate::rows::write_row(&out, row) });
+                copy(MatRef::row(wide), unsafe { write_row(&out, row) });
             }
         })
     }
-
-    /// One panel, with its padding columns.
-    #[inline]
-    pub(super) fn panel(&self, panel: usize) -> MatRef<'_> {
-        MatRef::new(self.data.as_slice(), self.format, panel_placement(self.shape, panel))
-    }
-}
-
-#[inline]
-fn panel_placement([k, n]: [usize; 2], panel: usize) -> Placement {
-    let width = panel_range(panel, n).len().next_multiple_of(COLUMN_GROUP);
-    Placement { offset: panel * PANEL * k, shape: [k, width], strides: [width, 1] }
-}
-
-pub(super) fn check_float_weights(format: Format, scales: Option<&[f32]>) -> Result<()> {
-    ensure!(
-        format.is_float() || scales.is_some(),
-        Parameter,
-        "b holds {}, but floats or quantised weights are expected",
-        format.name()
-    );
-    Ok(())
 }

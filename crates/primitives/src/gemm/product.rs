@@ -21,36 +21,16 @@ pub(super) struct Product<'a> {
 
 impl<'a> Product<'a> {
     pub(super) fn new(mut a: Raw<'a>, mut b: Form<'a>, c: RawMut<'a>) -> Result<Self> {
-        let [m, k] = last_two("a", a.shape())?;
-        let [rows, n] = last_two("c", c.shape())?;
         let b_shape = match &b {
             Form::Plain(view) => last_two("b", view.shape())?,
-            Form::Packed(packed) => packed.shape(),
+            Form::Packed(packed) => packed.shape,
         };
-        ensure!(b_shape[0] == k, Shape, "a has {k} columns, but b has {} rows", b_shape[0]);
-        ensure!(
-            [m, b_shape[1]] == [rows, n],
-            Shape,
-            "c is {rows} x {n}, but the product is {m} x {}",
-            b_shape[1]
-        );
-
-        let leading = &c.shape()[..c.shape().len() - 2];
-        let batched = |argument: &str, layout: &Layout, matrix: [usize; 2]| {
-            let mut shape = [0; MAX_RANK];
-            shape[..leading.len()].copy_from_slice(leading);
-            shape[leading.len()..][..2].copy_from_slice(&matrix);
-            layout.broadcast(argument, &shape[..leading.len() + 2])
-        };
-        if a.shape()[..a.shape().len() - 2] != *leading {
-            a.layout = batched("a", &a.layout, [m, k])?;
+        let [m, n, k] = sizes(a.shape(), b_shape, c.shape())?;
+        broadcast("a", &mut a.layout, c.shape())?;
+        if let Form::Plain(view) = &mut b {
+            broadcast("b", &mut view.layout, c.shape())?;
         }
-        if let Form::Plain(view) = &mut b
-            && view.shape()[..view.shape().len() - 2] != *leading
-        {
-            view.layout = batched("b", &view.layout, [k, n])?;
-        }
-        let batches = leading.iter().product();
+        let batches = c.shape()[..c.shape().len() - 2].iter().product();
         Ok(Self { a, b, c, batches, m, n, k })
     }
 
@@ -63,6 +43,34 @@ impl<'a> Product<'a> {
     pub(super) fn strip_of_a(&self, batch: usize, rows: &Range<usize>) -> MatRef<'a> {
         self.a.matrix(Placement::matrix_of(&self.a.layout, batch)).part(rows.clone(), 0..self.k)
     }
+}
+
+/// The `[m, n, k]` of operands with these shapes, if their matrices fit.
+#[inline]
+pub(super) fn sizes(a: &[usize], [depth, columns]: [usize; 2], c: &[usize]) -> Result<[usize; 3]> {
+    let [m, k] = last_two("a", a)?;
+    let [rows, n] = last_two("c", c)?;
+    ensure!(depth == k, Shape, "a has {k} columns, but b has {depth} rows");
+    ensure!(
+        [m, columns] == [rows, n],
+        Shape,
+        "c is {rows} x {n}, but the product is {m} x {columns}"
+    );
+    Ok([m, n, k])
+}
+
+/// Gives an operand the leading axes of `c`. Both have at least two axes.
+#[inline]
+pub(super) fn broadcast(argument: &str, layout: &mut Layout, c: &[usize]) -> Result<()> {
+    let leading = &c[..c.len() - 2];
+    let (own, matrix) = layout.shape().split_at(layout.shape().len() - 2);
+    if own != leading {
+        let mut shape = [0; MAX_RANK];
+        shape[..leading.len()].copy_from_slice(leading);
+        shape[leading.len()..c.len()].copy_from_slice(matrix);
+        *layout = layout.broadcast(argument, &shape[..c.len()])?;
+    }
+    Ok(())
 }
 
 fn last_two(argument: &str, shape: &[usize]) -> Result<[usize; 2]> {

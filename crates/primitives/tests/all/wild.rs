@@ -52,7 +52,8 @@ proptest! {
         check(&out, one, |out| copy(x, out));
         check(&out, one, |out| transpose(x, &list, out));
         check(&out, one, |out| { fill(out, 1_i16); Ok(()) });
-        check::<f16>(&out, one, |out| gather_rows(x, &ids(&list), out));
+        let rows = if same { out.reshaped(&[list.len(), x.shape().last().copied().unwrap_or(0)]) } else { out.clone() };
+        check::<f16>(&rows, one, |out| gather_rows(x, &ids(&list), out));
         check::<f32>(&out, one, |out| gated(Function::Relu, x, other, out));
         check::<bf16>(&out, one, |out| Norm::rms(&weights, 0.0).run(x, out));
         check::<f32>(&out, one, |out| Norm::layer(&weights, 1.0).bias(&vec![1.0_f32; list.len()]).run_in_place(out));
@@ -82,10 +83,40 @@ proptest! {
         check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().round_to_i16().run(x, &PackedMatrix::quantized(w)?, c));
         check(&c, |y| y == sum, |c| IntegerGemm::new().compensation(&vec![0; list.len()]).run(x8, w8, c));
         check(&c, |y| y == sum + UNTOUCHED, |c| IntegerGemm::new().accumulate().run(x8, &PackedMatrix::new(w8)?, c));
-        check::<f32>(&c, |y| y == 1.0, |c| PackedMatrix::quantized(w)?.gather_columns(&ids(&list), c));
+        let columns = if fit { c.reshaped(&[list.len(), k]) } else { c.clone() };
+        check::<f32>(&columns, |y| y == 1.0, |c| PackedMatrix::quantized(w)?.gather_columns(&ids(&list), c));
         let mut shifts = vec![1; list.len()];
         let want = if tally(shift_compensation(w8, &mut shifts).is_ok()) { -128 * w8.shape()[0] as i32 } else { 1 };
         prop_assert!(shifts.iter().all(|&shift| shift == want));
+    }
+
+    fn blocks(layouts in [wild_layout(1..4), wild_layout(1..4)], sizes in [wild_size(), wild_size()], fit: bool, list in vec(wild_size(), 0..3)) {
+        let [mut a, mut c] = layouts;
+        let [mut k, n] = sizes;
+        let mut columns = c.clone();
+        if fit {
+            k = k % 3 * 32;
+            let leading = a.shape[..a.shape.len() - 1].to_vec();
+            a = a.reshaped(&[&leading[..], &[k]].concat());
+            c = c.reshaped(&[&leading[..], &[n]].concat());
+            columns = c.reshaped(&[list.len(), k]);
+        }
+        // A scale of 1, and codes of 1.
+        let block = [&[0x00, 0x3C][..], &[0x99; 16]].concat();
+        let blocks = Guarded::new(&block.repeat((k / 32).saturating_mul(n).min(200)));
+        let pack = || PackedMatrix::from_blocks(BlockFormat::Q4_0, &blocks, [k, n]);
+        let ones = WildLayout::memory(1.0_f32);
+        let Ok(x) = a.view(&ones) else { return Ok(()) };
+        let is_sum = |y: f64| (y - k as f64).abs() < 1e-4;
+        check::<f32>(&c, is_sum, |c| Gemm::new().run(x, &pack()?, c));
+        check::<f16>(&c, is_sum, |c| Gemm::new().rounding(Rounding::I8).run(x, &pack()?, c));
+        check::<f32>(&c, is_sum, |c| {
+            let mut rounded = RoundedRows::new();
+            rounded.round(x)?;
+            Gemm::new().run_rounded(&rounded, &pack()?, c)
+        });
+        check::<bf16>(&columns, |y| y == 1.0, |out| pack()?.gather_columns(&ids(&list), out));
+        check_slice(32 * list.len(), |y| y == 1.0, |out| dequantize_blocks(BlockFormat::Q4_0, &blocks, out));
     }
 
     fn slices(lens in [0..7_usize, 0..7_usize, 0..7_usize], list in vec(wild_size(), 0..3), numbers in [wild_float(), wild_float(), wild_float()], k in wild_size()) {
@@ -121,4 +152,9 @@ fn wild_products() {
 #[test]
 fn wild_slices() {
     assert_successes(8, slices);
+}
+
+#[test]
+fn wild_blocks() {
+    assert_successes(5, blocks);
 }

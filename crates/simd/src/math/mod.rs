@@ -20,7 +20,7 @@ pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// Rounds values below 2^22 to whole numbers, ties to even.
 #[inline(always)]
-pub(crate) fn round<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
+pub fn round<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     (x + s.splat(ROUNDER)) - s.splat(ROUNDER)
 }
 

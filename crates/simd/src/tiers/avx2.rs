@@ -3,11 +3,15 @@
 use std::arch::x86_64::*;
 
 use super::x86::resize;
-use crate::{Lanewise, MAX_LANES, Simd};
+use crate::{Dots, Lanewise, MAX_LANES, Simd};
 
 token! {
     /// Proof of AVX2 as Haswell has it.
     Avx2: "avx2", "fma", "f16c"
+}
+token! {
+    /// Proof of AVX2 with VNNI, as Alder Lake and Zen 5 have it.
+    AvxVnni: "avx2", "fma", "f16c", "avxvnni"
 }
 settle!(__m256: ymm_reg, "avx");
 vector!(F(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
@@ -74,6 +78,7 @@ impl Simd for Avx2 {
         fn mask_to_bits(self, mask: F) -> u32 { _mm256_movemask_ps(mask.0).cast_unsigned() }
         fn settle(self, x: F) -> F { F(settle(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
+        fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm256_shuffle_epi8(resize([*table; 2]), indices.0)) }
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm256_cvtepi16_epi32(resize(*values))) }
         fn widen_i8(self, values: &[i8; MAX_LANES]) -> I { I(_mm256_cvtepi8_epi32(resize(*values))) }
@@ -111,5 +116,35 @@ impl Simd for Avx2 {
                 rows[row + 4] = F(_mm256_permute2f128_ps::<0x31>(halves[row].0, halves[row + 4].0));
             }
         }
+    }
+}
+
+impl Dots for Avx2 {
+    extends!(Avx2);
+    const NARROW: bool = true;
+    const BIAS: i32 = 128;
+
+    intrinsics! {
+        // Two products of 255 would saturate, so each byte is centred and hands over its sign.
+        fn add_quads(self, sums: I, unsigned: I, signed: I) -> I {
+            let centred = _mm256_xor_si256(unsigned.0, _mm256_set1_epi8(i8::MIN));
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(signed.0, centred));
+            sums + self.widen(I(pairs))
+        }
+        fn add_small_quads(self, partial: I, small: I, signed: I) -> I {
+            I(_mm256_add_epi16(partial.0, _mm256_maddubs_epi16(small.0, signed.0)))
+        }
+    }
+}
+
+impl Dots for AvxVnni {
+    extends!(Avx2);
+    const NARROW: bool = false;
+    const BIAS: i32 = 0;
+
+    intrinsics! {
+        fn add_quads(self, sums: I, unsigned: I, signed: I) -> I { I(_mm256_dpbusd_avx_epi32(sums.0, unsigned.0, signed.0)) }
+        fn add_small_quads(self, partial: I, small: I, signed: I) -> I { I(_mm256_dpbusd_avx_epi32(partial.0, small.0, signed.0)) }
+        fn add_pairs(self, sums: I, a: I, b: I) -> I { I(_mm256_dpwssd_avx_epi32(sums.0, a.0, b.0)) }
     }
 }

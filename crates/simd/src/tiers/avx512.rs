@@ -4,11 +4,15 @@ use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};
 
 use super::x86::resize;
-use crate::{Lane, Lanewise, MAX_LANES, Simd};
+use crate::{Dots, Lane, Lanewise, MAX_LANES, Simd};
 
 token! {
     /// Proof of AVX-512 as Skylake has it.
     Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"
+}
+token! {
+    /// Proof of AVX-512 with VNNI, as Cascade Lake and Zen 4 have it.
+    Avx512Vnni: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "avx512vnni"
 }
 settle!(__m512: zmm_reg, "avx512f");
 vector!(F(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
@@ -76,6 +80,7 @@ impl Simd for Avx512 {
         }
         fn settle(self, x: F) -> F { F(settle(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
+        fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm512_shuffle_epi8(resize([*table; 4]), indices.0)) }
         // The plain intrinsic suppresses exceptions, and so cannot take its operand from memory.
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(resize(*bits))) }
         fn widen_i16(self, values: &[i16; MAX_LANES]) -> I { I(_mm512_cvtepi16_epi32(resize(*values))) }
@@ -137,6 +142,36 @@ impl Simd for Avx512 {
             let vector = transmute::<[u8; 64], __m512i>(bytes);
             _mm512_mask_storeu_epi8(out.as_mut_ptr().cast(), byte_mask(out), vector);
         }
+    }
+}
+
+impl Dots for Avx512 {
+    extends!(Avx512);
+    const NARROW: bool = true;
+    const BIAS: i32 = 128;
+
+    intrinsics! {
+        // Two products of 255 would saturate, so each byte is centred and hands over its sign.
+        fn add_quads(self, sums: I, unsigned: I, signed: I) -> I {
+            let centred = _mm512_xor_si512(unsigned.0, _mm512_set1_epi8(i8::MIN));
+            let flipped = _mm512_mask_sub_epi8(signed.0, _mm512_movepi8_mask(centred), _mm512_setzero_si512(), signed.0);
+            sums + self.widen(I(_mm512_maddubs_epi16(_mm512_abs_epi8(centred), flipped)))
+        }
+        fn add_small_quads(self, partial: I, small: I, signed: I) -> I {
+            I(_mm512_add_epi16(partial.0, _mm512_maddubs_epi16(small.0, signed.0)))
+        }
+    }
+}
+
+impl Dots for Avx512Vnni {
+    extends!(Avx512);
+    const NARROW: bool = false;
+    const BIAS: i32 = 0;
+
+    intrinsics! {
+        fn add_quads(self, sums: I, unsigned: I, signed: I) -> I { I(_mm512_dpbusd_epi32(sums.0, unsigned.0, signed.0)) }
+        fn add_small_quads(self, partial: I, small: I, signed: I) -> I { I(_mm512_dpbusd_epi32(partial.0, small.0, signed.0)) }
+        fn add_pairs(self, sums: I, a: I, b: I) -> I { I(_mm512_dpwssd_epi32(sums.0, a.0, b.0)) }
     }
 }
 

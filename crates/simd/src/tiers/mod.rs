@@ -16,10 +16,14 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod portable;
+#[cfg(target_arch = "aarch64")]
+mod sdot;
 
 pub(crate) use portable::Portable;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use sdot::Sdot;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
+pub(crate) use {avx2::Avx2, avx2::AvxVnni, avx512::Avx512, avx512::Avx512Vnni};
 
 /// Keeps other crates from adding a tier.
 pub trait Sealed {}

@@ -1,7 +1,7 @@
 //! 128-bit vectors through `wide`: SSE2, NEON or wasm SIMD, as the build's target has them.
 
 use wide::bytemuck::cast;
-use wide::{f32x4, i16x8, i32x4};
+use wide::{f32x4, i8x16, i16x8, i32x4};
 
 use crate::{Lanewise, MAX_LANES, Simd};
 
@@ -72,6 +72,9 @@ impl Simd for Portable {
         }
         fn mask_to_bits(self, mask: f32x4) -> u32 { mask.to_bitmask() }
         fn dot_pairs(self, a: i32x4, b: i32x4) -> i32x4 { cast::<_, i16x8>(a).dot(cast(b)) }
+        fn look_up(self, table: &[u8; 16], indices: i32x4) -> i32x4 {
+            cast(cast::<_, i8x16>(*table).shuffle(cast::<_, wide::u8x16>(indices)))
+        }
         fn vector(self, v: &[f32; MAX_LANES]) -> f32x4 { f32x4::from_array([v[0], v[1], v[2], v[3]]) }
         fn lanes(self, x: f32x4) -> [f32; MAX_LANES] { self.pad(&x.to_array()) }
         fn widen_i16(self, v: &[i16; MAX_LANES]) -> i32x4 {

@@ -23,6 +23,24 @@ macro_rules! token {
     };
 }
 
+/// Declares the two methods of `Dots` that every token has alike.
+macro_rules! extends {
+    ($tier:ident) => {
+        type Tier = $tier;
+
+        #[inline(always)]
+        fn tier(self) -> $tier {
+            $tier(())
+        }
+
+        #[inline(always)]
+        fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+            // SAFETY: `self` exists only after `detect` found the features.
+            unsafe { Self::with_features(kernel) }
+        }
+    };
+}
+
 /// Like `operations!`, for bodies made of register-only intrinsics of the token's features.
 macro_rules! intrinsics {
     ($(fn $name:ident($s:ident $(, $arg:ident: $type:ty)*) $(-> $out:ty)? $body:block)*) => {

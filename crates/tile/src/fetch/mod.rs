@@ -9,9 +9,13 @@ mod habit;
 mod lookahead;
 pub(crate) mod policy;
 mod region;
+#[cfg(feature = "integers")]
+mod stream;
 
 pub(crate) use cursors::NextTile;
 pub use habit::Fetching;
 pub use lookahead::Lookahead;
 pub(crate) use policy::Policy;
 pub use region::Region;
+#[cfg(feature = "integers")]
+pub(crate) use stream::Stream;

@@ -60,7 +60,7 @@ impl Region {
 
     /// As much memory, `lead` bytes further on.
     #[inline]
-    pub(super) fn shifted(self, lead: usize) -> Self {
+    pub(crate) fn shifted(self, lead: usize) -> Self {
         Self { start: self.start.wrapping_add(lead), ..self }
     }
 

@@ -5,22 +5,22 @@ use std::slice;
 use tilewise_simd::{Lane, Simd};
 
 use crate::PANEL;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Position};
 
 /// The items that all three share.
 macro_rules! in_f32 {
     () => {
         type A = f32;
         type Sum = f32;
-        type Operand<S: Simd> = S::F32;
+        type Operand = S::F32;
 
         #[inline(always)]
-        fn splat<S: Simd>(s: S, a: f32) -> S::F32 {
+        fn splat(s: S, a: f32) -> S::F32 {
             s.splat(a)
         }
 
         #[inline(always)]
-        fn mul_add<S: Simd>(s: S, a: S::F32, b: S::F32, sums: S::F32) -> S::F32 {
+        fn mul_add(self, s: S, a: S::F32, b: S::F32, sums: S::F32) -> S::F32 {
             s.settle(s.mul_add(a, b, sums))
         }
     };
@@ -30,17 +30,19 @@ macro_rules! in_f32 {
 #[derive(Clone, Copy)]
 pub(super) struct Staged(pub(super) *const f32);
 
-impl Kernel for Staged {
-    in_f32!();
-    type B = f32;
-
+impl Position for Staged {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         Self(self.0.wrapping_add(rows * PANEL + columns))
     }
+}
+
+impl<S: Simd> Kernel<S> for Staged {
+    in_f32!();
+    type B = f32;
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S) -> S::F32 {
+    unsafe fn load(self, s: S) -> S::F32 {
         // SAFETY: the caller vouches for the vector.
         s.load(unsafe { slice::from_raw_parts(self.0, S::LANES) })
     }
@@ -53,18 +55,20 @@ pub(super) struct Widening<T> {
     pub(super) stride: usize,
 }
 
-impl<T: Lane> Kernel for Widening<T> {
-    in_f32!();
-    type B = T;
-
+impl<T: Lane> Position for Widening<T> {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         let start = self.start.wrapping_add(rows.wrapping_mul(self.stride)).wrapping_add(columns);
         Self { start, ..self }
     }
+}
+
+impl<S: Simd, T: Lane> Kernel<S> for Widening<T> {
+    in_f32!();
+    type B = T;
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S) -> S::F32 {
+    unsafe fn load(self, s: S) -> S::F32 {
         // SAFETY: the caller vouches for the vector.
         s.load(unsafe { slice::from_raw_parts(self.start, S::LANES) })
     }
@@ -79,18 +83,20 @@ pub(super) struct Keeping<T> {
     pub(super) copy: *mut f32,
 }
 
-impl<T: Lane> Kernel for Keeping<T> {
-    in_f32!();
-    type B = T;
-
+impl<T: Lane> Position for Keeping<T> {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         let copy = self.copy.wrapping_add(rows * PANEL + columns);
         Self { source: self.source.moved(rows, columns), copy }
     }
+}
+
+impl<S: Simd, T: Lane> Kernel<S> for Keeping<T> {
+    in_f32!();
+    type B = T;
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S) -> S::F32 {
+    unsafe fn load(self, s: S) -> S::F32 {
         // SAFETY: the caller vouches for the vector, in the source and so in its copy.
         unsafe {
             let b = self.source.load(s);

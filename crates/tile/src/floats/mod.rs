@@ -10,7 +10,7 @@ use tilewise_simd::dispatch;
 use tilewise_strided::{MatMut, MatRef, copy, with_float};
 
 use crate::fetch::policy::{Cached, Small, Streamed, Tall};
-use crate::kernel::Kernel;
+use crate::kernel::Position;
 use crate::loops::Tiles;
 use crate::shape::Stack;
 use crate::{Arithmetic, Extent, Lookahead, PANEL, TILE_ROWS};

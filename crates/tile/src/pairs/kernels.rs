@@ -2,27 +2,27 @@
 
 use std::slice;
 
-use tilewise_simd::{MAX_LANES, Simd};
+use tilewise_simd::{Dots, MAX_LANES, Simd};
 
 use crate::PANEL;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Position};
 
 /// The items that both share.
 macro_rules! in_pairs {
     () => {
         type A = [i16; 2];
         type Sum = i32;
-        type Operand<S: Simd> = S::I32;
-        const NEEDS_TEMPORARY: bool = true;
+        type Operand = S::I32;
+        const NEEDS_TEMPORARY: bool = D::NARROW;
 
         #[inline(always)]
-        fn splat<S: Simd>(s: S, [first, second]: [i16; 2]) -> S::I32 {
+        fn splat(s: S, [first, second]: [i16; 2]) -> S::I32 {
             s.splat_int(lane_of(first, second))
         }
 
         #[inline(always)]
-        fn mul_add<S: Simd>(s: S, a: S::I32, b: S::I32, sums: S::I32) -> S::I32 {
-            s.settle_int(s.dot_pairs(a, b) + sums)
+        fn mul_add(self, s: S, a: S::I32, b: S::I32, sums: S::I32) -> S::I32 {
+            s.settle_int(self.dots.add_pairs(sums, a, b))
         }
     };
 }
@@ -35,43 +35,51 @@ pub(super) fn lane_of(first: i16, second: i16) -> i32 {
 
 /// Rows of [lanes](lane_of) that are [`PANEL`] apart.
 #[derive(Clone, Copy)]
-pub(super) struct Interleaved(pub(super) *const i32);
+pub(super) struct Interleaved<D> {
+    pub(super) start: *const i32,
+    pub(super) dots: D,
+}
 
-impl Kernel for Interleaved {
+impl<D: Dots> Position for Interleaved<D> {
+    #[inline(always)]
+    fn moved(self, rows: usize, columns: usize) -> Self {
+        Self { start: self.start.wrapping_add(rows * PANEL + columns), ..self }
+    }
+}
+
+impl<S: Simd, D: Dots<Tier = S>> Kernel<S> for Interleaved<D> {
     in_pairs!();
     type B = [i16; 2];
 
     #[inline(always)]
-    fn moved(self, rows: usize, columns: usize) -> Self {
-        Self(self.0.wrapping_add(rows * PANEL + columns))
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S) -> S::I32 {
+    unsafe fn load(self, s: S) -> S::I32 {
         // SAFETY: the caller vouches for the vector.
-        s.load_int(unsafe { slice::from_raw_parts(self.0, S::LANES) })
+        s.load_int(unsafe { slice::from_raw_parts(self.start, S::LANES) })
     }
 }
 
 /// Rows of bytes at any stride, paired as they are read. Two of them are one row of the block.
 #[derive(Clone, Copy)]
-pub(super) struct Pairing {
+pub(super) struct Pairing<D> {
     pub(super) start: *const i8,
     pub(super) stride: usize,
+    pub(super) dots: D,
 }
 
-impl Kernel for Pairing {
-    in_pairs!();
-    type B = [i8; 2];
-
+impl<D: Dots> Position for Pairing<D> {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         let start = self.start.wrapping_add(self.stride.wrapping_mul(2 * rows));
         Self { start: start.wrapping_add(columns), ..self }
     }
+}
+
+impl<S: Simd, D: Dots<Tier = S>> Kernel<S> for Pairing<D> {
+    in_pairs!();
+    type B = [i8; 2];
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S) -> S::I32 {
+    unsafe fn load(self, s: S) -> S::I32 {
         let mut first = [0; MAX_LANES];
         let mut second = [0; MAX_LANES];
         // SAFETY: the caller vouches for the vector, which lies in these two rows.

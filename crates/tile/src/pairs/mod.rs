@@ -1,13 +1,12 @@
 //! Integer products as pairs of `i16`, which one instruction multiplies and adds exactly.
-//!
-//! Multiplying bytes directly would be faster, but on x86 without VNNI that saturates.
+//! With VNNI, it also adds them to the sum.
 
 mod kernels;
 
 use kernels::{Interleaved, Pairing, lane_of};
 use tilewise_dtypes::Element;
 use tilewise_dtypes::internal::{Format, cast_mut};
-use tilewise_simd::dispatch;
+use tilewise_simd::{Dots, dispatch, with_dots};
 use tilewise_strided::{MatMut, MatRef, copy};
 
 use crate::fetch::Policy;
@@ -52,9 +51,11 @@ impl Arithmetic for Pairs {
         let is_whole = [2 * shape[0], shape[1]] == b.shape() && b.strides()[1] == 1;
         // A single tile would read a copy only once.
         if rows <= TILE_ROWS && b.format() == Format::I8 && is_whole {
-            let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0] };
-            // SAFETY: `b` has two contiguous rows of bytes for each row of the shape.
-            return unsafe { run::<_, Streamed>(tiles, b, rows) };
+            return with_dots!(|dots| {
+                let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], dots };
+                // SAFETY: `b` has two contiguous rows of bytes for each row of the shape.
+                unsafe { run::<_, _, Streamed>(dots, tiles, b, rows) }
+            });
         }
         let (lanes, spare) = staging.split_at_mut(STAGING);
         let lanes = cast_mut(lanes);
@@ -63,8 +64,11 @@ impl Arithmetic for Pairs {
         } else {
             interleave::<i16>(b, lanes, cast_mut(spare));
         }
-        // SAFETY: `lanes` is a whole block, and the assertion keeps the shape within one.
-        unsafe { run::<_, Cached>(tiles, Interleaved(lanes.as_ptr()), rows) }
+        with_dots!(|dots| {
+            let b = Interleaved { start: lanes.as_ptr(), dots };
+            // SAFETY: `lanes` is a whole block, and the assertion keeps the shape within one.
+            unsafe { run::<_, _, Cached>(dots, tiles, b, rows) }
+        });
     }
 }
 
@@ -72,11 +76,21 @@ impl Arithmetic for Pairs {
 ///
 /// `tiles` has `rows` rows at strides of [`PANEL`], and `b` is at the corner of their block.
 #[inline(always)]
-unsafe fn run<K: Kernel, P: Policy>(tiles: &mut Tiles<'_, K::A, K::Sum>, b: K, rows: usize) {
+unsafe fn run<D: Dots, K: Kernel<D::Tier>, P: Policy>(
+    dots: D,
+    tiles: &mut Tiles<'_, K::A, K::Sum>,
+    b: K,
+    rows: usize,
+) {
     for stack in Stack::covering(rows) {
         if stack.tiles > 0 {
             // SAFETY: the stacks add up to the rows, and the caller vouches for the rest.
-            unsafe { dispatch!(|s| tiles.stack::<_, K, P>(s, b, stack)) };
+            unsafe {
+                dots.run(
+                    #[inline(always)]
+                    || tiles.stack::<_, K, P>(dots.tier(), b, stack),
+                )
+            };
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Finishing sums as floats.
 
-use tilewise_dtypes::internal::cast_mut;
+use tilewise_dtypes::Result;
+use tilewise_dtypes::internal::{cast_mut, same_len};
 use tilewise_simd::{LINE, dispatch, prefetch};
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
 use tilewise_tile::PANEL;
@@ -19,7 +20,6 @@ pub(crate) struct FloatEpilogue<'a> {
     pub(crate) column_scales: Option<&'a [f32]>,
     pub(crate) bias: Option<MatRef<'a>>,
     pub(crate) activation: Option<Function>,
-    /// Broadcast to the shape of C before it is used.
     pub(crate) residual: Option<Raw<'a>>,
 }
 
@@ -33,6 +33,17 @@ impl FloatEpilogue<'_> {
         activation: None,
         residual: None,
     };
+
+    /// Checks the bias and the residual against the shape of C.
+    #[inline]
+    pub(crate) fn fitted_to(mut self, c: &[usize]) -> Result<Self> {
+        let n = c[c.len() - 1];
+        same_len("bias", self.bias.map_or(n, |bias| bias.shape()[1]), n)?;
+        if let Some(residual) = &mut self.residual {
+            residual.layout = residual.layout.broadcast("residual", c)?;
+        }
+        Ok(self)
+    }
 
     pub(crate) fn is_a_copy(&self) -> bool {
         !self.is_affine()

@@ -1,0 +1,77 @@
+//! The headers of a model's safetensors files.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use safetensors::tensor::Metadata;
+
+use super::entry::{Entry, Kind};
+use super::{ModelFiles, refuse_lfs_pointer};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+pub(super) fn entries(files: &ModelFiles) -> Result<HashMap<String, Entry>> {
+    let single = match files.local(SINGLE) {
+        None if files.local(INDEX).is_none() => files.find(SINGLE)?,
+        local => local,
+    };
+    let mut entries = HashMap::new();
+    if let Some(path) = single {
+        return add_file(&mut entries, &path).map(|()| entries);
+    }
+    let index = files
+        .optional_config(INDEX)?
+        .with_context(|| format!("{} has neither {SINGLE} nor {INDEX}", files.name))?;
+    let shards: BTreeSet<String> =
+        index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
+    for shard in shards {
+        ensure!(
+            Path::new(&shard).file_name().is_some_and(|name| *name == *shard),
+            "{INDEX} names {shard}, which is not a plain file name"
+        );
+        add_file(&mut entries, &files.require(&shard)?)?;
+    }
+    Ok(entries)
+}
+
+fn add_file(entries: &mut HashMap<String, Entry>, path: &Path) -> Result<()> {
+    let name = path.display();
+    let mut file = File::open(path).with_context(|| format!("cannot open {name}"))?;
+    let size = file.metadata()?.len();
+    let mut start = Vec::new();
+    file.by_ref()
+        .take(32)
+        .read_to_end(&mut start)
+        .with_context(|| format!("cannot read {name}"))?;
+    refuse_lfs_pointer(path, &start)?;
+    let data_start =
+        start.first_chunk().map_or(u64::MAX, |&len| u64::from_le_bytes(len).saturating_add(8));
+    ensure!(
+        data_start <= size,
+        "{name} is truncated or is not safetensors: its {size} bytes do not hold its header"
+    );
+
+    let mut header = Vec::new();
+    file.seek(SeekFrom::Start(8))?;
+    file.take(data_start - 8).read_to_end(&mut header)?;
+    let metadata: Metadata =
+        serde_json::from_slice(&header).with_context(|| format!("{name} has a damaged header"))?;
+    let needed = data_start.saturating_add(metadata.data_len() as u64);
+    ensure!(
+        needed <= size,
+        "{name} is truncated: it has {size} bytes, but its header describes {needed}"
+    );
+    for (tensor, info) in metadata.tensors() {
+        let start = data_start + info.data_offsets.0 as u64;
+        let kind = Kind::named(&info.dtype.to_string());
+        entries.insert(
+            tensor,
+            Entry { path: path.to_owned(), start, shape: info.shape.clone(), kind },
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! The sizes and options of a Llama model.
+
+mod gguf;
+mod transformers;
+
+use anyhow::Result;
+use tilewise_primitives::Rotary;
+
+use super::names::Names;
+use crate::files::{ModelFiles, Weights};
+use crate::linear::Biases;
+
+pub(crate) struct Settings {
+    pub(crate) names: &'static Names,
+    pub(crate) layers: usize,
+    pub(crate) hidden: usize,
+    pub(crate) intermediate: usize,
+    pub(crate) heads: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_dim: usize,
+    pub(crate) vocabulary: usize,
+    pub(crate) max_positions: usize,
+    pub(crate) epsilon: f32,
+    pub(crate) tied: bool,
+    pub(crate) attention_biases: Biases,
+    pub(crate) mlp_biases: Biases,
+    pub(crate) rotary: Rotary,
+    pub(crate) stop_ids: Vec<u32>,
+}
+
+impl Settings {
+    /// Reads the settings and finds the tensors. A model of another kind is refused before more of
+    /// it is fetched.
+    pub(crate) fn read(files: &ModelFiles) -> Result<(Self, Weights)> {
+        let Some(metadata) = files.gguf_metadata() else {
+            return Ok((transformers::read(files)?, Weights::open(files)?));
+        };
+        gguf::check_architecture(metadata)?;
+        let weights = Weights::open(files)?;
+        Ok((gguf::read(metadata, &weights)?, weights))
+    }
+}

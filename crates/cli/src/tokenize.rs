@@ -1,0 +1,36 @@
+//! `tilewise tokenize`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use crate::files::ModelFiles;
+use crate::generate::DEFAULT_MODEL;
+use crate::text_of;
+use crate::vocabulary::Vocabulary;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// The text; - reads all of standard input
+    #[arg(default_value = "-")]
+    text: String,
+    /// A Hugging Face model id, a folder, a GGUF file, or OWNER/REPO/FILE.gguf
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
+    model: String,
+    /// Print one JSON object instead of the ids alone
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let text = text_of(&options.text)?;
+    let ids = Vocabulary::load(&ModelFiles::open(&options.model)?)?.encode(&text)?;
+    let line = if options.json {
+        json!({ "ids": ids }).to_string()
+    } else {
+        Vec::from_iter(ids.iter().map(u32::to_string)).join(" ")
+    };
+    Ok(writeln!(io::stdout(), "{line}")?)
+}

@@ -1,0 +1,9 @@
+//! Products with block weights.
+
+mod driver;
+mod packed;
+mod rounded;
+
+pub(super) use driver::{run_floats, run_rounded};
+pub(super) use packed::PackedBlocks;
+pub use rounded::RoundedRows;

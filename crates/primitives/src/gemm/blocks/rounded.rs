@@ -1,0 +1,72 @@
+//! Activations that are rounded once.
+
+use std::fmt;
+
+use tilewise_dtypes::internal::{Layout, element_count, reserve};
+use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_strided::Raw;
+use tilewise_tile::blocks::{CHUNK, GROUP, RoundedChunk};
+
+use crate::rows::{RowShape, read_row, widened};
+use crate::work::Batches;
+
+/// Activations rounded as [`Rounding::I8`](crate::Rounding::I8) says, for several products to share.
+///
+/// They suit every block format. [`Gemm::run_rounded`](crate::Gemm::run_rounded) multiplies them.
+#[derive(Clone, Default)]
+pub struct RoundedRows {
+    /// As `[chunk][row]`, so that a tile's rows are adjacent.
+    pub(super) chunks: Vec<RoundedChunk>,
+    layout: Option<Layout>,
+}
+
+impl RoundedRows {
+    /// No rows yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Replaces the rows with those of `a`, which is `[.., m, k]`, in the same memory if it is enough.
+    ///
+    /// # Errors
+    ///
+    /// Unless `k` is a multiple of 32, or if memory runs out. The rows are then unchanged.
+    pub fn round<T: Float>(&mut self, a: View<'_, T>) -> Result<()> {
+        self.round_raw(&Raw::new(a))
+    }
+
+    /// The shape of what was rounded last.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.as_ref().map_or(&[], Layout::shape)
+    }
+
+    pub(crate) fn round_raw(&mut self, a: &Raw<'_>) -> Result<()> {
+        let RowShape { count: rows, len: k } = RowShape::new("a", a.shape())?;
+        ensure!(
+            k.is_multiple_of(GROUP),
+            Shape,
+            "a has {k} columns, but a multiple of {GROUP} is expected"
+        );
+        let count = element_count("a", &[k.div_ceil(CHUNK), rows])?;
+        reserve(&mut self.chunks, count)?;
+        if self.chunks.len() < count {
+            self.chunks.resize(count, RoundedChunk::default());
+        }
+        self.layout = Some(a.layout);
+        Batches::new(count, CHUNK).fill(&mut self.chunks[..count], &|first, chunks| {
+            let mut wide = [0.0; CHUNK];
+            for (index, chunk) in (first..).zip(chunks) {
+                let start = index / rows * CHUNK;
+                let piece = read_row(a, index % rows).part(0..1, start..k.min(start + CHUNK));
+                chunk.round(widened(piece, &mut wide));
+            }
+        });
+        Ok(())
+    }
+}
+
+impl fmt::Debug for RoundedRows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RoundedRows").field("shape", &self.shape()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,222 @@
+//! Integer dot products, and the extensions of a tier that make them one instruction.
+//!
+//! Every token gives the exact sums, so no result depends on which one runs.
+
+use std::sync::OnceLock;
+
+use crate::tiers::Portable;
+#[cfg(target_arch = "aarch64")]
+use crate::tiers::Sdot;
+#[cfg(target_arch = "x86_64")]
+use crate::tiers::{Avx2, Avx512, Avx512Vnni, AvxVnni};
+use crate::{Lanewise, Simd, Tier};
+
+/// The integer vector of a token's tier.
+pub type Ints<D> = <<D as Dots>::Tier as Lanewise>::I32;
+
+/// A zero-sized proof of a tier, and of whatever extends it.
+///
+/// A *quad* is the four bytes of a lane. Signed quads must not hold -128.
+pub trait Dots: Copy {
+    /// The tier that is extended.
+    type Tier: Simd;
+    /// Whether partial sums are two `i16` in each lane, which must not overflow.
+    const NARROW: bool;
+    /// What [`add_quads`](Self::add_quads) takes off each unsigned byte: 0 or 128.
+    const BIAS: i32;
+
+    /// The tier's own token.
+    fn tier(self) -> Self::Tier;
+
+    /// Runs `kernel` in a function that is compiled with all the features.
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Adds the four products `(unsigned - BIAS) * signed` of each lane to `sums`.
+    fn add_quads(self, sums: Ints<Self>, unsigned: Ints<Self>, signed: Ints<Self>) -> Ints<Self>;
+
+    /// Adds the four products of each lane to a partial sum. The `small` bytes are below 128.
+    fn add_small_quads(
+        self,
+        partial: Ints<Self>,
+        small: Ints<Self>,
+        signed: Ints<Self>,
+    ) -> Ints<Self>;
+
+    /// A partial sum as an `i32`.
+    #[inline(always)]
+    fn widen(self, partial: Ints<Self>) -> Ints<Self> {
+        let s = self.tier();
+        if Self::NARROW { s.dot_pairs(partial, s.splat_int(0x0001_0001)) } else { partial }
+    }
+
+    /// Reads each lane as two `i16`, and adds their two products to `sums`.
+    #[inline(always)]
+    fn add_pairs(self, sums: Ints<Self>, a: Ints<Self>, b: Ints<Self>) -> Ints<Self> {
+        self.tier().dot_pairs(a, b) + sums
+    }
+}
+
+/// An instruction in software, on any tier: VNNI's with a bias of 0, and Arm's `sdot` with 128.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Twin<S, const BIAS: i32>(pub S);
+
+impl<S: Simd, const BIAS: i32> Dots for Twin<S, BIAS> {
+    type Tier = S;
+    const NARROW: bool = false;
+    const BIAS: i32 = BIAS;
+
+    #[inline(always)]
+    fn tier(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.0.enter(kernel)
+    }
+
+    #[inline(always)]
+    fn add_quads(self, sums: S::I32, unsigned: S::I32, signed: S::I32) -> S::I32 {
+        let bias = self.0.splat_int(BIAS.wrapping_mul(0x0101_0101));
+        let biased = self.add_small_quads(sums, unsigned, signed);
+        if BIAS == 0 {
+            biased
+        } else {
+            biased - self.add_small_quads(self.0.splat_int(0), bias, signed)
+        }
+    }
+
+    #[inline(always)]
+    fn add_small_quads(self, partial: S::I32, small: S::I32, signed: S::I32) -> S::I32 {
+        let s = self.0;
+        let lower = s.splat_int(0x00FF_00FF);
+        let upper = s.splat_int(!0x00FF_00FF);
+        // In the upper half of an `i16`, a byte keeps its sign and is 256 times too large.
+        let even = s.dot_pairs(small & lower, s.shl(signed, 8) & upper);
+        let odd = s.dot_pairs(s.shr(small, 8) & lower, signed & upper);
+        partial + s.shr(even + odd, 8)
+    }
+}
+
+/// A tier that this CPU can run, with or without its extension.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each variant is the token of that name")]
+pub enum Extended {
+    Portable(Twin<Portable, 0>),
+    #[cfg(target_arch = "aarch64")]
+    Sdot(Sdot),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(AvxVnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(Avx512Vnni),
+}
+
+impl Extended {
+    /// The current tier, extended unless `TILEWISE_EXTENSIONS` is `off`. Fixed at the first call.
+    #[inline]
+    pub fn current() -> Self {
+        static CURRENT: OnceLock<Extended> = OnceLock::new();
+        *CURRENT.get_or_init(|| {
+            let is_off = std::env::var_os("TILEWISE_EXTENSIONS").is_some_and(|text| text == "off");
+            let tier = Tier::current();
+            Self::extension_of(tier).filter(|_| !is_off).unwrap_or(Self::plain(tier))
+        })
+    }
+
+    /// Every tier and every extension that this CPU can run.
+    pub fn available() -> impl Iterator<Item = Self> {
+        Tier::available()
+            .flat_map(|tier| [Self::plain(tier)].into_iter().chain(Self::extension_of(tier)))
+    }
+
+    fn plain(tier: Tier) -> Self {
+        match tier {
+            Tier::Portable(s) => Self::Portable(Twin(s)),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx2(s) => Self::Avx2(s),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx512(s) => Self::Avx512(s),
+        }
+    }
+
+    fn extension_of(tier: Tier) -> Option<Self> {
+        match tier {
+            #[cfg(target_arch = "aarch64")]
+            Tier::Portable(_) => Sdot::detect().map(Self::Sdot),
+            #[cfg(not(target_arch = "aarch64"))]
+            Tier::Portable(_) => None,
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx2(_) => AvxVnni::detect().map(Self::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx512(_) => Avx512Vnni::detect().map(Self::Avx512Vnni),
+        }
+    }
+}
+
+/// Evaluates `body` with `d` bound to the current [`Dots`] token, or to a given one. Unlike
+/// [`dispatch!`](crate::dispatch), it leaves entering the tier to `body`.
+#[macro_export]
+macro_rules! with_dots {
+    (|$d:ident| $body:expr) => {
+        $crate::with_dots!($crate::Extended::current(), |$d| $body)
+    };
+    ($extended:expr, |$d:ident| $body:expr) => {
+        match $extended {
+            $crate::Extended::Portable($d) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::Extended::Sdot($d) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Extended::Avx2($d) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Extended::AvxVnni($d) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Extended::Avx512($d) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Extended::Avx512Vnni($d) => $body,
+        }
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::MAX_LANES;
+
+    /// Every unsigned byte meets every signed one, in each position of a quad and in all at once.
+    fn check<D: Dots>(d: D) {
+        let s = d.tier();
+        let first = |x: Ints<D>| {
+            let mut lanes = [0; MAX_LANES];
+            s.store_int(&mut lanes, x);
+            lanes[0]
+        };
+        let splat = |quad: [u8; 4]| s.splat_int(i32::from_le_bytes(quad));
+        for (w, a) in (0..=255_u8).flat_map(|w| (-127..=127_i8).map(move |a| (w, a))) {
+            for a in [[a, 0, 0, 0], [0, a, 0, 0], [0, 0, a, 0], [0, 0, 0, a], [a; 4]] {
+                let sum: i32 = a.iter().copied().map(i32::from).sum();
+                let a = splat(a.map(i8::cast_unsigned));
+                let got = first(d.add_quads(s.splat_int(7), splat([w; 4]), a));
+                assert_eq!(got, 7 + (i32::from(w) - D::BIAS) * sum);
+                let partial = d.add_small_quads(s.splat_int(0), splat([w / 2; 4]), a);
+                assert_eq!(first(d.widen(partial)), i32::from(w / 2) * sum);
+            }
+        }
+        let pairs = s.splat_int(0x7FFF_8000);
+        assert_eq!(first(d.add_pairs(s.splat_int(1), pairs, pairs)), 1 + 32767 * 32767 + (1 << 30));
+    }
+
+    #[test]
+    fn every_instruction_and_twin_is_exact() {
+        for extended in Extended::available() {
+            with_dots!(extended, |d| {
+                check(d);
+                check(Twin::<_, 0>(d.tier()));
+                check(Twin::<_, 128>(d.tier()));
+            });
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! One column of a chunk with every number in a place of its own: the form between all others.
+
+use tilewise_dtypes::{BlockFormat, f16};
+use tilewise_simd::dispatch;
+
+use super::layout::Layout;
+use super::{CHUNK, GROUP};
+
+pub(super) struct Fields {
+    pub(super) factors: [u16; 16],
+    pub(super) multipliers: [u8; 32],
+    pub(super) codes: [u8; CHUNK],
+}
+
+impl Fields {
+    pub(super) const ZERO: Self = Self { factors: [0; _], multipliers: [0; _], codes: [0; _] };
+
+    /// Writes the weights. Each product with a minimum is exact, so fusing it changes nothing.
+    pub(super) fn dequantize(mut self, layout: &Layout, out: &mut [f32]) {
+        let codes = layout.codes;
+        if let Some(table) = codes.table {
+            self.codes.iter_mut().for_each(|code| *code = table[usize::from(*code & 15)]);
+        }
+        let spans = out[..layout.depth].chunks_mut(codes.span).zip(self.codes.chunks(codes.span));
+        dispatch!(|_s| {
+            for (span, (out, span_codes)) in spans.enumerate() {
+                let scale = self.coefficient(layout, span, 0);
+                // Adding -0 changes no number, and no zero.
+                let minimum =
+                    if codes.has_minimum { self.coefficient(layout, span, 1) } else { -0.0 };
+                let sixteens = span_codes.as_chunks::<16>().0;
+                for (out, &sixteen) in out.as_chunks_mut::<16>().0.iter_mut().zip(sixteens) {
+                    for i in 0..16 {
+                        out[i] = (i32::from(sixteen[i]) - codes.offset) as f32 * scale + minimum;
+                    }
+                }
+            }
+        });
+    }
+
+    /// A span's scale for side 0, and its minimum for side 1.
+    #[inline(always)]
+    fn coefficient(&self, layout: &Layout, span: usize, side: usize) -> f32 {
+        let index = span * layout.sides() + side;
+        if layout.format == BlockFormat::MXFP4 {
+            // Half of 2^(exponent - 127), as the table is doubled. The two least are subnormal.
+            let exponent = u32::from(self.factors[index]);
+            return f32::from_bits(if exponent < 2 {
+                (exponent + 1) << 21
+            } else {
+                (exponent - 1) << 23
+            });
+        }
+        if layout.multiplier_bits == 0 {
+            return f16::from_bits(self.factors[index]).to_f32();
+        }
+        let multiplier = i32::from(self.multipliers[index]) - layout.multiplier_offset;
+        f16::from_bits(self.factors[side]).to_f32() * multiplier as f32
+    }
+
+    /// Packs the multipliers and the codes into a column's words, as little-endian bytes.
+    pub(super) fn write_words(&self, layout: &Layout, words: &mut [u8]) {
+        let (stream, groups) = words.split_at_mut(4 * layout.multiplier_words());
+        if layout.multiplier_bits > 0 {
+            // Eight multipliers fill whole bytes.
+            let eights = stream.chunks_exact_mut(layout.multiplier_bits);
+            for (bytes, eight) in eights.zip(self.multipliers.as_chunks::<8>().0) {
+                let push = |bits: u64, &next: &u8| bits << layout.multiplier_bits | u64::from(next);
+                let bits = eight.iter().rev().fold(0, push);
+                bytes.iter_mut().zip(bits.to_le_bytes()).for_each(|(out, byte)| *out = byte);
+            }
+        }
+        match layout.codes.parts() {
+            [2, 0] => self.write_groups::<2, 0>(groups),
+            [2, _] => self.write_groups::<2, 1>(groups),
+            [4, 0] => self.write_groups::<4, 0>(groups),
+            [4, 1] => self.write_groups::<4, 1>(groups),
+            [4, _] => self.write_groups::<4, 2>(groups),
+            _ => groups.copy_from_slice(&self.codes[..layout.depth]),
+        }
+    }
+
+    fn write_groups<const LOW: usize, const HIGH: usize>(&self, groups: &mut [u8]) {
+        let codes = self.codes.as_chunks::<GROUP>().0;
+        for (words, codes) in groups.chunks_exact_mut(4 * (LOW + HIGH)).zip(codes) {
+            let (low, high) = words.split_at_mut(4 * LOW);
+            write_part::<LOW>(codes, 0, low);
+            if HIGH > 0 {
+                write_part::<HIGH>(codes, LOW, high);
+            }
+        }
+    }
+
+    /// The inverse of [`write_words`](Self::write_words), for fields that are still zero.
+    pub(super) fn read_words(&mut self, layout: &Layout, words: &[u8]) {
+        let (stream, groups) = words.split_at(4 * layout.multiplier_words());
+        let width = layout.multiplier_bits;
+        for (index, multiplier) in self.multipliers[..layout.multipliers()].iter_mut().enumerate() {
+            let byte = index * width / 8;
+            let two = u16::from_le_bytes([stream[byte], words[byte + 1]]);
+            *multiplier = (two >> (index * width % 8) & ((1 << width) - 1)) as u8;
+        }
+        let [low, high] = layout.codes.parts();
+        let codes = self.codes.as_chunks_mut::<GROUP>().0;
+        for (words, codes) in groups.chunks_exact(4 * layout.codes.bits).zip(codes) {
+            spread(&words[..4 * low], low, 0, codes);
+            if high > 0 {
+                spread(&words[4 * low..], high, low, codes);
+            }
+        }
+    }
+}
+
+/// Packs `WIDTH` bits of each code, from its bit `from`.
+#[inline(always)]
+fn write_part<const WIDTH: usize>(codes: &[u8; GROUP], from: usize, part: &mut [u8]) {
+    let mask = ((1 << WIDTH) - 1) * 0x0101_0101;
+    let mut words = [0_u32; WIDTH];
+    for (quad, &bytes) in codes.as_chunks::<4>().0.iter().enumerate() {
+        words[quad % WIDTH] |= (u32::from_le_bytes(bytes) >> from & mask) << (quad / WIDTH * WIDTH);
+    }
+    part.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
+}
+
+/// Sets `width` bits of each code, from its bit `to`. The lowest field of every byte comes first,
+/// then the next field of every byte, and so on.
+#[inline(always)]
+pub(super) fn spread(bytes: &[u8], width: usize, to: usize, codes: &mut [u8]) {
+    let mask = u8::MAX >> (8 - width);
+    for field in 0..8 / width {
+        let codes = &mut codes[field * bytes.len()..][..bytes.len()];
+        for i in 0..bytes.len() {
+            codes[i] |= (bytes[i] >> (field * width) & mask) << to;
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Reading blocks as ggml lays them out. Each reader's comment lists a block's bytes in order.
+
+use tilewise_dtypes::BlockFormat;
+
+use super::fields::{Fields, spread};
+use super::layout::Layout;
+use super::{CHUNK, GROUP};
+
+/// Turns whole blocks into as many weights as `out` holds.
+pub fn dequantize(format: BlockFormat, blocks: &[u8], out: &mut [f32]) {
+    let chunk_bytes = CHUNK / format.block_len() * format.block_bytes();
+    for (blocks, out) in blocks.chunks(chunk_bytes).zip(out.chunks_mut(CHUNK)) {
+        read(format, blocks).dequantize(&Layout::new(format, out.len()), out);
+    }
+}
+
+/// Reads the blocks of at most one chunk.
+pub(super) fn read(format: BlockFormat, blocks: &[u8]) -> Fields {
+    let mut fields = Fields::ZERO;
+    let reader = match format {
+        BlockFormat::Q8_0 => q8_0,
+        BlockFormat::Q4_0 | BlockFormat::IQ4_NL => nibbles::<18, 1>,
+        BlockFormat::Q4_1 => nibbles::<20, 2>,
+        BlockFormat::Q5_0 => nibbles::<22, 1>,
+        BlockFormat::Q5_1 => nibbles::<24, 2>,
+        BlockFormat::MXFP4 => mxfp4,
+        BlockFormat::Q2_K => q2_k,
+        BlockFormat::Q3_K => q3_k,
+        BlockFormat::Q4_K => q4_k_or_q5_k::<144>,
+        BlockFormat::Q5_K => q4_k_or_q5_k::<176>,
+        BlockFormat::Q6_K => q6_k,
+        BlockFormat::IQ4_XS => iq4_xs,
+        other => unreachable!("{other} is newer than this crate, and was refused"),
+    };
+    reader(blocks, &mut fields);
+    fields
+}
+
+/// Blocks of 256 subtract their minimum. Flipping the sign of its factor makes that an addition.
+const NEGATED: u16 = 0x8000;
+
+#[inline(always)]
+fn half(bytes: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+/// Scale 2, signed codes 32.
+fn q8_0(blocks: &[u8], fields: &mut Fields) {
+    let groups = fields.codes.as_chunks_mut::<GROUP>().0;
+    for (index, (block, codes)) in blocks.as_chunks::<34>().0.iter().zip(groups).enumerate() {
+        fields.factors[index] = half(block, 0);
+        *codes = std::array::from_fn(|i| block[2 + i] ^ 0x80);
+    }
+}
+
+/// Scale 2, perhaps a minimum 2, perhaps the fifth bits 4, nibbles 16.
+fn nibbles<const BYTES: usize, const FACTORS: usize>(blocks: &[u8], fields: &mut Fields) {
+    let groups = fields.codes.as_chunks_mut::<GROUP>().0;
+    for (index, (block, codes)) in blocks.as_chunks::<BYTES>().0.iter().zip(groups).enumerate() {
+        for side in 0..FACTORS {
+            fields.factors[index * FACTORS + side] = half(block, 2 * side);
+        }
+        let fifth_bits = &block[2 * FACTORS..BYTES - 16];
+        for (&bits, eight) in fifth_bits.iter().zip(codes.as_chunks_mut::<8>().0) {
+            // Each byte keeps its own bit, which the addition carries to the top.
+            let own = (u64::from(bits) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201;
+            *eight = ((own + 0x7F7F_7F7F_7F7F_7F7F) >> 3 & 0x1010_1010_1010_1010).to_le_bytes();
+        }
+        spread(&block[BYTES - 16..], 4, 0, codes);
+    }
+}
+
+/// Exponent 1, nibbles 16.
+fn mxfp4(blocks: &[u8], fields: &mut Fields) {
+    let groups = fields.codes.as_chunks_mut::<GROUP>().0;
+    for (index, (block, codes)) in blocks.as_chunks::<17>().0.iter().zip(groups).enumerate() {
+        fields.factors[index] = block[0].into();
+        spread(&block[1..], 4, 0, codes);
+    }
+}
+
+/// Spreads each `LEN` bytes over codes of their own.
+#[inline(always)]
+fn spread_each<const LEN: usize>(bytes: &[u8], width: usize, to: usize, codes: &mut [u8]) {
+    for (bytes, codes) in bytes.as_chunks::<LEN>().0.iter().zip(codes.chunks_mut(LEN * 8 / width)) {
+        spread(bytes, width, to, codes);
+    }
+}
+
+/// Multipliers 16, codes 64, scale 2, minimum 2.
+fn q2_k(block: &[u8], fields: &mut Fields) {
+    spread_each::<1>(&block[..16], 4, 0, &mut fields.multipliers);
+    spread_each::<32>(&block[16..80], 2, 0, &mut fields.codes);
+    fields.factors[0] = half(block, 80);
+    fields.factors[1] = half(block, 82) ^ NEGATED;
+}
+
+/// Third bits 32, low bits 64, multipliers' low bits 8 and high bits 4, scale 2.
+fn q3_k(block: &[u8], fields: &mut Fields) {
+    spread(&block[..32], 1, 2, &mut fields.codes);
+    spread_each::<32>(&block[32..96], 2, 0, &mut fields.codes);
+    spread(&block[96..104], 4, 0, &mut fields.multipliers);
+    spread(&block[104..108], 2, 4, &mut fields.multipliers);
+    fields.factors[0] = half(block, 108);
+}
+
+/// Scale 2, minimum 2, multipliers 12, for Q5_K the fifth bits 32, nibbles 128.
+fn q4_k_or_q5_k<const BYTES: usize>(block: &[u8], fields: &mut Fields) {
+    let block = &block[..BYTES];
+    fields.factors[0] = half(block, 0);
+    fields.factors[1] = half(block, 2) ^ NEGATED;
+    // The first four of each side have a byte, whose top two bits complete the other four.
+    for span in 0..4 {
+        for side in 0..2 {
+            let byte = block[4 + 4 * side + span];
+            let nibble = block[12 + span] >> (4 * side) & 15;
+            fields.multipliers[2 * span + side] = byte & 63;
+            fields.multipliers[2 * (span + 4) + side] = nibble | byte >> 6 << 4;
+        }
+    }
+    spread(&block[16..BYTES - 128], 1, 4, &mut fields.codes);
+    spread_each::<32>(&block[BYTES - 128..], 4, 0, &mut fields.codes);
+}
+
+/// Nibbles 128, high bits 64, signed multipliers 16, scale 2.
+fn q6_k(block: &[u8], fields: &mut Fields) {
+    spread_each::<64>(&block[..128], 4, 0, &mut fields.codes);
+    spread_each::<32>(&block[128..192], 2, 4, &mut fields.codes);
+    for (multiplier, signed) in fields.multipliers.iter_mut().zip(&block[192..208]) {
+        *multiplier = signed ^ 0x80;
+    }
+    fields.factors[0] = half(block, 208);
+}
+
+/// Scale 2, multipliers' high bits 2 and low bits 4, nibbles 128.
+fn iq4_xs(block: &[u8], fields: &mut Fields) {
+    fields.factors[0] = half(block, 0);
+    spread_each::<1>(&block[2..4], 2, 4, &mut fields.multipliers);
+    spread_each::<1>(&block[4..8], 4, 0, &mut fields.multipliers);
+    spread_each::<16>(&block[8..136], 4, 0, &mut fields.codes);
+}

@@ -1,0 +1,153 @@
+//! Making blocks from floats.
+//!
+//! Each search tries several scales, and keeps the one whose weights have the least squared error.
+//! It is plain Rust on eight groups side by side, so the blocks are the same on every tier.
+
+mod centred;
+mod q4_k;
+
+use tilewise_dtypes::{BlockFormat, f16};
+use tilewise_simd::dispatch;
+
+use super::{CHUNK, GROUP, GROUPS};
+
+/// One number for each group of a chunk.
+type PerGroup = [f32; GROUPS];
+/// A chunk as `[weight][group]`.
+type SideBySide = [PerGroup; GROUP];
+
+/// A format that weights can be quantised to.
+#[derive(Clone, Copy, Debug)]
+pub struct Quantizer(BlockFormat);
+
+impl Quantizer {
+    /// `None` unless the format is Q8_0, Q4_0 or Q4_K.
+    pub fn new(format: BlockFormat) -> Option<Self> {
+        matches!(format, BlockFormat::Q8_0 | BlockFormat::Q4_0 | BlockFormat::Q4_K)
+            .then_some(Self(format))
+    }
+
+    /// The largest magnitude whose scale is still an `f16`.
+    pub fn limit(self) -> f32 {
+        let steps = match self.0 {
+            BlockFormat::Q8_0 => 127.0,
+            BlockFormat::Q4_0 => 8.0,
+            _ => 63.0,
+        };
+        f16::MAX.to_f32() * steps
+    }
+
+    /// Quantises whole blocks of at most one chunk, with magnitudes within the limit.
+    pub fn quantize(self, weights: &[f32], blocks: &mut [u8]) {
+        let mut x = [[0.0; GROUPS]; GROUP];
+        for (index, &weight) in weights.iter().take(CHUNK).enumerate() {
+            x[index % GROUP][index / GROUP] = weight;
+        }
+        match self.0 {
+            BlockFormat::Q8_0 => dispatch!(|_s| centred::q8_0(&x, blocks)),
+            BlockFormat::Q4_0 => dispatch!(|_s| centred::q4_0(&x, blocks)),
+            _ => dispatch!(|_s| q4_k::quantize(&x, blocks)),
+        }
+    }
+}
+
+/// For each group, the weights `code * scale + minimum`, with codes within some bounds.
+#[derive(Clone, Copy)]
+struct Grid {
+    scale: PerGroup,
+    minimum: PerGroup,
+}
+
+/// How the nearest codes on a grid fit the weights.
+#[derive(Default)]
+struct Fit {
+    error: PerGroup,
+    codes: PerGroup,
+    squared_codes: PerGroup,
+    products: PerGroup,
+}
+
+impl Grid {
+    /// The nearest code of each weight.
+    #[inline(always)]
+    fn codes(&self, x: &SideBySide, [least, greatest]: [f32; 2]) -> SideBySide {
+        // Adding this pushes the fraction out of an `f32`.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        let inverse = per_group(|g| if self.scale[g] == 0.0 { 0.0 } else { 1.0 / self.scale[g] });
+        let mut codes = *x;
+        for codes in &mut codes {
+            for g in 0..GROUPS {
+                let code = (codes[g] - self.minimum[g]) * inverse[g];
+                let code = if code > least { code } else { least };
+                let code = if code < greatest { code } else { greatest };
+                codes[g] = (code + ROUNDER) - ROUNDER;
+            }
+        }
+        codes
+    }
+
+    #[inline(always)]
+    fn fit(&self, x: &SideBySide, bounds: [f32; 2]) -> Fit {
+        let mut fit = Fit::default();
+        for (codes, x) in self.codes(x, bounds).iter().zip(x) {
+            for g in 0..GROUPS {
+                let difference = codes[g] * self.scale[g] + self.minimum[g] - x[g];
+                fit.error[g] += difference * difference;
+                fit.codes[g] += codes[g];
+                fit.squared_codes[g] += codes[g] * codes[g];
+                fit.products[g] += codes[g] * x[g];
+            }
+        }
+        fit
+    }
+}
+
+/// The best grid so far, for each group.
+struct Best {
+    grid: Grid,
+    error: PerGroup,
+}
+
+impl Best {
+    #[inline(always)]
+    fn new(grid: Grid, x: &SideBySide, bounds: [f32; 2]) -> Self {
+        Self { grid, error: grid.fit(x, bounds).error }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, grid: Grid, x: &SideBySide, bounds: [f32; 2]) {
+        let error = grid.fit(x, bounds).error;
+        for g in 0..GROUPS {
+            if error[g] < self.error[g] {
+                self.error[g] = error[g];
+                self.grid.scale[g] = grid.scale[g];
+                self.grid.minimum[g] = grid.minimum[g];
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn per_group(mut value: impl FnMut(usize) -> f32) -> PerGroup {
+    let mut values = [0.0; GROUPS];
+    for g in 0..GROUPS {
+        values[g] = value(g);
+    }
+    values
+}
+
+/// Combines each group's weights, starting from zero.
+#[inline(always)]
+fn fold(x: &SideBySide, combine: impl Fn(f32, f32) -> f32) -> PerGroup {
+    let mut totals = [0.0; GROUPS];
+    for x in x {
+        totals = per_group(|g| combine(totals[g], x[g]));
+    }
+    totals
+}
+
+/// The nearest number that a block can store as a factor.
+#[inline(always)]
+fn storable(factor: f32) -> f32 {
+    f16::from_f32(factor).to_f32()
+}
