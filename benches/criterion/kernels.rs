@@ -71,6 +71,42 @@ fn gemm(criterion: &mut Criterion) {
     }
 }
 
+fn blocks(criterion: &mut Criterion) {
+    let x = random::<f32>(1, SIDE * SIDE);
+    for format in [BlockFormat::Q8_0, BlockFormat::Q4_0, BlockFormat::Q4_K] {
+        let mut blocks = vec![0; format.size_bytes(x.len()).unwrap()];
+        quantize_blocks(format, &x, &mut blocks).unwrap();
+        let mut out = x.clone();
+        bench!(
+            criterion,
+            format!("blocks/{format}/quantise"),
+            quantize_blocks(format, &x, &mut blocks)
+        );
+        bench!(
+            criterion,
+            format!("blocks/{format}/dequantise"),
+            dequantize_blocks(format, &blocks, &mut out)
+        );
+        bench!(
+            criterion,
+            format!("blocks/{format}/pack"),
+            PackedMatrix::from_blocks(format, &blocks, SQUARE)
+        );
+        let packed = PackedMatrix::from_blocks(format, &blocks, SQUARE).unwrap();
+        for rounding in [Rounding::None, Rounding::I8] {
+            for rows in [1, 16, SIDE] {
+                let a = square(&x).narrowed(0, 0..rows).unwrap();
+                let c = &mut out[..rows * SIDE];
+                bench!(
+                    criterion,
+                    format!("blocks/{format}/rounding {rounding:?}/{rows}"),
+                    Gemm::new().rounding(rounding).run(a, &packed, ViewMut::new(c, &[rows, SIDE])?)
+                );
+            }
+        }
+    }
+}
+
 fn elementwise(criterion: &mut Criterion) {
     let x = random::<f32>(1, SIDE * SIDE);
     let bytes = random::<i8>(2, SIDE * SIDE);
@@ -181,5 +217,5 @@ fn reductions(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, gemm, elementwise, rows, reductions);
+criterion_group!(benches, gemm, blocks, elementwise, rows, reductions);
 criterion_main!(benches);

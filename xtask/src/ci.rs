@@ -20,6 +20,10 @@ pub(crate) fn run(full: bool) -> Result<()> {
             .env("TILEWISE_TIER", tier)
             .run()?;
     }
+    // So that a CPU with VNNI also tests what one without it runs.
+    cargo("test --locked --workspace --tests --quiet -- blocks gemm")
+        .env("TILEWISE_EXTENSIONS", "off")
+        .run()?;
     cargo("test --locked --workspace --doc --quiet").run()?;
     // These simulate a whole chip, and run a model from the Hub.
     cargo("test --locked --release --quiet --package tilewise-ipu-sim --test published").run()?;

@@ -29,7 +29,7 @@ pub(crate) fn run() -> Result<()> {
         .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
         .env(
             "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
-            "qemu-aarch64 -L /usr/aarch64-linux-gnu",
+            "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
         )
         .env("TILEWISE_EXPECT_TIER", "portable")
         .run()

@@ -65,6 +65,11 @@ fn run(arguments: Arguments) -> Result<()> {
         ["", "portable", "avx2", "avx512"].contains(&&*tier),
         "TILEWISE_TIER is {tier:?}, but portable, avx2 or avx512 is expected"
     );
+    let extensions = std::env::var("TILEWISE_EXTENSIONS").unwrap_or_default();
+    ensure!(
+        ["", "off"].contains(&&*extensions),
+        "TILEWISE_EXTENSIONS is {extensions:?}, but off is expected"
+    );
     let pool =
         rayon::ThreadPoolBuilder::new().num_threads(arguments.threads.map_or(0, NonZeroUsize::get));
     // Staying inside the pool saves entering it for every kernel.

@@ -5,7 +5,8 @@ use tilewise_flash_core::{
     CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, Storage, Visibility,
 };
 use tilewise_primitives::{
-    Function, Gemm, Norm, PackedMatrix, Result, Rotary, Sampler, View, ViewMut, argmax, bf16, gated,
+    BlockFormat, Function, Gemm, Norm, PackedMatrix, Result, Rotary, Rounding, Sampler, View,
+    ViewMut, argmax, bf16, gated,
 };
 use tilewise_testkit::{CountingAllocator, on_threads, random};
 
@@ -19,6 +20,7 @@ const STEPS: usize = 1100;
 fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
     let weights =
         PackedMatrix::new(View::new(&random::<bf16>(1, HIDDEN * WIDE), &[HIDDEN, WIDE])?)?;
+    let blocks = PackedMatrix::from_blocks(BlockFormat::Q4_K, &vec![1; 144 * HIDDEN], [HIDDEN; 2])?;
     let rotary = Rotary::new(64, 1e4)?;
     let mut plan = Plan::default();
     let mut cache = KvCache::new(CacheConfig::new(1, 2, 64).storage(storage))?;
@@ -48,6 +50,10 @@ fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
             ViewMut::new(&mut mixed, &[1, 4, 64])?,
             &Scoring::new(),
         )?;
+        for rounding in [Rounding::None, Rounding::I8] {
+            let out = ViewMut::new(&mut x, &[1, HIDDEN])?;
+            Gemm::new().rounding(rounding).run(View::new(&mixed, &[1, HIDDEN])?, &blocks, out)?;
+        }
         gated(Function::Swish, mixed[..].into(), qkv[..HIDDEN].into(), x.as_mut_slice().into())?;
         token = argmax(&x)? as u32 + Sampler::new().top_k(9).top_p(0.9).sample(&x, 0.5)?;
         Ok(())

@@ -1,7 +1,5 @@
 //! The operations that depend on a tier's width.
 
-use wide::bytemuck::{cast_slice, cast_slice_mut};
-
 use crate::{Lane, Lanewise};
 
 /// The lanes of the widest tier.
@@ -71,16 +69,37 @@ pub trait Simd: Lanewise {
         self.as_ints(self.settle(self.as_floats(x)))
     }
 
-    /// The first `LANES` values. Panics if there are fewer.
+    /// The first `LANES` values. Panics if there are fewer. Unlike [`load`](Self::load), it costs
+    /// the compiler next to nothing, which counts in a large unrolled loop.
     #[inline(always)]
-    fn load_int(self, values: &[i32]) -> Self::I32 {
-        self.as_ints(self.load::<f32>(cast_slice(&values[..Self::LANES])))
+    fn load_whole(self, values: &[f32]) -> Self::F32 {
+        assert!(values.len() >= size_of::<Self::F32>() / 4);
+        // SAFETY: the assertion covers the bytes, and a vector accepts any bits.
+        unsafe { values.as_ptr().cast::<Self::F32>().read_unaligned() }
     }
 
     /// Stores to the first `LANES` values. Panics if there are fewer.
     #[inline(always)]
+    fn store_whole(self, out: &mut [f32], x: Self::F32) {
+        assert!(out.len() >= size_of::<Self::F32>() / 4);
+        // SAFETY: the assertion covers the bytes, and a vector has no padding.
+        unsafe { out.as_mut_ptr().cast::<Self::F32>().write_unaligned(x) }
+    }
+
+    /// Like [`load_whole`](Self::load_whole), for integers.
+    #[inline(always)]
+    fn load_int(self, values: &[i32]) -> Self::I32 {
+        assert!(values.len() >= size_of::<Self::I32>() / 4);
+        // SAFETY: the assertion covers the bytes, and a vector accepts any bits.
+        unsafe { values.as_ptr().cast::<Self::I32>().read_unaligned() }
+    }
+
+    /// Like [`store_whole`](Self::store_whole), for integers.
+    #[inline(always)]
     fn store_int(self, out: &mut [i32], x: Self::I32) {
-        self.store::<f32>(cast_slice_mut(&mut out[..Self::LANES]), self.as_floats(x));
+        assert!(out.len() >= size_of::<Self::I32>() / 4);
+        // SAFETY: the assertion covers the bytes, and a vector has no padding.
+        unsafe { out.as_mut_ptr().cast::<Self::I32>().write_unaligned(x) }
     }
 
     /// Fewer than `LANES` values, followed by zeros.

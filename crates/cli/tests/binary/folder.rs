@@ -43,19 +43,14 @@ impl Folder {
         std::fs::write(self.path(file), contents).unwrap();
     }
 
-    /// A tensor's values follow from its name, and all three float types hold them exactly.
     pub(crate) fn write_weights(&self, file: &str, shapes: &[(String, Vec<usize>)], dtype: Dtype) {
-        let encode = |x: i8| match (f32::from(x) / 256.0, dtype) {
-            (x, Dtype::F16) => f16::from_f32(x).to_le_bytes().to_vec(),
-            (x, Dtype::BF16) => bf16::from_f32(x).to_le_bytes().to_vec(),
-            (x, _) => x.to_le_bytes().to_vec(),
+        let encode = |x: f32| match dtype {
+            Dtype::F16 => f16::from_f32(x).to_le_bytes().to_vec(),
+            Dtype::BF16 => bf16::from_f32(x).to_le_bytes().to_vec(),
+            _ => x.to_le_bytes().to_vec(),
         };
         let bytes = shapes.iter().map(|(name, shape)| {
-            Vec::from_iter(
-                random(name.bytes().map(u64::from).sum(), shape.iter().product())
-                    .into_iter()
-                    .flat_map(encode),
-            )
+            Vec::from_iter(values(name, shape.iter().product()).into_iter().flat_map(encode))
         });
         let bytes = Vec::from_iter(bytes);
         let views = shapes.iter().zip(&bytes).map(|((name, shape), bytes)| {
@@ -69,6 +64,12 @@ impl Folder {
         command.arg("--model").arg(self.0.path());
         command
     }
+}
+
+/// A tensor's values follow from its name, and all three float types hold them exactly.
+pub(crate) fn values(name: &str, len: usize) -> Vec<f32> {
+    let bytes = random::<i8>(name.bytes().map(u64::from).sum(), len);
+    bytes.into_iter().map(|x| f32::from(x) / 256.0).collect()
 }
 
 /// `config` with some keys replaced.

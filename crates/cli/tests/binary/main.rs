@@ -3,6 +3,7 @@
 mod embed;
 mod folder;
 mod generate;
+mod gguf;
 
 use std::process::{Command, Output};
 

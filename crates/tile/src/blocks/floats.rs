@@ -32,7 +32,7 @@ pub(super) fn stage<S: Simd, C: Coding>(
             column,
             #[inline(always)]
             |row, vector, weights| {
-                s.store(&mut staging[row % PANEL][column + vector * S::LANES..], weights);
+                s.store_whole(&mut staging[row % PANEL][column + vector * S::LANES..], weights);
             },
         );
     }
@@ -64,7 +64,7 @@ pub(super) fn multiply_row<S: Simd, C: Coding>(
         );
         for vector in 0..VECTORS {
             let sums = &mut sums[column + vector * S::LANES..];
-            s.store(sums, chains[vector] + s.load(sums));
+            s.store_whole(sums, chains[vector] + s.load_whole(sums));
         }
     }
 }
@@ -89,8 +89,8 @@ fn for_each_weight<S: Simd, C: Coding>(
             for vector in 0..VECTORS {
                 let column = column + vector * S::LANES;
                 let codes = quad::<S, C>(s, words, index, column);
-                let scales = s.load(&coefficients[0][column..]);
-                let minima = s.load(&coefficients[sides - 1][column..]);
+                let scales = s.load_whole(&coefficients[0][column..]);
+                let minima = s.load_whole(&coefficients[sides - 1][column..]);
                 for byte in 0..4 {
                     let code = s.shr(codes, 8 * byte as i32) & s.splat_int(0xFF);
                     let weights = if const { C::CODES.has_minimum } {

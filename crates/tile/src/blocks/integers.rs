@@ -114,7 +114,7 @@ fn take_tiles<D: Dots, C: Coding, const ROWS: usize>(
 /// The vectors in a pass: the most whose sums and operands fit in the registers.
 const fn vectors<D: Dots>(rows: usize, codes: &Codes) -> usize {
     let is_wide = codes.largest >= 128;
-    let has_two_sums = D::NARROW && !is_wide && quads_per_partial::<D>(codes) < codes.span / 4;
+    let has_two_sums = D::NARROW && !is_wide && quads_per_partial::<D>(codes) < 4;
     let per_vector = rows * (1 + has_two_sums as usize) + 1 + (D::NARROW && is_wide) as usize;
     let spare = 2 + (codes.bits < 8) as usize + (D::NARROW && is_wide) as usize;
     let fitting = (<D::Tier>::REGISTERS - spare) / per_vector;
@@ -261,13 +261,13 @@ impl<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize> Pass<'_, D, C,
             for vector in 0..VECTORS {
                 let column = self.column + vector * <D::Tier>::LANES;
                 let scaled = s.to_float(self.dots[row][vector]) * s.splat(scale);
-                let scales = s.load(&coefficients[span * sides][column..]);
-                let mut sum = s.mul_add(scaled, scales, s.load(&sums[row][column..]));
+                let scales = s.load_whole(&coefficients[span * sides][column..]);
+                let mut sum = s.mul_add(scaled, scales, s.load_whole(&sums[row][column..]));
                 if const { C::CODES.has_minimum } {
-                    let minima = s.load(&coefficients[span * sides + 1][column..]);
+                    let minima = s.load_whole(&coefficients[span * sides + 1][column..]);
                     sum = s.mul_add(s.splat(total), minima, sum);
                 }
-                s.store(&mut sums[row][column..], sum);
+                s.store_whole(&mut sums[row][column..], sum);
             }
         }
     }

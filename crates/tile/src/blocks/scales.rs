@@ -47,7 +47,7 @@ fn powers_of_two<S: Simd>(s: S, exponents: &[[Bits<u8>; PANEL]], out: &mut Coeff
             let exponent = s.as_ints(s.load(&plane[column..]));
             let normal = s.as_floats(s.shl(exponent - one, 23));
             let subnormal = s.as_floats(s.shl(exponent + one, 21));
-            s.store(&mut out[column..], s.select(s.lt_int(one, exponent), normal, subnormal));
+            s.store_whole(&mut out[column..], s.select(s.lt_int(one, exponent), normal, subnormal));
         }
     }
 }
@@ -78,7 +78,7 @@ fn multiples<S: Simd, const BITS: usize, const SIDES: usize>(
                 }
                 // Only scales without a minimum are signed.
                 let multiplier = if SIDES == 1 { (bits & mask) - offset } else { bits & mask };
-                s.store(&mut out[index][column..], factors[index % 2] * s.to_float(multiplier));
+                s.store_whole(&mut out[index][column..], factors[index % 2] * s.to_float(multiplier));
             }
         }
     }
