@@ -26,8 +26,9 @@ pub(crate) fn run(full: bool) -> Result<()> {
         .run()?;
     cargo("test --locked --workspace --doc --quiet").run()?;
     // These simulate a whole chip, and run a model from the Hub.
-    cargo("test --locked --release --quiet --package tilewise-ipu-sim --test published").run()?;
-    cargo("test --locked --release --quiet --package tilewise --bin tilewise divergence").run()?;
+    cargo("test --locked --release --quiet --package tilewise --package tilewise-ipu-sim")
+        .args("--bin tilewise --test published -- divergence estimates".split(' '))
+        .run()?;
     disassembly::run()?;
     peers::lint()?;
     if full {

@@ -4,16 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, TIERS, cargo, target_dir};
 
+const BUILD: &str = "build --locked --release --package tilewise-conform";
+
 /// Builds the runner as users build the crates. It links every kernel.
 pub(crate) fn build() -> Result<PathBuf> {
-    cargo("build --locked --release --package tilewise-conform").run()?;
+    cargo(BUILD).run()?;
     Ok(target_dir()
         .join("release")
         .join(format!("tilewise-conform{}", std::env::consts::EXE_SUFFIX)))
+}
+
+/// One of the libraries that the runner is linked from.
+pub(crate) fn library(name: &str) -> Result<PathBuf> {
+    let messages = cargo(BUILD).args(["--quiet", "--message-format", "json"]).read()?;
+    let is_wanted = |text: &&str| text.contains(&format!("lib{name}-")) && text.ends_with(".rlib");
+    Ok(messages.split('"').find(is_wanted).with_context(|| format!("{name} was not built"))?.into())
 }
 
 pub(crate) fn run(paths: &[&str]) -> Result<()> {

@@ -14,6 +14,6 @@ pub use dots::{Dots, Extended, Ints, Twin};
 pub use group::{GROUP, Group, Grouped};
 pub use lane::{Bf16, Bits, F16, Lane, convert, lanes_of, lanes_of_mut};
 pub use lanewise::Lanewise;
-pub use prefetch::{LINE, prefetch, prefetch_beyond};
+pub use prefetch::{LINE, prefetch, prefetch_beyond, prefetch_far};
 pub use tier::Tier;
 pub use vector::{MAX_LANES, Simd};

@@ -17,6 +17,19 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Starts loading the line at `address` into the second-level cache.
+#[inline(always)]
+pub fn prefetch_far<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Starts loading the lines that lie `lead` bytes beyond `values`.
 #[inline(always)]
 pub fn prefetch_beyond<T, const N: usize>(values: &[T; N], lead: usize) {

@@ -9,7 +9,6 @@ use anyhow::{Result, ensure};
 use listing::{Function, disassemble, functions};
 
 use crate::conform;
-use crate::shell::{Run, cargo, target_dir};
 
 /// The rows of B in one iteration of the tile's inner loop.
 const UNROLL: usize = 4;
@@ -19,56 +18,100 @@ pub(crate) fn run() -> Result<()> {
         eprintln!("the disassembly is checked on x86-64 Linux only");
         return Ok(());
     }
-    let program = disassemble(&conform::build()?)?;
-    let outlined = outlined_intrinsics(&functions(&program));
+    let listing = disassemble(&conform::build()?)?;
+    let outlined = outlined_intrinsics(&functions(&listing));
     ensure!(outlined.is_empty(), "these are called instead of inlined: {outlined:#?}");
 
-    // In this library, every loop with multiply-adds is one of the tile's.
-    cargo("build --locked --release --package tilewise-tile").run()?;
-    let tile = disassemble(&target_dir().join("release/libtilewise_tile.rlib"))?;
+    // In this library, every loop with multiply-adds belongs to a tile.
+    let listing = disassemble(&conform::library("tilewise_tile")?)?;
     let mut loops = Vec::new();
-    for function in functions(&tile) {
+    for function in functions(&listing) {
         loops.extend(check_loops(&function)?);
     }
-    // A full tile is six rows, by four vectors or by two.
-    for (register, full) in [("%zmm", UNROLL * 6 * 4), ("%ymm", UNROLL * 6 * 2)] {
-        ensure!(loops.contains(&(register, full)), "no loop has a full tile on {register}");
+    // A full tile is six rows, by four vectors or by two, and a group of block weights eight quads.
+    for (register, vectors) in [("%zmm", 4), ("%ymm", 2)] {
+        for products in [UNROLL * 6 * vectors, 8 * 6 * vectors] {
+            let found = loops.iter().any(|it| (it.register, it.products) == (register, products));
+            ensure!(found, "no loop has {products} multiply-adds on {register}");
+        }
     }
-    eprintln!("{} loops of the tile are as written", loops.len());
+    eprintln!("{} loops of the tiles are as written", loops.len());
     Ok(())
 }
 
-/// Checks that no loop calls or spills, and that each is unrolled or is the remainder of one that
-/// is. Returns the register and the count of each loop's multiply-adds.
-fn check_loops(function: &Function<'_>) -> Result<Vec<(&'static str, usize)>> {
-    let mut loops = Vec::new();
-    for body in function.inner_loops() {
-        let products = Vec::from_iter(body.iter().filter(|text| is_multiply_add(text)));
-        let on = |register: &&str| products.iter().any(|text| text.contains(register));
-        let Some(register) = ["%zmm", "%ymm"].into_iter().find(on) else { continue };
-        let is_spill = |text: &str| text.contains(register) && text.contains("(%rsp)");
-        let slip = body.iter().find(|text| text.starts_with("call") || is_spill(text));
-        ensure!(
-            slip.is_none(),
-            "a loop of {} multiply-adds in {} has {slip:?}",
-            products.len(),
-            function.name
-        );
-        loops.push((register, products.len()));
-    }
-    for &(register, count) in &loops {
-        let is_remainder = loops.contains(&(register, count * UNROLL));
-        ensure!(
-            is_remainder || (count % UNROLL == 0 && loops.contains(&(register, count / UNROLL))),
-            "a loop of {count} multiply-adds on {register} in {} is not unrolled",
-            function.name
-        );
-    }
-    Ok(loops)
+/// An inner loop that multiplies vectors.
+#[derive(Debug)]
+struct Loop {
+    register: &'static str,
+    kind: Kind,
+    products: usize,
+    /// The vectors that it loads from the stack or stores there.
+    spills: usize,
+    calls: usize,
 }
 
-fn is_multiply_add(instruction: &str) -> bool {
-    ["vfmadd", "vpmaddwd", "vpdpwssd"].iter().any(|name| instruction.contains(name))
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Floats,
+    Pairs,
+    /// Block weights, times rounded activations.
+    Quads,
+    /// Block weights, on their way to floats.
+    Dequantizing,
+}
+
+impl Loop {
+    fn new(body: &[&str]) -> Option<Self> {
+        let named = |names: &[&str]| {
+            Vec::from_iter(body.iter().filter(|text| names.iter().any(|name| text.contains(name))))
+        };
+        let masks = !named(&["vpand", "vpternlog", "vpsr"]).is_empty();
+        let (kind, products) = [
+            (Kind::Quads, named(&["vpdpbusd", "vpmaddubsw"])),
+            (Kind::Pairs, named(&["vpdpwssd", "vpmaddwd"])),
+            (if masks { Kind::Dequantizing } else { Kind::Floats }, named(&["vfmadd"])),
+        ]
+        .into_iter()
+        .find(|(_, products)| !products.is_empty())?;
+        let register = ["%zmm", "%ymm"].into_iter().find(|name| products[0].contains(name))?;
+        let spills = named(&["(%rsp)"]).iter().filter(|text| text.contains(register)).count();
+        Some(Self {
+            register,
+            kind,
+            products: products.len(),
+            spills,
+            calls: named(&["call"]).len(),
+        })
+    }
+
+    /// Floats fit the registers. The tallest integer tiles need a few more than there are, and are
+    /// still faster than narrower ones.
+    fn spills_too_much(&self) -> bool {
+        match self.kind {
+            Kind::Floats => self.spills > 0,
+            Kind::Pairs => 3 * self.spills > self.products,
+            Kind::Quads | Kind::Dequantizing => self.spills > self.products,
+        }
+    }
+}
+
+/// Checks that each loop is unrolled, with no call and few spills, or is the remainder of such a one.
+fn check_loops(function: &Function<'_>) -> Result<Vec<Loop>> {
+    let loops = Vec::from_iter(function.inner_loops().iter().filter_map(|body| Loop::new(body)));
+    let has = |products: usize| loops.iter().any(|other| other.products == products);
+    for this in &loops {
+        let (is_unrolled, is_remainder) = match this.kind {
+            Kind::Floats | Kind::Pairs => (
+                this.products % UNROLL == 0 && has(this.products / UNROLL),
+                has(this.products * UNROLL),
+            ),
+            Kind::Quads => (this.products % 16 == 0, false),
+            Kind::Dequantizing => (true, false),
+        };
+        let is_good = is_unrolled && !this.spills_too_much();
+        ensure!(this.calls == 0 && (is_good || is_remainder), "{} has {this:?}", function.name);
+    }
+    Ok(loops)
 }
 
 /// An intrinsic has a body of its own only if something calls it.

@@ -57,8 +57,8 @@ impl Weights {
             Kind::F16 => entry.read_values(f16::from_le_bytes).map(Tensor::F16),
             Kind::Bf16 => entry.read_values(bf16::from_le_bytes).map(Tensor::Bf16),
             Kind::Blocks(format) => {
-                let mut blocks = Vec::new();
-                self.read_blocks(name, shape, &mut blocks, 0)?;
+                let mut blocks = vec![0; entry.size_bytes()?];
+                entry.read_bytes(&mut blocks).with_context(|| cannot_read(name, entry))?;
                 let mut values = vec![0.0; shape.iter().product()];
                 dequantize_blocks(*format, &blocks, &mut values)?;
                 Ok(Tensor::F32(values))
@@ -70,20 +70,26 @@ impl Weights {
         tensor.with_context(|| cannot_read(name, entry))
     }
 
-    /// Reads a tensor's bytes into `buffer` from `offset`, growing it if need be. Returns their count.
-    pub(crate) fn read_blocks(
+    /// Reads the bytes of some tensors, end to end, into the start of `buffer`, which grows if need be.
+    pub(crate) fn read_blocks<'b>(
         &self,
-        name: &str,
-        shape: &[usize],
-        buffer: &mut Vec<u8>,
-        offset: usize,
-    ) -> Result<usize> {
-        let entry = self.entry(name, shape)?;
-        let end = offset + entry.size_bytes()?;
-        buffer.try_reserve_exact(end.saturating_sub(buffer.len()))?;
-        buffer.resize(end.max(buffer.len()), 0);
-        entry.read_bytes(&mut buffer[offset..end]).with_context(|| cannot_read(name, entry))?;
-        Ok(end - offset)
+        tensors: &[(String, [usize; 2])],
+        buffer: &'b mut Vec<u8>,
+    ) -> Result<&'b [u8]> {
+        let sizes = tensors.iter().map(|(name, shape)| self.entry(name, shape)?.size_bytes());
+        let total = sizes.sum::<Result<usize>>()?;
+        if buffer.len() < total {
+            // Unlike `resize`, this leaves the pages to be touched by all the threads that read.
+            *buffer = vec![0; total];
+        }
+        let mut rest = &mut buffer[..total];
+        for (name, shape) in tensors {
+            let entry = self.entry(name, shape)?;
+            let own;
+            (own, rest) = rest.split_at_mut(entry.size_bytes()?);
+            entry.read_bytes(own).with_context(|| cannot_read(name, entry))?;
+        }
+        Ok(&buffer[..total])
     }
 
     pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {

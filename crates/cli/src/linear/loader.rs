@@ -128,18 +128,11 @@ impl<'a> Loader<'a> {
             "{}.weight is already {format}, so --weights can only be stored",
             layers[0].0
         );
-        let blocks = &mut *self.blocks.borrow_mut();
-        let mut len = 0;
-        for (name, outputs) in layers {
-            len += self.weights.read_blocks(
-                &format!("{name}.weight"),
-                &[*outputs, inputs],
-                blocks,
-                len,
-            )?;
-        }
+        let tensors = layers.iter().map(|(name, n)| (format!("{name}.weight"), [*n, inputs]));
+        let buffer = &mut *self.blocks.borrow_mut();
+        let blocks = self.weights.read_blocks(&Vec::from_iter(tensors), buffer)?;
         let outputs = layers.iter().map(|(_, outputs)| outputs).sum();
-        Ok(PackedMatrix::from_blocks(format, &blocks[..len], [inputs, outputs])?)
+        Ok(PackedMatrix::from_blocks(format, blocks, [inputs, outputs])?)
     }
 
     fn stored_floats(&self, layers: &[Named], inputs: usize) -> Result<PackedMatrix> {

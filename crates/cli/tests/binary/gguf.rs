@@ -281,7 +281,7 @@ fn each_split_cuts_numbers_and_contractions_its_own_way() {
         ("qwen2", "1 1 1 1 'S Ġ 1"),
         ("llama-bpe", "111 1 'S Ġ 1"),
     ] {
-        let changes = json!({"tokenizer.ggml.pre": split, "tokenizer.ggml.merges": merges});
+        let changes = json!({"tokenizer.ggml.pre": split, "tokenizer.ggml.merges": merges, "tokenizer.ggml.bos_token_id": 0});
         assert_eq!(tokens(&vocabulary, changes, "1111'S 1").join(" "), want, "{split}");
     }
 }

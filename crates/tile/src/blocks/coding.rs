@@ -1,13 +1,16 @@
 //! The kinds of codes, and how a kernel gets a quad of them from their words.
 //!
 //! A group of `BITS`-bit codes takes `BITS` words a column. Widths that are no power of two are a
-//! low part and a high part. A part of `w` bits is `w` words, and in each byte of word `j` lie the
-//! codes of quads `j`, `j + w`, and so on, from the lowest bit up. So five bits are:
+//! low part and a high part. The quads of a part fill each byte of its words from the lowest bit up,
+//! and the words lie in the order in which they are first needed. So six bits are:
 //!
 //! ```text
-//! word 0     word 1     word 2     word 3     word 4
-//! 4444 0000  5555 1111  6666 2222  7777 3333  7654 3210     each byte, by quad
+//! word 0     word 1     word 2     word 3     word 4     word 5
+//! 3322 1100  1111 0000  3333 2222  7766 5544  5555 4444  7777 6666     each byte, by quad
+//! high       low        low        high       low        low
 //! ```
+//!
+//! Read in any other order, a single row came from memory at half the speed on Zen 4.
 
 use std::marker::PhantomData;
 
@@ -38,10 +41,51 @@ impl Codes {
         Self { offset: 0, has_minimum: true, ..Self::centred(bits, span) }
     }
 
-    /// The bits of the low part, and of the high one.
-    pub(super) const fn parts(&self) -> [usize; 2] {
+    /// Whether codes need all eight bits, and so are not small enough for every instruction.
+    pub(super) const fn is_wide(&self) -> bool {
+        self.largest >= 128
+    }
+
+    /// Where the high and the low bits of a quad lie. The high ones may have no width.
+    #[inline(always)]
+    pub(super) const fn parts(&self, quad: usize) -> [Part; 2] {
         let low = 1 << self.bits.ilog2();
-        [low, self.bits - low]
+        let high = self.bits - low;
+        let high_word = quad * high / 8;
+        let highs_so_far = if high == 0 { 0 } else { high_word + 1 };
+        let lows_before_high = if high == 0 { 0 } else { high_word * low / high };
+        [
+            Part {
+                word: high_word + lows_before_high,
+                stored_at: quad * high % 8,
+                width: high,
+                at: low,
+            },
+            Part {
+                word: quad * low / 8 + highs_so_far,
+                stored_at: quad * low % 8,
+                width: low,
+                at: 0,
+            },
+        ]
+    }
+}
+
+/// Some bits of a quad's codes.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    pub(super) word: usize,
+    /// Their lowest bit in each byte of the word, and in each code.
+    pub(super) stored_at: usize,
+    pub(super) at: usize,
+    pub(super) width: usize,
+}
+
+impl Part {
+    /// The part's bits in four codes.
+    #[inline(always)]
+    pub(super) const fn mask(self) -> u32 {
+        (((1 << self.width) - 1) << self.at) * 0x0101_0101
     }
 }
 
@@ -116,10 +160,10 @@ pub fn knows(format: tilewise_dtypes::BlockFormat) -> bool {
     with_coding!(format, |_C| true, else false)
 }
 
-/// Expands `body` for each index of a group's quads. The compiler would leave this loop rolled.
-macro_rules! each_quad {
+/// Expands `body` for each index below eight. The compiler would leave this loop rolled.
+macro_rules! eight_times {
     (|$index:ident| $body:block) => {
-        each_quad!([0, 1, 2, 3, 4, 5, 6, 7], |$index| $body)
+        eight_times!([0, 1, 2, 3, 4, 5, 6, 7], |$index| $body)
     };
     ([$($value:literal),+], |$index:ident| $body:block) => {
         $({
@@ -128,36 +172,34 @@ macro_rules! each_quad {
         })+
     };
 }
-pub(super) use each_quad;
+pub(super) use eight_times;
 
 /// One quad of a `group`, as unsigned bytes, for a vector of columns.
 #[inline(always)]
 pub(super) fn quad<S: Simd, C: Coding>(
     s: S,
     group: &[Plane],
-    quad: usize,
+    [high, low]: [Part; 2],
     column: usize,
 ) -> S::I32 {
-    let [low, high] = const { C::CODES.parts() };
     if const { C::CODES.bits == 8 } {
-        return s.load_int(&group[quad][column..]);
+        return s.load_int(&group[low.word][column..]);
     }
-    let mut codes = part(s, &group[..low], quad, column, 0);
-    if const { C::CODES.parts()[1] > 0 } {
-        codes = codes | part(s, &group[low..low + high], quad, column, low);
-    }
+    let codes = if const { C::CODES.bits.is_power_of_two() } {
+        bits(s, group, low, column)
+    } else {
+        bits(s, group, high, column) | bits(s, group, low, column)
+    };
     match const { C::CODES.table } {
         Some(table) => s.look_up(table, codes),
         None => codes,
     }
 }
 
-/// A quad's bits in one part, moved to the bit `to` of each byte.
 #[inline(always)]
-fn part<S: Simd>(s: S, words: &[Plane], quad: usize, column: usize, to: usize) -> S::I32 {
-    let width = words.len();
-    let word = s.load_int(&words[quad % width][column..]);
-    let down = (quad / width * width) as i32 - to as i32;
+fn bits<S: Simd>(s: S, group: &[Plane], part: Part, column: usize) -> S::I32 {
+    let word = s.load_int(&group[part.word][column..]);
+    let down = part.stored_at as i32 - part.at as i32;
     let moved = if down >= 0 { s.shr(word, down) } else { s.shl(word, -down) };
-    moved & s.splat_int((((1 << width) - 1) << to) * 0x0101_0101)
+    moved & s.splat_int(part.mask().cast_signed())
 }

@@ -3,8 +3,9 @@
 use tilewise_dtypes::{BlockFormat, f16};
 use tilewise_simd::dispatch;
 
+use super::coding::{Coding, Part, eight_times, with_coding};
 use super::layout::Layout;
-use super::{CHUNK, GROUP};
+use super::{CHUNK, GROUP, QUADS};
 
 pub(super) struct Fields {
     pub(super) factors: [u16; 16],
@@ -70,28 +71,24 @@ impl Fields {
                 bytes.iter_mut().zip(bits.to_le_bytes()).for_each(|(out, byte)| *out = byte);
             }
         }
-        match layout.codes.parts() {
-            [2, 0] => self.write_groups::<2, 0>(groups),
-            [2, _] => self.write_groups::<2, 1>(groups),
-            [4, 0] => self.write_groups::<4, 0>(groups),
-            [4, 1] => self.write_groups::<4, 1>(groups),
-            [4, _] => self.write_groups::<4, 2>(groups),
-            _ => groups.copy_from_slice(&self.codes[..layout.depth]),
-        }
+        with_coding!(layout.format, |C| self.write_groups::<C>(groups));
     }
 
-    fn write_groups<const LOW: usize, const HIGH: usize>(&self, groups: &mut [u8]) {
+    fn write_groups<C: Coding>(&self, groups: &mut [u8]) {
         let codes = self.codes.as_chunks::<GROUP>().0;
-        for (words, codes) in groups.chunks_exact_mut(4 * (LOW + HIGH)).zip(codes) {
-            let (low, high) = words.split_at_mut(4 * LOW);
-            write_part::<LOW>(codes, 0, low);
-            if HIGH > 0 {
-                write_part::<HIGH>(codes, LOW, high);
-            }
+        for (bytes, codes) in groups.chunks_exact_mut(4 * C::CODES.bits).zip(codes) {
+            let mut words = [0; QUADS];
+            eight_times!(|QUAD| {
+                let quad = u32::from_le_bytes(codes.as_chunks().0[QUAD]);
+                for part in const { C::CODES.parts(QUAD) } {
+                    words[part.word] |= (quad & part.mask()) >> part.at << part.stored_at;
+                }
+            });
+            bytes.copy_from_slice(&words.map(u32::to_le_bytes).as_flattened()[..bytes.len()]);
         }
     }
 
-    /// The inverse of [`write_words`](Self::write_words), for fields that are still zero.
+    /// The inverse of [`write_words`](Self::write_words).
     pub(super) fn read_words(&mut self, layout: &Layout, words: &[u8]) {
         let (stream, groups) = words.split_at(4 * layout.multiplier_words());
         let width = layout.multiplier_bits;
@@ -100,37 +97,16 @@ impl Fields {
             let two = u16::from_le_bytes([stream[byte], words[byte + 1]]);
             *multiplier = (two >> (index * width % 8) & ((1 << width) - 1)) as u8;
         }
-        let [low, high] = layout.codes.parts();
+        let parts: [_; QUADS] = std::array::from_fn(|quad| layout.codes.parts(quad));
         let codes = self.codes.as_chunks_mut::<GROUP>().0;
         for (words, codes) in groups.chunks_exact(4 * layout.codes.bits).zip(codes) {
-            spread(&words[..4 * low], low, 0, codes);
-            if high > 0 {
-                spread(&words[4 * low..], high, low, codes);
+            let bits = |part: Part| {
+                let word = u32::from_le_bytes(words.as_chunks().0[part.word]);
+                word >> part.stored_at << part.at & part.mask()
+            };
+            for (quad, [high, low]) in codes.as_chunks_mut().0.iter_mut().zip(parts) {
+                *quad = (bits(high) | bits(low)).to_le_bytes();
             }
-        }
-    }
-}
-
-/// Packs `WIDTH` bits of each code, from its bit `from`.
-#[inline(always)]
-fn write_part<const WIDTH: usize>(codes: &[u8; GROUP], from: usize, part: &mut [u8]) {
-    let mask = ((1 << WIDTH) - 1) * 0x0101_0101;
-    let mut words = [0_u32; WIDTH];
-    for (quad, &bytes) in codes.as_chunks::<4>().0.iter().enumerate() {
-        words[quad % WIDTH] |= (u32::from_le_bytes(bytes) >> from & mask) << (quad / WIDTH * WIDTH);
-    }
-    part.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
-}
-
-/// Sets `width` bits of each code, from its bit `to`. The lowest field of every byte comes first,
-/// then the next field of every byte, and so on.
-#[inline(always)]
-pub(super) fn spread(bytes: &[u8], width: usize, to: usize, codes: &mut [u8]) {
-    let mask = u8::MAX >> (8 - width);
-    for field in 0..8 / width {
-        let codes = &mut codes[field * bytes.len()..][..bytes.len()];
-        for i in 0..bytes.len() {
-            codes[i] |= (bytes[i] >> (field * width) & mask) << to;
         }
     }
 }

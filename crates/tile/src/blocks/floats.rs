@@ -6,7 +6,7 @@
 use tilewise_simd::Simd;
 
 use super::coding::{Coding, quad};
-use super::integers::Weights;
+use super::scales::Weights;
 use super::{GROUP, QUADS};
 use crate::PANEL;
 use crate::fetch::Stream;
@@ -48,7 +48,8 @@ pub(super) fn multiply_row<S: Simd, C: Coding>(
     sums: &mut [f32; PANEL],
     ahead: &mut Stream,
 ) {
-    let mut fetcher = ahead.take(PANEL * PANEL / (VECTORS * S::LANES) * 2);
+    ahead.fetch(0..BLOCK_GROUPS * 4 * C::CODES.bits);
+    ahead.advance();
     for column in (0..PANEL).step_by(VECTORS * S::LANES) {
         let mut chains = [s.splat(0.0); VECTORS];
         for_each_weight::<S, C>(
@@ -58,7 +59,6 @@ pub(super) fn multiply_row<S: Simd, C: Coding>(
             column,
             #[inline(always)]
             |row, vector, weights| {
-                fetcher.fetch(vector % 2);
                 chains[vector] = s.mul_add(s.splat(a[row % PANEL]), weights, chains[vector]);
             },
         );
@@ -83,12 +83,13 @@ fn for_each_weight<S: Simd, C: Coding>(
     let groups = b.codes[block * BLOCK_GROUPS * C::CODES.bits..].chunks_exact(C::CODES.bits);
     for (group, words) in groups.take(BLOCK_GROUPS).enumerate() {
         for index in 0..QUADS {
+            let parts = C::CODES.parts(index);
             let first_row = group * GROUP + 4 * index;
             let span = (block * PANEL + first_row) / C::CODES.span;
             let coefficients = &b.coefficients[span * sides..][..sides];
             for vector in 0..VECTORS {
                 let column = column + vector * S::LANES;
-                let codes = quad::<S, C>(s, words, index, column);
+                let codes = quad::<S, C>(s, words, parts, column);
                 let scales = s.load_whole(&coefficients[0][column..]);
                 let minima = s.load_whole(&coefficients[sides - 1][column..]);
                 for byte in 0..4 {

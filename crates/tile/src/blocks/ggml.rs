@@ -2,7 +2,7 @@
 
 use tilewise_dtypes::BlockFormat;
 
-use super::fields::{Fields, spread};
+use super::fields::Fields;
 use super::layout::Layout;
 use super::{CHUNK, GROUP};
 
@@ -10,13 +10,14 @@ use super::{CHUNK, GROUP};
 pub fn dequantize(format: BlockFormat, blocks: &[u8], out: &mut [f32]) {
     let chunk_bytes = CHUNK / format.block_len() * format.block_bytes();
     for (blocks, out) in blocks.chunks(chunk_bytes).zip(out.chunks_mut(CHUNK)) {
-        read(format, blocks).dequantize(&Layout::new(format, out.len()), out);
+        let mut fields = Fields::ZERO;
+        read(format, blocks, &mut fields);
+        fields.dequantize(&Layout::new(format, out.len()), out);
     }
 }
 
-/// Reads the blocks of at most one chunk.
-pub(super) fn read(format: BlockFormat, blocks: &[u8]) -> Fields {
-    let mut fields = Fields::ZERO;
+/// Reads the blocks of at most one chunk, into fields that are zero.
+pub(super) fn read(format: BlockFormat, blocks: &[u8], fields: &mut Fields) {
     let reader = match format {
         BlockFormat::Q8_0 => q8_0,
         BlockFormat::Q4_0 | BlockFormat::IQ4_NL => nibbles::<18, 1>,
@@ -32,8 +33,7 @@ pub(super) fn read(format: BlockFormat, blocks: &[u8]) -> Fields {
         BlockFormat::IQ4_XS => iq4_xs,
         other => unreachable!("{other} is newer than this crate, and was refused"),
     };
-    reader(blocks, &mut fields);
-    fields
+    reader(blocks, fields);
 }
 
 /// Blocks of 256 subtract their minimum. Flipping the sign of its factor makes that an addition.
@@ -138,4 +138,17 @@ fn iq4_xs(block: &[u8], fields: &mut Fields) {
     spread_each::<1>(&block[2..4], 2, 4, &mut fields.multipliers);
     spread_each::<1>(&block[4..8], 4, 0, &mut fields.multipliers);
     spread_each::<16>(&block[8..136], 4, 0, &mut fields.codes);
+}
+
+/// Sets `width` bits of each code, from its bit `to`. The lowest field of every byte comes first,
+/// then the next field of every byte, and so on.
+#[inline(always)]
+fn spread(bytes: &[u8], width: usize, to: usize, codes: &mut [u8]) {
+    let mask = u8::MAX >> (8 - width);
+    for field in 0..8 / width {
+        let codes = &mut codes[field * bytes.len()..][..bytes.len()];
+        for i in 0..bytes.len() {
+            codes[i] |= (bytes[i] >> (field * width) & mask) << to;
+        }
+    }
 }

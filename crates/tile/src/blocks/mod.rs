@@ -16,6 +16,7 @@ mod integers;
 mod layout;
 mod pack;
 mod panel;
+mod pass;
 mod quantize;
 mod rounding;
 mod scales;
@@ -38,3 +39,5 @@ const QUADS: usize = GROUP / 4;
 
 /// One word for each column of a panel.
 type Plane = [i32; crate::PANEL];
+/// One number for each column of a panel.
+type Row = [f32; crate::PANEL];

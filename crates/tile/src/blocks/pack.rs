@@ -2,6 +2,7 @@
 
 use tilewise_dtypes::BlockFormat;
 use tilewise_dtypes::internal::{bytes_mut, cast_mut};
+use tilewise_simd::{LINE, prefetch_far};
 use tilewise_strided::{MatMut, MatRef, copy};
 
 use super::fields::Fields;
@@ -45,7 +46,10 @@ fn pack_chunk<'a>(
     let words = layout.words();
     let (factors, planes) = chunk.split_at_mut(PANEL * layout.factors() * layout.factor_bytes());
     for (column, blocks) in columns.enumerate() {
-        let fields = ggml::read(layout.format, blocks);
+        // The core does not follow 64 rows at once, so each fetches its own next chunk.
+        blocks.chunks(LINE).for_each(|line| prefetch_far(line.as_ptr().wrapping_add(blocks.len())));
+        let mut fields = Fields::ZERO;
+        ggml::read(layout.format, blocks, &mut fields);
         for (index, &factor) in fields.factors[..layout.factors()].iter().enumerate() {
             match layout.factor_bytes() {
                 1 => factors[index * PANEL + column] = factor as u8,

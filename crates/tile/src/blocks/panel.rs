@@ -8,11 +8,11 @@ use tilewise_simd::{Dots, dispatch, with_dots};
 use tilewise_strided::MatRef;
 
 use super::coding::with_coding;
-use super::integers::{self, Weights};
+use super::integers;
 use super::layout::Layout;
 use super::pack::unpack_column;
-use super::scales::{self, Coefficients};
-use super::{CHUNK, RoundedChunk, floats};
+use super::scales::{self, Coefficients, Weights};
+use super::{CHUNK, GROUPS, RoundedChunk, floats};
 use crate::fetch::Stream;
 use crate::floats::{Block, multiply};
 use crate::{Extent, Lookahead, PANEL, Region, STAGING, TILE_ROWS};
@@ -72,7 +72,11 @@ impl<'a> BlockPanel<'a> {
         let multiply = with_coding!(self.format, |C| integers::multiply::<D, C>);
         sums.fill([0.0; PANEL]);
         for ((layout, chunk), a) in self.chunks().zip(a.chunks_exact(all_rows)) {
-            let ahead = &mut Stream::beyond(chunk, integers::tiles(rows.len()));
+            let ahead = &mut Stream::beyond(
+                chunk,
+                self.codes(&layout, chunk),
+                GROUPS * integers::tiles(rows.len()),
+            );
             multiply(d, &a[rows.clone()], decode(&layout, chunk, decoding), sums, staging, ahead);
         }
     }
@@ -95,7 +99,7 @@ impl<'a> BlockPanel<'a> {
             let blocks = blocks_of_a.by_ref().take(layout.depth.div_ceil(PANEL)).enumerate();
             if rows.len() == 1 {
                 let sums = sums.first_chunk_mut().expect("there is a row of sums");
-                let ahead = &mut Stream::beyond(chunk, CHUNK / PANEL);
+                let ahead = &mut Stream::beyond(chunk, self.codes(&layout, chunk), CHUNK / PANEL);
                 for (block, a) in blocks {
                     with_coding!(self.format, |C| dispatch!(|s| {
                         floats::multiply_row::<_, C>(s, &a[0], b, block, sums, ahead)
@@ -121,6 +125,10 @@ impl<'a> BlockPanel<'a> {
                 );
             }
         }
+    }
+
+    fn codes(&self, layout: &Layout, chunk: &'a [u8]) -> &'a [u8] {
+        &chunk[chunk.len() - self.shape[1] * 4 * layout.groups() * layout.codes.bits..]
     }
 
     fn chunks(&self) -> impl Iterator<Item = (Layout, &'a [u8])> {

@@ -1,46 +1,41 @@
 //! Fetching memory that is read in order from end to end, as block weights are.
+//!
+//! The lines go to the second-level cache. On Zen 4, one row then reads at nine tenths of the
+//! bandwidth. Asking for them in the first, or for every other one, gave two thirds.
 
-use tilewise_simd::prefetch;
+use std::ops::Range;
 
-use super::Fetching;
+use tilewise_simd::{LINE, prefetch_far};
 
-/// The memory that is fetched next, and each tile's part of it.
-#[derive(Debug)]
+/// The least distance by which fetching leads.
+const LEAD: usize = 8 << 10;
+
+/// The memory that is fetched next, and the pace at which it moves.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Stream {
-    next: *const u8,
-    tile_bytes: usize,
-}
-
-impl Stream {
-    /// Fetches as much as `chunk`, further on, in the course of so many `tiles`.
-    #[inline]
-    pub(crate) fn beyond(chunk: &[u8], tiles: usize) -> Self {
-        // The first of several tiles needs all of a chunk.
-        let lead = if tiles == 1 { Fetching::best().lead() } else { chunk.len() };
-        let tile_bytes = (chunk.len() as u32).div_ceil(tiles as u32) as usize;
-        Self { next: chunk.as_ptr().wrapping_add(lead), tile_bytes }
-    }
-
-    /// One tile's part, in so many `fetches`.
-    #[inline(always)]
-    pub(crate) fn take(&mut self, fetches: usize) -> Paced {
-        let part = Paced { next: self.next, pace: self.tile_bytes.div_ceil(fetches) };
-        self.next = self.next.wrapping_add(self.tile_bytes);
-        part
-    }
-}
-
-pub(crate) struct Paced {
     next: *const u8,
     pace: usize,
 }
 
-impl Paced {
+impl Stream {
+    /// Fetches `part` of the chunk that follows `chunk`, in the course of so many calls to `advance`.
+    /// The first of several tiles needs a whole chunk, so the lead is at least that.
+    #[inline]
+    pub(crate) fn beyond(chunk: &[u8], part: &[u8], advances: usize) -> Self {
+        let next = part.as_ptr().wrapping_add(LEAD.max(chunk.len()));
+        Self { next, pace: (part.len() as u32).div_ceil(advances as u32) as usize }
+    }
+
+    /// Fetches some lines, counted from the next. Constants make each a single instruction.
     #[inline(always)]
-    pub(crate) fn fetch(&mut self, count: usize) {
-        for _ in 0..count {
-            prefetch(self.next);
-            self.next = self.next.wrapping_add(self.pace);
+    pub(crate) fn fetch(&self, lines: Range<usize>) {
+        for line in lines {
+            prefetch_far(self.next.wrapping_add(line * LINE));
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn advance(&mut self) {
+        self.next = self.next.wrapping_add(self.pace);
     }
 }

@@ -1,0 +1,159 @@
+//! The registers of one pass: the exact sums of some columns over one group, and their scaling.
+
+use std::marker::PhantomData;
+
+use tilewise_simd::{Dots, Ints, Lanewise, Simd};
+
+use super::coding::{Codes, Coding, quad};
+use super::rounding::{RoundedChunk, RoundedGroup};
+use super::{GROUP, Plane, Row};
+
+type Floats<D> = <<D as Dots>::Tier as Lanewise>::F32;
+
+pub(super) struct Pass<'a, D: Dots, C, const ROWS: usize, const VECTORS: usize> {
+    d: D,
+    a: &'a [RoundedChunk; ROWS],
+    group: usize,
+    column: usize,
+    /// The sums of `(code - offset) * value` over the span so far.
+    dots: [[Ints<D>; VECTORS]; ROWS],
+    /// Where products go first, if the instruction adds them as `i16`.
+    partials: [[Ints<D>; VECTORS]; ROWS],
+    /// If a group has two spans, the first one's dots times its scales.
+    first_half: [[Floats<D>; VECTORS]; ROWS],
+    coding: PhantomData<C>,
+}
+
+/// How many quads a partial sum takes before it must be widened.
+const fn quads_per_partial<D: Dots>(codes: &Codes) -> usize {
+    let safe = i16::MAX as usize / (2 * 127 * codes.largest as usize);
+    if D::NARROW && safe > 0 && safe < codes.span / 4 { 1 << safe.ilog2() } else { codes.span / 4 }
+}
+
+impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
+    Pass<'a, D, C, ROWS, VECTORS>
+{
+    const HAS_HALVES: bool = C::CODES.span < GROUP;
+    const HAS_PARTIALS: bool = D::NARROW && !C::CODES.is_wide();
+    /// What the products leave to be taken off each code.
+    const OFFSET: i32 = C::CODES.offset - if C::CODES.is_wide() { D::BIAS } else { 0 };
+
+    #[inline(always)]
+    pub(super) fn new(d: D, a: &'a [RoundedChunk; ROWS], group: usize, column: usize) -> Self {
+        let s = d.tier();
+        let zeros = [[s.splat_int(0); VECTORS]; ROWS];
+        let first_half = [[s.splat(0.0); VECTORS]; ROWS];
+        let mut pass = Self {
+            d,
+            a,
+            group,
+            column,
+            dots: zeros,
+            partials: zeros,
+            first_half,
+            coding: PhantomData,
+        };
+        pass.start_span(0);
+        pass
+    }
+
+    /// Adds the products of one quad of the group whose codes are `words`.
+    #[inline(always)]
+    pub(super) fn add<const QUAD: usize>(&mut self, words: &[Plane]) {
+        let d = self.d;
+        let s = d.tier();
+        let mut codes = [s.splat_int(0); VECTORS];
+        for vector in 0..VECTORS {
+            codes[vector] =
+                quad::<_, C>(s, words, const { C::CODES.parts(QUAD) }, self.column_of(vector));
+        }
+        for row in 0..ROWS {
+            let values = &self.activations(row).values[4 * QUAD..];
+            let values = [values[0] as u8, values[1] as u8, values[2] as u8, values[3] as u8];
+            let values = s.splat_int(i32::from_le_bytes(values));
+            for vector in 0..VECTORS {
+                let dot = &mut self.dots[row][vector];
+                let partial = &mut self.partials[row][vector];
+                if const { C::CODES.is_wide() } {
+                    *dot = s.settle_int(d.add_quads(*dot, codes[vector], values));
+                } else if const { !Self::HAS_PARTIALS } {
+                    *dot = s.settle_int(d.add_small_quads(*dot, codes[vector], values));
+                } else if const { !(QUAD + 1).is_multiple_of(quads_per_partial::<D>(&C::CODES)) } {
+                    *partial = s.settle_int(d.add_small_quads(*partial, codes[vector], values));
+                } else {
+                    let full = d.add_small_quads(*partial, codes[vector], values);
+                    *dot = s.settle_int(*dot + d.widen(full));
+                    *partial = s.splat_int(0);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn finish_first_half(&mut self, scales: &Row) {
+        let s = self.d.tier();
+        for vector in 0..VECTORS {
+            let scales = s.load_whole(&scales[self.column_of(vector)..]);
+            for row in 0..ROWS {
+                self.first_half[row][vector] = s.to_float(self.dots[row][vector]) * scales;
+            }
+        }
+        self.start_span(1);
+    }
+
+    /// Adds the group to `sums`. `coefficients` has each span's scales, and its minima if any.
+    #[inline(always)]
+    pub(super) fn finish(&self, coefficients: &[Row], sums: &mut [Row; ROWS]) {
+        let s = self.d.tier();
+        let sides = 1 + usize::from(C::CODES.has_minimum);
+        for row in 0..ROWS {
+            let &RoundedGroup { scale, total, half_sums, .. } = self.activations(row);
+            for vector in 0..VECTORS {
+                let column = self.column_of(vector);
+                let dots = s.to_float(self.dots[row][vector]);
+                let mut sum = s.load_whole(&sums[row][column..]);
+                if const { Self::HAS_HALVES } {
+                    let scales = s.load_whole(&coefficients[sides][column..]);
+                    let mut both = s.mul_add(dots, scales, self.first_half[row][vector]);
+                    for half in 0..if C::CODES.has_minimum { 2 } else { 0 } {
+                        let minima = s.load_whole(&coefficients[2 * half + 1][column..]);
+                        both = s.mul_add(s.splat(half_sums[half].into()), minima, both);
+                    }
+                    sum = s.mul_add(both, s.splat(scale), sum);
+                } else {
+                    // The row's scale comes first, as a power of two may be huge.
+                    let scales = s.load_whole(&coefficients[0][column..]);
+                    sum = s.mul_add(dots * s.splat(scale), scales, sum);
+                    if const { C::CODES.has_minimum } {
+                        sum = s.mul_add(
+                            s.splat(total),
+                            s.load_whole(&coefficients[1][column..]),
+                            sum,
+                        );
+                    }
+                }
+                s.store_whole(&mut sums[row][column..], sum);
+            }
+        }
+    }
+
+    /// Starts each row at its offsets, so that they cost nothing later.
+    #[inline(always)]
+    fn start_span(&mut self, half: usize) {
+        for row in 0..ROWS {
+            let sums = self.activations(row).half_sums;
+            let sum = if Self::HAS_HALVES { sums[half] } else { sums[0] + sums[1] };
+            self.dots[row] = [self.d.tier().splat_int(-Self::OFFSET * i32::from(sum)); VECTORS];
+        }
+    }
+
+    #[inline(always)]
+    fn activations(&self, row: usize) -> &RoundedGroup {
+        &self.a[row].0[self.group]
+    }
+
+    #[inline(always)]
+    fn column_of(&self, vector: usize) -> usize {
+        self.column + vector * <D::Tier>::LANES
+    }
+}
