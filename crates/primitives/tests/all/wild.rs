@@ -52,16 +52,16 @@ proptest! {
         check(&out, one, |out| copy(x, out));
         check(&out, one, |out| transpose(x, &list, out));
         check(&out, one, |out| { fill(out, 1_i16); Ok(()) });
-        let rows = if same { out.reshaped(&[list.len(), x.shape().last().copied().unwrap_or(0)]) } else { out.clone() };
-        check::<f16>(&rows, one, |out| gather_rows(x, &ids(&list), out));
+        let per_item = |inner: &[usize]| if same { out.reshaped(&[&[list.len()], inner].concat()) } else { out.clone() };
+        check::<f16>(&per_item(x.shape().get(1..).unwrap_or(&[])), one, |out| gather_rows(x, &ids(&list), out));
         check::<f32>(&out, one, |out| gated(Function::Relu, x, other, out));
         check::<bf16>(&out, one, |out| Norm::rms(&weights, 0.0).run(x, out));
         check::<f32>(&out, one, |out| Norm::layer(&weights, 1.0).bias(&vec![1.0_f32; list.len()]).run_in_place(out));
         check::<f32>(&out, |y| (0.0..=1.0).contains(&y), |out| Softmax::new().lengths(&list).run(x, out));
         check::<f16>(&out, |y| y <= 0.0, |out| Softmax::new().log().run_in_place(out));
-        check::<f32>(&out, |y| y.abs() < 1.5 * UNTOUCHED, |out| Rotary::new(2 * len, 1e4)?.run_in_place(out, &list));
+        check::<f32>(&per_item(&[2, 2 * len + 1]), |y| y.abs() < 1.5 * UNTOUCHED, |out| Rotary::new(2 * len, 1e4)?.run_in_place(out, &list));
         check(&out, |y| y == 127.0, |out| quantize_rows(x, out, &mut vec![0.0; len]));
-        out.check_output(usize::MAX - 1, |seen| list.iter().any(|&length| seen <= length), |out| length_mask(&list, list.last().copied(), out));
+        per_item(&[2, len]).check_output(usize::MAX - 1, |seen| list.iter().any(|&length| seen <= length), |out| length_mask(&list, list.last().copied(), out));
     }
 
     fn products(a in wild_layout(1..4), b in wild_layout(1..4), c in wild_layout(1..4), fit: bool, list in vec(wild_size(), 0..3)) {
