@@ -11,8 +11,19 @@ SIZES = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1}
 
 # The bytes of 256 weights in each block format.
 BLOCK_SIZES = {
-    **{"Q8_0": 272, "Q4_0": 144, "Q4_1": 160, "Q5_0": 176, "Q5_1": 192, "IQ4_NL": 144, "MXFP4": 136},
-    **{"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136},
+    "Q8_0": 272,
+    "Q4_0": 144,
+    "Q4_1": 160,
+    "Q5_0": 176,
+    "Q5_1": 192,
+    "IQ4_NL": 144,
+    "MXFP4": 136,
+    "Q2_K": 84,
+    "Q3_K": 110,
+    "Q4_K": 144,
+    "Q5_K": 176,
+    "Q6_K": 210,
+    "IQ4_XS": 136,
 }
 # The suites that run whole models, and those whose peak is that of integer dot products.
 MODEL_SUITES = ("model", "gguf")

@@ -24,6 +24,9 @@ pub(crate) struct Options {
     /// A Hugging Face model id, or a folder
     #[arg(long, value_name = "ID|DIR", default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
+    /// A branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// Print a JSON object a line instead of plain numbers
     #[arg(long)]
     json: bool,
@@ -39,7 +42,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         options.texts.iter().filter(|text| *text == "-").count() <= 1,
         "standard input can be read only once"
     );
-    let files = ModelFiles::open(&options.model)?;
+    let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
     let model = Bert::load(&files)?;
     let pipeline = Pipeline::read(&files)?;
     let tokenizer = files.tokenizer()?;

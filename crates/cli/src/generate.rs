@@ -27,6 +27,9 @@ pub(crate) struct Options {
     /// A Hugging Face model id, a folder, a GGUF file, or OWNER/REPO/FILE.gguf
     #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
     model: String,
+    /// A branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// The most new tokens
     #[arg(long, value_name = "N", default_value = "64")]
     max_tokens: usize,
@@ -111,7 +114,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let sampler = options.sampler()?;
     let prompt = text_of(&options.prompt)?;
     ensure!(!prompt.is_empty(), "the prompt is empty");
-    let files = ModelFiles::open(&options.model)?;
+    let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
     let (settings, weights) = Settings::read(&files)?;
     let vocabulary = Vocabulary::load(&files)?;
     drop(files);

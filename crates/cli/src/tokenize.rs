@@ -19,6 +19,9 @@ pub(crate) struct Options {
     /// A Hugging Face model id, a folder, a GGUF file, or OWNER/REPO/FILE.gguf
     #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
     model: String,
+    /// A branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// Print one JSON object instead of the ids alone
     #[arg(long)]
     json: bool,
@@ -26,7 +29,8 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let text = text_of(&options.text)?;
-    let ids = Vocabulary::load(&ModelFiles::open(&options.model)?)?.encode(&text)?;
+    let ids = Vocabulary::load(&ModelFiles::open(&options.model, options.revision.as_deref())?)?
+        .encode(&text)?;
     let line = if options.json {
         json!({ "ids": ids }).to_string()
     } else {

@@ -14,9 +14,7 @@ from ..workloads import Workload
 def prepare(workload: Workload) -> Variants:
     path = install.INSTALLED / f"ctranslate2-{'encoder' if workload.op == 'embed' else 'generator'}"
     if not (path / "model.bin").exists():
-        ctranslate2.converters.TransformersConverter(models.folder(workload)).convert(
-            str(path), force=True
-        )
+        ctranslate2.converters.TransformersConverter(models.folder(workload)).convert(str(path), force=True)
     if workload.op == "embed":
         return {f"batches of {size}": partial(embed, workload, str(path), size) for size in (2, 4, 8)}
     dtype = "int8_float32" if workload.dtype == "i8" else "float32"

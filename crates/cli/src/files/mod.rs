@@ -19,6 +19,8 @@ pub(crate) use tensor::{Tensor, with_values};
 use tokenizers::Tokenizer;
 pub(crate) use weights::Weights;
 
+use crate::note;
+
 pub(crate) struct ModelFiles {
     name: String,
     /// `None` if the name is a folder.
@@ -28,26 +30,30 @@ pub(crate) struct ModelFiles {
 }
 
 impl ModelFiles {
-    pub(crate) fn open(name: &str) -> Result<Self> {
+    pub(crate) fn open(name: &str, revision: Option<&str>) -> Result<Self> {
         let path = Path::new(name);
+        ensure!(
+            revision.is_none() || !path.exists(),
+            "--revision is for a model on the Hub, but {name} is on this machine"
+        );
         if path.is_file() {
             let file = path.file_name().and_then(|file| file.to_str()).unwrap_or_default();
             return Self::folder(&name[..name.len() - file.len()]).with_gguf(file);
         } else if path.is_dir() {
             return Ok(Self::folder(name));
         } else if !name.to_lowercase().ends_with(".gguf") {
-            return Self::on_hub(name);
+            return Self::on_hub(name, revision);
         }
-        let is_plain =
-            |file: &str| file.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part));
         match Vec::from_iter(name.splitn(3, '/'))[..] {
             [owner, repository, file]
-                if hub::is_name(owner) && hub::is_name(repository) && is_plain(file) =>
+                if hub::is_name(owner) && hub::is_name(repository) && hub::is_plain(file) =>
             {
-                Self::on_hub(&format!("{owner}/{repository}"))?.with_gguf(file)
+                Self::on_hub(&format!("{owner}/{repository}"), revision)?.with_gguf(file)
             }
             // A repository's own name may end like a file's.
-            [owner, _] if hub::is_name(owner) && !Path::new(owner).is_dir() => Self::on_hub(name),
+            [owner, _] if hub::is_name(owner) && !Path::new(owner).is_dir() => {
+                Self::on_hub(name, revision)
+            }
             _ => bail!("{name} is neither a file nor of the form owner/name/file.gguf"),
         }
     }
@@ -56,8 +62,8 @@ impl ModelFiles {
         Self { name: name.to_owned(), hub: None, gguf: None }
     }
 
-    fn on_hub(id: &str) -> Result<Self> {
-        Ok(Self { hub: Some(hub::Repository::new(id)?), ..Self::folder(id) })
+    fn on_hub(id: &str, revision: Option<&str>) -> Result<Self> {
+        Ok(Self { hub: Some(hub::Repository::new(id, revision)?), ..Self::folder(id) })
     }
 
     /// Any shard stands for the whole model, whose metadata is in the first.
@@ -96,17 +102,21 @@ impl ModelFiles {
         Ok(Some(tensors))
     }
 
-    /// A file that is on this machine already.
-    fn local(&self, file: &str) -> Option<PathBuf> {
+    /// Whether a file is on this machine already.
+    fn has_locally(&self, file: &str) -> bool {
         match &self.hub {
-            Some(hub) => hub.cached(file),
-            None => Some(Path::new(&self.name).join(file)).filter(|path| path.exists()),
+            Some(hub) => hub.has_cached(file),
+            // A dangling link counts, so that reading it is an error.
+            None => Path::new(&self.name).join(file).symlink_metadata().is_ok(),
         }
     }
 
     /// A file, fetched if need be, or `None` if the model does not have it.
     fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.hub.as_ref().map_or_else(|| Ok(self.local(file)), |hub| hub.fetch(file))
+        match &self.hub {
+            Some(hub) => hub.fetch(file),
+            None => Ok(self.has_locally(file).then(|| Path::new(&self.name).join(file))),
+        }
     }
 
     fn require(&self, file: &str) -> Result<PathBuf> {
@@ -125,9 +135,15 @@ impl ModelFiles {
         self.find(file)?.map(|path| Config::parse(file, &read_text(&path)?)).transpose()
     }
 
-    /// A file that the model can run without, and so is no error if it cannot be fetched.
+    /// A file that many models lack. If the Hub may not be asked, it is taken to be absent, as
+    /// transformers takes it.
     pub(crate) fn nearby_config(&self, file: &str) -> Result<Option<Config>> {
-        if matches!(self.find(file), Ok(Some(_))) { self.optional_config(file) } else { Ok(None) }
+        let config = self.optional_config(file);
+        if config.is_err() && hub::is_offline() && !self.has_locally(file) {
+            note(format_args!("{file} is not in the cache, so the model runs without it"));
+            return Ok(None);
+        }
+        config
     }
 
     /// The tokenizer, with its own cutting and padding turned off.

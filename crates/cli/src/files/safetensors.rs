@@ -15,10 +15,8 @@ const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 pub(super) fn entries(files: &ModelFiles) -> Result<HashMap<String, Entry>> {
-    let single = match files.local(SINGLE) {
-        None if files.local(INDEX).is_none() => files.find(SINGLE)?,
-        local => local,
-    };
+    let is_sharded = files.has_locally(INDEX) && !files.has_locally(SINGLE);
+    let single = if is_sharded { None } else { files.find(SINGLE)? };
     let mut entries = HashMap::new();
     if let Some(path) = single {
         return add_file(&mut entries, &path).map(|()| entries);
@@ -64,6 +62,10 @@ fn add_file(entries: &mut HashMap<String, Entry>, path: &Path) -> Result<()> {
     ensure!(
         needed <= size,
         "{name} is truncated: it has {size} bytes, but its header describes {needed}"
+    );
+    ensure!(
+        needed == size,
+        "{name} is damaged: it has {size} bytes, but its header describes {needed}"
     );
     for (tensor, info) in metadata.tensors() {
         let start = data_start + info.data_offsets.0 as u64;

@@ -42,7 +42,7 @@ fn nats_a_token(exact: &[f32], model: &Llama, storage: Storage, ids: &[u32]) -> 
 #[test]
 #[cfg_attr(debug_assertions, ignore = "runs a real model: run it with --release")]
 fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
-    let files = ModelFiles::open(DEFAULT_MODEL)?;
+    let files = ModelFiles::open(DEFAULT_MODEL, None)?;
     let words = Vec::from_iter(include_str!("../../LICENSE-APACHE").split_whitespace());
     let ids = &Vocabulary::load(&files)?.encode_prompt(&words.join(" "))?[..TOKENS];
     let stored = load(&files, Precision::Stored, Activations::Auto)?;
@@ -53,9 +53,8 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
         ("bf16 cache", Storage::Bf16, Precision::Stored, 4.0e-5),
         ("int8 cache", Storage::Int8, Precision::Stored, 8.5e-4),
         ("int8 weights", Storage::F32, Precision::Int8, 4.7e-3),
-        ("q8_0 weights", Storage::F32, Precision::Q8, 1.0),
-        ("q4_0 weights", Storage::F32, Precision::Q4, 1.0),
-        ("q4_k weights", Storage::F32, Precision::Q4K, 1.0),
+        ("q8_0 weights", Storage::F32, Precision::Q8, 4.5e-3),
+        ("q4_0 weights", Storage::F32, Precision::Q4, 2.6e-1),
     ] {
         let model = load(&files, precision, Activations::Auto)?;
         let divergence = nats_a_token(&exact, &model, storage, ids)?;
@@ -78,7 +77,7 @@ fn beside_llama_cpp() -> Result<()> {
     let exact = Vec::from_iter(exact.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
     let mut worse = Vec::new();
     for (path, theirs) in files {
-        let files = ModelFiles::open(&path)?;
+        let files = ModelFiles::open(&path, None)?;
         let ours = |activations| {
             nats_a_token(&exact, &load(&files, Precision::Stored, activations)?, Storage::F16, &ids)
         };

@@ -8,14 +8,14 @@ use tilewise_testkit::assert_close;
 use crate::folder::{Folder, Shapes, VOCABULARY, with};
 use crate::{assert_refused, json_lines, tilewise};
 
-const PROMPT: [&str; 4] = ["generate", "t h e q u i c k f o x", "--max-tokens", "12"];
+pub(crate) const PROMPT: [&str; 4] = ["generate", "t h e q u i c k f o x", "--max-tokens", "12"];
 
-fn config() -> Value {
+pub(crate) fn config() -> Value {
     json!({"model_type": "llama", "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2,
         "num_hidden_layers": 1, "vocab_size": VOCABULARY, "rope_theta": 500})
 }
 
-fn shapes() -> Shapes {
+pub(crate) fn shapes() -> Shapes {
     let layer = [
         ("self_attn.q_proj", vec![32, 32]),
         ("self_attn.k_proj", vec![16, 32]),

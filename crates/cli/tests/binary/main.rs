@@ -4,6 +4,7 @@ mod embed;
 mod folder;
 mod generate;
 mod gguf;
+mod hub;
 
 use std::process::{Command, Output};
 

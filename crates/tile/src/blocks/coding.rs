@@ -53,7 +53,8 @@ impl Codes {
         let high = self.bits - low;
         let high_word = quad * high / 8;
         let highs_so_far = if high == 0 { 0 } else { high_word + 1 };
-        let lows_before_high = if high == 0 { 0 } else { high_word * low / high };
+        // Only six bits have a second high word, which follows half of the low ones.
+        let lows_before_high = high_word * low / 2;
         [
             Part {
                 word: high_word + lows_before_high,
