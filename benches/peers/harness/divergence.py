@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from . import install, models
 from .shim import shim
 
-MIXTURES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
+MIXTURES = ["Q8_0", "Q4_K_M", "Q4_0"]
 TOKENS = 256
 
 

@@ -8,10 +8,13 @@ use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
 
 use crate::work::Batches;
 
+/// Not far above this, an `f64` no longer tells one quarter turn from the next.
+const MAX_ANGLE: f64 = (1_u64 << 50) as f64;
+
 /// Rotates pairs of each head's dimensions by `position * frequency`.
 ///
 /// Angles are formed and reduced in `f64`, so a far position is as accurate as a near one. There is
-/// no table and no longest position. Dimensions beyond the pairs are left alone.
+/// no table. Dimensions beyond the pairs are left alone.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Rotary {
@@ -69,7 +72,8 @@ impl Rotary {
     ///
     /// # Errors
     ///
-    /// If `x` has another rank or too few dimensions, or `positions` has another length.
+    /// If `x` has another rank or too few dimensions, `positions` has another length, or an angle is
+    /// beyond 2^50 radians.
     pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>, positions: &[usize]) -> Result<()> {
         self.run_raw(RawMut::new(x), positions)
     }
@@ -84,6 +88,13 @@ impl Rotary {
             "x has shape {shape:?}, but [tokens, heads, at least {dims}] is expected"
         );
         same_len("positions", positions.len(), shape[0])?;
+        let fastest = self.frequencies.iter().fold(0.0, |fastest, f| f.abs().max(fastest));
+        let last = positions.iter().copied().max().unwrap_or(0);
+        ensure!(
+            last as f64 * fastest <= MAX_ANGLE,
+            Overflow,
+            "positions has {last}, whose angle at the frequency {fastest} is beyond 2^50"
+        );
         let heads = shape[1];
         let padded = dims + 2 * MAX_LANES;
         if dims == 0 {

@@ -89,8 +89,9 @@ impl Loop {
     fn spills_too_much(&self) -> bool {
         match self.kind {
             Kind::Floats => self.spills > 0,
-            Kind::Pairs => 3 * self.spills > self.products,
-            Kind::Quads | Kind::Dequantizing => self.spills > self.products,
+            // With 16 registers, a format that needs several sums for each result keeps most in memory.
+            Kind::Quads if self.register == "%ymm" => 4 * self.spills > 5 * self.products,
+            _ => 3 * self.spills > self.products,
         }
     }
 }

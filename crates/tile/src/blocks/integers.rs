@@ -107,9 +107,10 @@ fn take_tiles<D: Dots, C: Coding, const ROWS: usize>(
 /// The vectors in a pass: the most whose sums fit in the registers beside their operands. Fewer
 /// than two are slower than spilling.
 const fn vectors<D: Dots>(rows: usize, codes: &Codes) -> usize {
-    let sums_per_vector =
-        rows * if codes.span < GROUP || (D::NARROW && codes.largest > 15) { 2 } else { 1 };
-    let fitting = (<D::Tier>::REGISTERS - 4) / sums_per_vector;
+    let sums = 1 + (codes.span < GROUP) as usize + (D::NARROW && codes.largest > 15) as usize;
+    // Packed words stay in registers until their last quad is out.
+    let operands = 1 + (codes.bits < 8) as usize + !codes.bits.is_power_of_two() as usize;
+    let fitting = (<D::Tier>::REGISTERS - 4) / (rows * sums + operands);
     if fitting >= 8 && PANEL / <D::Tier>::LANES >= 8 {
         8
     } else if fitting >= 4 {
