@@ -33,16 +33,22 @@ pub(super) fn functions(listing: &str) -> Vec<Function<'_>> {
 }
 
 impl<'a> Function<'a> {
-    /// The body of each loop that has no jump but its last.
+    /// The body of each loop whose jumps, but for the last, all leave it.
     pub(super) fn inner_loops(&self) -> Vec<Vec<&'a str>> {
-        let straight = self.instructions.split_inclusive(|(_, text)| text.starts_with('j'));
-        straight
-            .filter_map(|block| {
-                let target = block.last()?.1.split_whitespace().nth(1)?;
-                let target = u64::from_str_radix(target, 16).ok()?;
-                let start = block.iter().position(|&(address, _)| address == target)?;
-                Some(block[start..].iter().map(|&(_, text)| text).collect())
-            })
-            .collect()
+        let ending_at = |last: usize| {
+            let (end, jump) = self.instructions[last];
+            let start = target(jump).filter(|&start| start <= end)?;
+            let first = self.instructions.partition_point(|&(address, _)| address < start);
+            let body = Vec::from_iter(self.instructions[first..last].iter().map(|&(_, text)| text));
+            let stays = |text: &&str| target(text).is_some_and(|to| (start..=end).contains(&to));
+            let ends = |text: &&str| text.starts_with("jmp") || text.starts_with("ret");
+            (!body.iter().any(|text| stays(text) || ends(text))).then_some(body)
+        };
+        (0..self.instructions.len()).filter_map(ending_at).collect()
     }
+}
+
+fn target(instruction: &str) -> Option<u64> {
+    let address = instruction.strip_prefix('j')?.split_whitespace().nth(1)?;
+    u64::from_str_radix(address, 16).ok()
 }

@@ -123,7 +123,12 @@ fn a_file_gives_the_result_of_its_folder() {
         0,
         &float_bytes(&Vec::from_iter(doubled)),
     );
-    assert_eq!(logits_of_file(&plain, untied, &[]), Vec::from_iter(got.iter().map(|x| 2.0 * x)));
+    // The bits are equal, but reading JSON may move the last of an `f64`.
+    assert_near(
+        &logits_of_file(&plain, untied, &[]),
+        &Vec::from_iter(got.iter().map(|x| 2.0 * x)),
+        1e-15,
+    );
 
     let scaled =
         logits_of_folder(&folder(json!({"rope_scaling": {"type": "linear", "factor": 4}})), &[]);

@@ -78,13 +78,25 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
                     *dot = s.settle_int(d.add_quads(*dot, codes[vector], values));
                 } else if const { !Self::HAS_PARTIALS } {
                     *dot = s.settle_int(d.add_small_quads(*dot, codes[vector], values));
-                } else if const { !(QUAD + 1).is_multiple_of(quads_per_partial::<D>(&C::CODES)) } {
-                    *partial = s.settle_int(d.add_small_quads(*partial, codes[vector], values));
                 } else {
-                    let full = d.add_small_quads(*partial, codes[vector], values);
-                    *dot = s.settle_int(*dot + d.widen(full));
-                    *partial = s.splat_int(0);
+                    *partial = s.settle_int(d.add_small_quads(*partial, codes[vector], values));
                 }
+            }
+        }
+        if const { Self::HAS_PARTIALS && (QUAD + 1).is_multiple_of(quads_per_partial::<D>(&C::CODES)) }
+        {
+            self.widen();
+        }
+    }
+
+    /// A loop of its own: with this inside it, the one above is too large to be unrolled.
+    #[inline(always)]
+    fn widen(&mut self) {
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                let partial = &mut self.partials[row][vector];
+                self.dots[row][vector] = self.dots[row][vector] + self.d.widen(*partial);
+                *partial = self.d.tier().splat_int(0);
             }
         }
     }
