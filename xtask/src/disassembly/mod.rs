@@ -90,7 +90,7 @@ impl Loop {
         match self.kind {
             Kind::Floats => self.spills > 0,
             // With 16 registers, a format that needs several sums for each result keeps most in memory.
-            Kind::Quads if self.register == "%ymm" => 4 * self.spills > 5 * self.products,
+            Kind::Quads if self.register == "%ymm" => 2 * self.spills > 3 * self.products,
             _ => 3 * self.spills > self.products,
         }
     }
