@@ -89,9 +89,10 @@ impl Loop {
     fn spills_too_much(&self) -> bool {
         match self.kind {
             Kind::Floats => self.spills > 0,
-            // With 16 registers, a format that needs several sums for each result keeps most in memory.
-            Kind::Quads if self.register == "%ymm" => 2 * self.spills > 3 * self.products,
-            _ => 3 * self.spills > self.products,
+            // Without VNNI a result may need three sums, of which most then stay in memory.
+            Kind::Quads => 2 * self.spills > 3 * self.products,
+            Kind::Pairs => 3 * self.spills > self.products,
+            Kind::Dequantizing => self.spills > self.products,
         }
     }
 }

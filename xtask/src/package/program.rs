@@ -25,7 +25,8 @@ pub(super) fn first_example(folder: &Path) -> Result<String> {
         .take_while(|line| *line != "```")
         .collect();
     ensure!(!lines.is_empty(), "{} has no example in its README", folder.display());
-    Ok(lines.join("\n"))
+    let code = lines.join("\n");
+    Ok(if code.contains("fn main") { code } else { format!("fn main() {{\n{code}\n}}\n") })
 }
 
 pub(super) fn write_program(folder: &Path, dependency: &str, main: &str) -> Result<()> {
