@@ -1,6 +1,6 @@
 //! `cargo xtask sanitize`: the library tests under the sanitizers and Miri, on a nightly toolchain.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::shell::{Run, cargo, libraries, target_dir};
 
@@ -9,19 +9,21 @@ const OPTIONS: &str = "allocator_may_return_null=1";
 
 pub(crate) fn run() -> Result<()> {
     // Naming the target keeps the flags away from build scripts and macros.
-    let under = |sanitizer: &str, flags: &str| {
+    let under = |sanitizer: &str| {
         let mut test = cargo("+nightly test --locked --tests --quiet --target host-tuple");
         test.args(libraries())
-            .env("RUSTFLAGS", format!("-Zsanitizer={sanitizer} {flags}"))
+            .env("RUSTFLAGS", format!("-Zsanitizer={sanitizer}"))
             .env("CARGO_TARGET_DIR", target_dir().join("sanitize").join(sanitizer));
         test
     };
-    under("address", "").env("ASAN_OPTIONS", OPTIONS).run()?;
-    // The standard library stays as it was shipped, so that its source is not needed.
-    under("thread", "-Cunsafe-allow-abi-mismatch=sanitizer")
-        .env("TSAN_OPTIONS", format!("{OPTIONS} suppressions={}", suppressions().display()))
+    under("address").env("ASAN_OPTIONS", OPTIONS).run()?;
+    // Unless the standard library is instrumented too, its locks and fences look like races.
+    under("thread")
+        .arg("-Zbuild-std")
+        .env("TSAN_OPTIONS", OPTIONS)
         .env("TILEWISE_EMULATED", "1")
-        .run()?;
+        .run()
+        .context("the thread sanitizer needs `rustup +nightly component add rust-src`")?;
 
     if cargo("+nightly miri --version").read().is_err() {
         eprintln!("Miri is skipped: add it with `rustup +nightly component add miri rust-src`");
@@ -31,8 +33,4 @@ pub(crate) fn run() -> Result<()> {
     cargo("+nightly miri test --locked --doc --package tilewise-strided --package tilewise-tile")
         .env("MIRIFLAGS", "-Zmiri-env-set=TILEWISE_TIER=portable")
         .run()
-}
-
-fn suppressions() -> std::path::PathBuf {
-    crate::shell::root().join("xtask/thread-sanitizer.txt")
 }
