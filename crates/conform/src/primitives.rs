@@ -1,6 +1,6 @@
 //! Cases for `tilewise-primitives`.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use tilewise_primitives::{
     self as ours, Function, Gemm, IntegerGemm, Matrix, Norm, PackedMatrix, Softmax, View, ViewMut,
 };
@@ -36,11 +36,7 @@ fn multiply(case: &Case, b: Matrix<'_>) -> Result<Vec<Vec<f64>>> {
     let alpha: f32 = case.param("alpha")?;
     let beta: f32 = case.param("beta")?;
     if let Data::I32(old) = &c.data {
-        ensure!(
-            alpha == 1.0 && (beta == 0.0 || beta == 1.0),
-            "integer products have alpha 1, and beta 0 or 1"
-        );
-        let gemm = if beta == 1.0 { IntegerGemm::new().accumulate() } else { IntegerGemm::new() };
+        let gemm = IntegerGemm::new().alpha(alpha).beta(beta);
         let mut out = old.clone();
         with_view!(a, numbers, |a| gemm.run(
             oriented(a, transpose),

@@ -1,6 +1,6 @@
 //! The one error type of the Tilewise crates.
 
-use std::fmt;
+use std::fmt::{self, Write};
 
 /// The result of a call that checks its input.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -11,7 +11,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
-    message: Box<str>,
+    message: Message,
+}
+
+/// Making an error never aborts, however little memory is left.
+#[derive(Clone, PartialEq, Eq)]
+enum Message {
+    Text(Box<str>),
+    CannotAllocate(usize),
+    Lost,
 }
 
 /// Why a call was refused.
@@ -48,17 +56,48 @@ impl Error {
 /// Makes an error. Users cannot, so that its contents can change.
 #[cold]
 pub fn error(kind: ErrorKind, message: fmt::Arguments<'_>) -> Error {
-    Error { kind, message: message.to_string().into() }
+    let mut length = Length(0);
+    let mut text = String::new();
+    let is_written = length.write_fmt(message).is_ok()
+        && text.try_reserve_exact(length.0).is_ok()
+        && text.write_fmt(message).is_ok();
+    Error { kind, message: if is_written { Message::Text(text.into()) } else { Message::Lost } }
+}
+
+/// Counts the bytes that are written to it.
+struct Length(usize);
+
+impl Write for Length {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0 += text.len();
+        Ok(())
+    }
 }
 
 /// The error for a failed allocation.
 pub fn out_of_memory(bytes: usize) -> Error {
-    error(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes"))
+    Error { kind: ErrorKind::OutOfMemory, message: Message::CannotAllocate(bytes) }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        write!(f, "{}", self.message)
+    }
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => f.write_str(text),
+            Self::CannotAllocate(bytes) => write!(f, "cannot allocate {bytes} bytes"),
+            Self::Lost => f.write_str("a call was refused, and no memory is left to say why"),
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{self}\"")
     }
 }
 

@@ -19,7 +19,7 @@ pub use half::{bf16, f16};
 pub use layout::MAX_RANK;
 pub use view::{View, ViewMut};
 
-/// The instruction set that the kernels use: `"avx512"`, `"avx2"` or `"portable"`.
+/// The instruction set that the kernels use: `"avx512"`, `"avx2"`, `"neon"` or `"portable"`.
 ///
 /// It is the best that the CPU has. The environment variable `TILEWISE_TIER`, read once, can name
 /// a lower one; any other value is ignored.

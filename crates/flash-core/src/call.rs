@@ -5,20 +5,25 @@ use std::cell::Cell;
 use tilewise_dtypes::internal::{reserve, same_len};
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_kv_pack::internal::{Pages, dims};
-use tilewise_strided::Raw;
+use tilewise_strided::{Buffer, Raw};
+use tilewise_tasks::WorkerScratch;
 
 use crate::context::Origin;
-use crate::{Context, Heads, Output, Plan, Scoring, Segment, Visibility};
+use crate::job::Job;
+use crate::kernel::{self, ScratchSizes};
+use crate::schedule::Schedule;
+use crate::shapes::{BatchSizes, Tokens};
+use crate::{Context, Heads, Output, Scoring, Segment, Visibility};
 
 /// Attention for one sequence, or for a batch with the same number of queries in each.
 ///
 /// `queries` is `[tokens, heads, head_dim]` or `[sequences, tokens, heads, head_dim]`, with any
 /// strides. Every key of the context counts, and cached sequences may differ in length. For a
-/// ragged batch, or to check and allocate only once for all layers, use a [`Plan`].
+/// ragged batch, or to check and allocate only once for all layers, use a [`Plan`](crate::Plan).
 ///
 /// # Errors
 ///
-/// As [`Plan::new`] and [`Plan::run`].
+/// As [`Plan::new`](crate::Plan::new) and [`Plan::run`](crate::Plan::run).
 pub fn attention<'o, T: Float>(
     queries: View<'_, T>,
     context: Context<'_>,
@@ -36,39 +41,68 @@ fn plan_and_run(
     visibility: Visibility<'_>,
     scoring: &Scoring<'_>,
 ) -> Result<()> {
-    thread_local!(static PLAN: Cell<Plan> = Cell::default());
+    thread_local! {
+        static SCHEDULE: Cell<Schedule> = Cell::default();
+        static OWN_SCRATCH: Cell<Buffer> = Cell::default();
+    }
+    static SCRATCH: WorkerScratch<Buffer> = WorkerScratch::new(&OWN_SCRATCH);
 
     let [sequences, tokens, query_heads, head_dim] = batch_shape("queries", queries.shape())?;
+    let [kv_heads, value_dim, most_keys] = context_shape(&context.0, sequences)?;
+    let heads = Heads::new(query_heads, kv_heads, head_dim).value_dim(value_dim);
+    let longest = Segment::new(tokens, most_keys, visibility);
+    // A broadcast axis beside an empty one may be too long to plan for.
+    if out.is_empty() {
+        Schedule::check(heads, &[longest][..sequences.min(1)])?;
+        let [queries_of_all, keys] = [tokens, most_keys].map(|len| Tokens::alike(sequences, len));
+        let sizes = BatchSizes { heads, sequences, queries: queries_of_all, keys };
+        sizes.check_tensors(queries, &context.0, &out)?;
+        return sizes.resolve(scoring).map(drop);
+    }
+
     let mut segments = Vec::new();
     reserve(&mut segments, sequences)?;
-    let (kv_heads, value_dim) = match &context.0 {
-        Origin::Tensors { keys, values } => {
+    segments.resize(sequences, longest);
+    if let Origin::Cached { cache, layer, sequences: handles } = context.0 {
+        for (segment, &handle) in segments.iter_mut().zip(handles) {
+            segment.keys = Pages::new(cache, handle, layer)?.kept.end;
+        }
+    }
+    Schedule::check(heads, &segments)?;
+    tilewise_tasks::with_spare(&SCHEDULE, |schedule| {
+        schedule.rebuild(heads, &segments)?;
+        SCRATCH.lend(schedule.workers, |scratch, workers| {
+            schedule.confine_to(workers)?;
+            let sizes = ScratchSizes::new(schedule)?;
+            let job = Job::new(schedule, queries, context, out, scoring)?;
+            kernel::run(job, &sizes, scratch.at_least(sizes.total)?);
+            Ok(())
+        })
+    })
+}
+
+/// The KV heads, the head size of values, and the most keys in a sequence.
+fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[usize; 3]> {
+    match *context {
+        Origin::Tensors { ref keys, ref values } => {
             let [key_sequences, keys, kv_heads, _] = batch_shape("keys", keys.shape())?;
             ensure!(
                 key_sequences == sequences,
                 Shape,
                 "keys has {key_sequences} sequences, but queries has {sequences}"
             );
-            segments.resize(sequences, Segment::new(tokens, keys, visibility));
-            (kv_heads, batch_shape("values", values.shape())?[3])
+            Ok([kv_heads, batch_shape("values", values.shape())?[3], keys])
         }
         Origin::Cached { cache, layer, sequences: handles } => {
             same_len("sequences", handles.len(), sequences)?;
-            for &handle in *handles {
-                segments.push(Segment::new(
-                    tokens,
-                    Pages::new(cache, handle, *layer)?.kept.end,
-                    visibility,
-                ));
+            let mut most_keys = 0;
+            for &handle in handles {
+                most_keys = most_keys.max(Pages::new(cache, handle, layer)?.kept.end);
             }
             let [kv_heads, _, value_dim] = dims(cache);
-            (kv_heads, value_dim)
+            Ok([kv_heads, value_dim, most_keys])
         }
-    };
-    tilewise_tasks::with_spare(&PLAN, |plan| {
-        plan.rebuild(Heads::new(query_heads, kv_heads, head_dim).value_dim(value_dim), &segments)?;
-        plan.run_raw(queries, context, out, scoring)
-    })
+    }
 }
 
 fn batch_shape(argument: &str, shape: &[usize]) -> Result<[usize; 4]> {

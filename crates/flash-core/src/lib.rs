@@ -11,6 +11,7 @@ mod output;
 mod plan;
 mod schedule;
 mod scoring;
+mod shapes;
 mod strip;
 mod visibility;
 

@@ -26,6 +26,10 @@ impl<'a> Output<'a> {
         Self { log_sum_exp: Some(RawMut::new(log_sum_exp)), ..self }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        [&self.values].into_iter().chain(&self.log_sum_exp).all(|out| out.layout().count() == 0)
+    }
+
     pub(crate) fn check_log_sum_exp(&self, rows: &[usize]) -> Result<()> {
         self.log_sum_exp.as_ref().map_or(Ok(()), |out| same_shape("log_sum_exp", out.shape(), rows))
     }

@@ -34,8 +34,8 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Plans another batch in the same memory. A decode step that only has more keys than the last
-    /// allocates nothing.
+    /// Plans another batch in the same memory. A decode step, of up to 64 queries a sequence,
+    /// allocates nothing if it only has more keys than the last, up to eight million.
     ///
     /// # Errors
     ///
@@ -70,7 +70,7 @@ impl Plan {
         self.run_raw(&Raw::new(queries), &context, out.into(), scoring)
     }
 
-    pub(crate) fn run_raw(
+    fn run_raw(
         &mut self,
         queries: &Raw<'_>,
         context: &Context<'_>,

@@ -115,6 +115,12 @@ impl Schedule {
         self.split_strips()
     }
 
+    /// Gives up all threads but these, which are no more than the workers.
+    pub(crate) fn confine_to(&mut self, threads: usize) -> Result<()> {
+        self.threads = threads;
+        if threads < self.workers { self.split_strips() } else { Ok(()) }
+    }
+
     /// The most partial results that any number of keys can need. Fewer than `TASKS_PER_WORKER`
     /// strips a worker are split, each into two ragged ends and pieces above half the target cost.
     pub(crate) fn slot_limit(&self) -> usize {
@@ -176,10 +182,8 @@ impl Schedule {
         let costs =
             self.strips.iter().map(|strip| cost_per_key(strip).saturating_mul(strip.keys.len()));
         let cost = costs.fold(0, usize::saturating_add);
-        self.workers = tilewise_tasks::workers(
-            cost.saturating_mul(self.heads.dim + self.heads.value_dim),
-            GRAIN,
-        );
+        let work = cost.saturating_mul(self.heads.dim + self.heads.value_dim);
+        self.workers = tilewise_tasks::workers(work, GRAIN).min(self.threads);
         let target = cost.div_ceil(self.workers * TASKS_PER_WORKER);
 
         self.tasks.clear();

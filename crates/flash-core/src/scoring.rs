@@ -17,6 +17,7 @@ pub struct Scoring<'a> {
     pub(crate) sinks: Option<&'a [f32]>,
     pub(crate) mask: Option<(&'a [bool], Layout)>,
     pub(crate) bias: Option<Raw<'a>>,
+    pub(crate) is_rounded: bool,
 }
 
 impl<'a> Scoring<'a> {
@@ -35,7 +36,7 @@ impl<'a> Scoring<'a> {
         Self { soft_cap: Some(cap), ..self }
     }
 
-    /// Penalises distance, with one slope for each query head.
+    /// Penalises distance, with one finite slope for each query head.
     pub fn alibi(self, slopes: &'a [f32]) -> Self {
         Self { slopes: Some(slopes), ..self }
     }
@@ -58,6 +59,16 @@ impl<'a> Scoring<'a> {
         Self { bias: Some(Raw::new(bias)), ..self }
     }
 
+    /// Rounds the scaled queries, the keys, the softmax's weights and the values to bf16 before
+    /// they are multiplied. Sums stay `f32`, and a row still has the same bits in any batch.
+    ///
+    /// AVX-512 BF16 then doubles the peak, and counts subnormals as zero. Without it, the rounded
+    /// values are multiplied in `f32`, and the last bits may differ. To decode, use a bf16 cache:
+    /// any other is converted on every read.
+    pub fn round_to_bf16(self) -> Self {
+        Self { is_rounded: true, ..self }
+    }
+
     /// A checked copy, with the mask and the bias broadcast to at least `shape`.
     pub(crate) fn resolve(mut self, shape: [usize; 4]) -> Result<Self> {
         if let Some(scale) = self.scale {
@@ -72,6 +83,13 @@ impl<'a> Scoring<'a> {
         }
         for (argument, per_head) in [("alibi", self.slopes), ("sinks", self.sinks)] {
             same_len(argument, per_head.map_or(shape[1], <[f32]>::len), shape[1])?;
+        }
+        for (head, slope) in self.slopes.unwrap_or_default().iter().enumerate() {
+            ensure!(
+                slope.is_finite(),
+                Parameter,
+                "alibi[{head}] is {slope}, but it must be finite"
+            );
         }
         let mask = self.mask.as_mut().map(|(_, layout)| ("mask", layout));
         for (argument, layout) in

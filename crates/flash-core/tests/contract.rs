@@ -197,3 +197,62 @@ fn types_cross_threads() {
         Segment<'_>,
     )>();
 }
+
+#[test]
+fn no_finite_option_hides_a_key() -> Result<()> {
+    let plain = Scoring::new();
+    assert_eq!(one_row(&[-1e32; 2], &[1.0, 3.0], plain.bias([f32::MIN][..].into()))?.0, 2.0);
+    let only_the_first = [true, false, false][..].into();
+    let steep = plain.alibi(&[f32::MAX]).mask(only_the_first);
+    assert_eq!(one_row(&[0.0; 3], &[5.0, 1.0, 1.0], steep)?.0, 5.0);
+    for slope in [f32::NAN, f32::INFINITY] {
+        let refused = one_row(&[0.0], &[0.0], plain.alibi(&[slope]));
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Parameter);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_key_that_overflows_the_cache_spoils_the_rows_that_see_it() -> Result<()> {
+    let plain = Scoring::new();
+    for len in [2, 256, 300] {
+        let mut keys = vec![0.0_f32; len];
+        keys[len / 2] = 70_000.0;
+        let mut cache = KvCache::new(CacheConfig::new(1, 1, 1))?;
+        let id = [cache.create()?];
+        let values = View::new(&[3.0_f32], &[])?.broadcast(&[len, 1, 1])?;
+        cache.append(id[0], 0, View::new(&keys, &[len, 1, 1])?, values)?;
+        for scoring in
+            [plain, plain.soft_cap(5.0), plain.alibi(&[0.1]), plain.bias([0.0_f32][..].into())]
+        {
+            let attend = |ranges: &[std::ops::Range<usize>; 2]| {
+                let mut out = [0.0_f32; 2];
+                let queries = View::new(&[-1e-5_f32; 2], &[2, 1, 1])?;
+                let view = ViewMut::new(&mut out, &[2, 1, 1])?;
+                let context = Context::cached(&cache, 0, &id);
+                attention(queries, context, view, Visibility::ranges(ranges), &scoring)
+                    .map(|()| out)
+            };
+            assert_close(&attend(&[0..len, 0..len])?, &[f64::NAN; 2], 0.0);
+            assert_close(&attend(&[0..len / 2, 0..len])?, &[3.0, f64::NAN], 1e-6);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn the_keys_between_two_ranges_cost_nothing() -> Result<()> {
+    const KEYS: usize = 1 << 50;
+    let ones =
+        |tokens: usize| View::new(&[1.0_f32], &[]).unwrap().broadcast(&[tokens, 1, 1]).unwrap();
+    let mut out = [0.0_f32; 2];
+    let mut lse = [0.0_f32; 2];
+    let output = Output::new(ViewMut::new(&mut out, &[2, 1, 1])?);
+    let output = output.log_sum_exp(ViewMut::new(&mut lse, &[2, 1])?);
+    let ranges = [0..3, KEYS - 300..KEYS];
+    let context = Context::tensors(ones(KEYS), ones(KEYS));
+    attention(ones(2), context, output, Visibility::ranges(&ranges), &Scoring::new())?;
+    assert_close(&lse, &[1.0 + 3_f64.ln(), 1.0 + 300_f64.ln()], 1e-6);
+    Ok(())
+}

@@ -55,6 +55,7 @@ fn softmax_row(entries: &[(f64, Vec<f64>)], sink: f64, dim: usize) -> (Vec<f64>,
 fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
     problem: &Problem,
     storage: Option<Storage>,
+    is_rounded: bool,
 ) -> Result<()> {
     let &Problem { ref sequences, kv_heads, group, dims: [dim, value_dim], seed } = problem;
     let rng = &mut Rng::with_seed(seed);
@@ -113,6 +114,7 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
     scoring = cap.map_or(scoring, |cap| scoring.soft_cap(cap));
     scoring = slopes.as_ref().map_or(scoring, |slopes| scoring.alibi(slopes));
     scoring = sinks.as_ref().map_or(scoring, |sinks| scoring.sinks(sinks));
+    scoring = if is_rounded { scoring.round_to_bf16() } else { scoring };
     scoring = if masked { scoring.mask(keep) } else { scoring };
     scoring = if biased { scoring.bias(bias.view()) } else { scoring };
 
@@ -159,6 +161,10 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
             ViewMut::new(&mut k, &[keys, kv_heads, dim])?,
             ViewMut::new(&mut v, &[keys, kv_heads, value_dim])?,
         )?;
+        // bf16 holds an int8 cache's integers, and their scales are applied apart.
+        if is_rounded && storage != Some(Storage::Int8) {
+            k.iter_mut().chain(&mut v).for_each(|x| *x = bf16::from_f32(*x).to_f32());
+        }
         stored.push((k, v));
     }
     let context = if storage.is_some() {
@@ -190,7 +196,11 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
             continue;
         }
         let position = start.unwrap_or(sequences[b].1 as i64 - sequences[b].0 as i64) + n as i64;
-        let query: Vec<f64> = (0..dim).map(|d| q.at(&[b, n, h, d])).collect();
+        let scaled = |q: f64| match is_rounded {
+            true => bf16::from_f32(q as f32 * scale).to_f64(),
+            false => q * f64::from(scale),
+        };
+        let query: Vec<f64> = (0..dim).map(|d| scaled(q.at(&[b, n, h, d]))).collect();
         let entry = |key: usize| {
             let ahead = key as i64 - position;
             let row = key * kv_heads + h / group;
@@ -200,12 +210,11 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
             let visible = if ranged { ranges[b][n].contains(&key) } else { in_window }
                 && (!masked || *keep.get(&[b, h, n, key])?)
                 && bias.is_finite();
-            let score = f64::from(scale)
-                * query
-                    .iter()
-                    .zip(&stored[b].0[row * dim..])
-                    .map(|(q, &k)| q * f64::from(k))
-                    .sum::<f64>();
+            let score = query
+                .iter()
+                .zip(&stored[b].0[row * dim..])
+                .map(|(q, &k)| q * f64::from(k))
+                .sum::<f64>();
             let score = cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
             let score = score
                 - slopes.as_ref().map_or(0.0, |slopes| f64::from(slopes[h])) * ahead.abs() as f64
@@ -226,7 +235,9 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
         want_out.extend(values);
         want_lse.push(lse);
     }
-    assert_close(&out.to_vec(), &want_out, 1e-5 + O::ROUNDING);
+    // The oracle does not round the weights, which depend on each step's maximum. Values are within ±1.
+    let of_weights = if is_rounded { 1.0 / 256.0 } else { 0.0 };
+    assert_close(&out.to_vec(), &want_out, 1e-5 + O::ROUNDING + of_weights);
     assert_close(&lse.to_vec(), &want_lse, 1e-5);
     Ok(())
 }
@@ -236,13 +247,19 @@ proptest! {
 
     #[test]
     fn on_plain_tensors(problem in problem()) {
-        [check::<f32, f32, f32>, check::<f16, bf16, f32>, check::<bf16, f16, f16>][problem.seed as usize % 3](&problem, None)?;
+        [check::<f32, f32, f32>, check::<f16, bf16, f32>, check::<bf16, f16, f16>][problem.seed as usize % 3](&problem, None, false)?;
     }
 
     #[test]
     fn through_the_cache(problem in problem(), storage in 0..4_usize) {
         let storage = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8][storage];
-        [check::<f32, f32, f32>, check::<f32, f16, bf16>][problem.seed as usize % 2](&problem, Some(storage))?;
+        [check::<f32, f32, f32>, check::<f32, f16, bf16>][problem.seed as usize % 2](&problem, Some(storage), false)?;
+    }
+
+    #[test]
+    fn rounded_to_bf16(problem in problem(), storage in 0..6_usize) {
+        let storage = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8].get(storage).copied();
+        [check::<f32, f32, f32>, check::<f16, bf16, f32>][problem.seed as usize % 2](&problem, storage, true)?;
     }
 }
 
@@ -252,6 +269,7 @@ fn at_the_sizes_of_latent_attention() {
         check::<f32, f16, f32>(
             &Problem { sequences: vec![(1, 270)], kv_heads: 1, group: 128, dims: [576, 512], seed },
             storage,
+            false,
         )
         .unwrap();
     }

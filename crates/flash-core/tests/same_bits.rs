@@ -42,6 +42,7 @@ impl Sequence {
         dim: usize,
         left: Option<usize>,
         chunk: usize,
+        scoring: &Scoring<'_>,
     ) -> Vec<f32> {
         let mut cache = KvCache::new(CacheConfig::new(1, 1, dim).storage(storage)).unwrap();
         let id =
@@ -60,7 +61,7 @@ impl Sequence {
                 Context::cached(&cache, 0, &[id]),
                 out,
                 Visibility::window(left, Some(0)),
-                &scoring(),
+                scoring,
             )
             .unwrap();
         }
@@ -85,16 +86,25 @@ impl Sequence {
 
 #[test]
 fn whole_in_chunks_or_token_by_token_on_any_threads() {
+    in_any_chunks(&scoring());
+}
+
+#[test]
+fn in_any_chunks_when_rounded_to_bf16() {
+    in_any_chunks(&scoring().round_to_bf16());
+}
+
+fn in_any_chunks(scoring: &Scoring<'_>) {
     let sequence = Sequence::new(1);
     // Long ranges cover the tree of steps, and wide heads the panels.
     for (storage, dim, left) in
         [(Storage::F16, 12, None), (Storage::Int8, 12, Some(600)), (Storage::Bf16, DIM, Some(40))]
     {
-        let whole = on_threads(1, || sequence.in_chunks(storage, dim, left, KEYS));
+        let whole = on_threads(1, || sequence.in_chunks(storage, dim, left, KEYS, scoring));
         assert!(whole.iter().all(|x| x.is_finite()));
         for (threads, chunk) in [(2, 1), (7, 37), (2, 700)] {
             assert_same_bits(
-                &on_threads(threads, || sequence.in_chunks(storage, dim, left, chunk)),
+                &on_threads(threads, || sequence.in_chunks(storage, dim, left, chunk, scoring)),
                 &whole,
             );
         }
@@ -160,13 +170,22 @@ fn split_at_any_size() {
 
 #[test]
 fn whatever_hidden_keys_hold() {
+    with_poisoned_keys(scoring());
+}
+
+#[test]
+fn whatever_hidden_keys_hold_when_rounded_to_bf16() {
+    with_poisoned_keys(scoring().round_to_bf16());
+}
+
+fn with_poisoned_keys(scoring: Scoring<'_>) {
     let mut sequence = Sequence::new(1);
     let keep = Vec::from_iter((0..KEYS).map(|key| key % 7 != 3));
     let run = |sequence: &Sequence| {
         let mut out = vec![f32::NAN; 9 * HEADS * DIM];
         let [k, v] = sequence.kv.each_ref().map(|half| tokens(half, 1, 0..KEYS));
         let view = ViewMut::new(&mut out, &[9, HEADS, DIM]).unwrap();
-        let scoring = scoring().mask(keep[..].into());
+        let scoring = scoring.mask(keep[..].into());
         attention(
             tokens(&sequence.q, HEADS, 0..9),
             Context::tensors(k, v),

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::fault::require;
 use crate::graph::Piece;
-use crate::memory::Memory;
+use crate::memory::{Memory, WORD};
 use crate::program::Route;
 use crate::tensor::Span;
 use crate::{Cycles, Fault, FaultKind, Graph, Result, Transfer, cost};
@@ -191,17 +191,16 @@ impl Phase<'_> {
     fn check_overlaps(&mut self) -> Result<()> {
         for (tile, traffic) in self.traffic.iter_mut().enumerate() {
             traffic.deliveries.sort_by_key(|delivery| delivery.offset);
-            if let Some(pair) = traffic
-                .deliveries
-                .windows(2)
-                .find(|pair| pair[0].offset + pair[0].bytes.len() > pair[1].offset)
-            {
-                return Err(Fault::new(
-                    FaultKind::Race,
-                    "two transfers of one copy write the same byte".into(),
-                )
-                .on_tile(tile)
-                .at(pair[1].offset));
+            for pair in traffic.deliveries.windows(2) {
+                let end = pair[0].offset + pair[0].bytes.len();
+                // A tile stores whole words, so two parts of one cannot arrive together.
+                if end.next_multiple_of(WORD) > pair[1].offset {
+                    let unit = if end > pair[1].offset { "byte" } else { "word" };
+                    let message = format!("two transfers of one copy write the same {unit}");
+                    return Err(Fault::new(FaultKind::Race, message)
+                        .on_tile(tile)
+                        .at(pair[1].offset));
+                }
             }
         }
         Ok(())

@@ -55,6 +55,14 @@ impl Memory {
         })
     }
 
+    /// Asks for all tiles' memory at once. One by one, the system would grant more than it has.
+    pub(crate) fn check_host_has_room(len: usize) -> Result<()> {
+        let mut all = Vec::<u8>::new();
+        reserve(&mut all, len.saturating_mul(2 + size_of::<Touch>() / WORD))?;
+        std::hint::black_box(all);
+        Ok(())
+    }
+
     pub(crate) fn start_compute_set(&mut self) {
         if self.current > Agent::MAX / 2 {
             self.touches.fill(Touch::default());

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::graph::Placed;
 use crate::memory::Memory;
-use crate::program::Node;
+use crate::program::Action;
 use crate::vertex::Access;
 use crate::{
     ComputeSet, Cycles, Graph, Profile, Program, Result, Scalar, Stream, Worker, Workers, cost,
@@ -26,9 +26,11 @@ impl Simulator {
     ///
     /// # Errors
     ///
-    /// If a tile's variables do not fit: the fault says which tile, and by how much.
+    /// If a tile's variables do not fit: the fault says which tile, and by how much. Also if
+    /// the host has too little memory.
     pub fn new(graph: Graph) -> Result<Self> {
         graph.check_memory()?;
+        Memory::check_host_has_room(graph.tile_bytes.iter().sum())?;
         let tiles = graph.tile_bytes.iter().map(|&len| Memory::new(len)).collect::<Result<_>>()?;
         Ok(Self { tiles, streams: vec![VecDeque::new(); graph.streams.len()], graph })
     }
@@ -66,23 +68,16 @@ impl Simulator {
     /// written up to then.
     pub fn run(&mut self, program: &Program) -> Result<Profile> {
         let mut profile = Profile::new(&self.graph);
-        self.step(program, &mut profile).map(|()| profile)
-    }
-
-    fn step(&mut self, program: &Program, profile: &mut Profile) -> Result<()> {
-        match &program.0 {
-            Node::Sequence(programs) => {
-                programs.iter().try_for_each(|program| self.step(program, profile))
+        for action in program.actions() {
+            match action {
+                Action::Copy(name, transfers) => {
+                    let Self { graph, tiles, streams } = self;
+                    profile.record(name, exchange::run(graph, tiles, streams, transfers)?);
+                }
+                Action::Execute(set) => self.execute(*set, &mut profile)?,
             }
-            Node::Repeat(count, program) => {
-                (0..*count).try_for_each(|_| self.step(program, profile))
-            }
-            Node::Copy(name, transfers) => {
-                exchange::run(&self.graph, &mut self.tiles, &mut self.streams, transfers)
-                    .map(|cycles| profile.record(name, cycles))
-            }
-            Node::Execute(set) => self.execute(*set, profile),
         }
+        Ok(profile)
     }
 
     fn execute(&mut self, set: ComputeSet, profile: &mut Profile) -> Result<()> {

@@ -220,3 +220,31 @@ proptest! {
 fn wild_arguments_give_faults() {
     assert_successes(3, wild_case);
 }
+
+#[test]
+fn two_transfers_may_not_share_a_word() -> Result<()> {
+    let mut graph = Graph::new(Target::mk2().tiles(2))?;
+    let from = graph.variable::<f16>("from", 1, Mapping::Tile(0))?;
+    let to = graph.variable::<f16>("to", 4, Mapping::Tile(1))?;
+    let mut simulator = Simulator::new(graph)?;
+    let mut write = |places: [usize; 2]| {
+        let transfers = places.map(|at| Transfer::between(from, to.slice(at..at + 1).unwrap()));
+        simulator.run(&Program::copy("halves", transfers)).map(drop).map_err(|fault| fault.kind())
+    };
+    assert_eq!([write([0, 1]), write([1, 2])], [Err(FaultKind::Race), Ok(())]);
+    Ok(())
+}
+
+#[test]
+fn a_program_nests_to_any_depth() -> Result<()> {
+    let step = Program::copy("step", []);
+    let idle = Program::repeat(usize::MAX, Program::sequence([]));
+    let mut program = idle;
+    for _ in 0..100_000 {
+        program = Program::sequence([Program::repeat(1, program), step.clone()]);
+    }
+    let profile = Simulator::new(Graph::new(Target::mk2().tiles(1))?)?.run(&program.clone())?;
+    assert_eq!(profile.steps().len(), 100_000);
+    assert!(format!("{program:?}").ends_with("..]"));
+    Ok(())
+}

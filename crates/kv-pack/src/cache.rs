@@ -2,40 +2,26 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use tilewise_dtypes::internal::{error, reserve, same_shape};
-use tilewise_dtypes::{ErrorKind, Float, Result, View, ViewMut, ensure};
+use tilewise_dtypes::internal::same_shape;
+use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_strided::{Buffer, Placement, Raw, RawMut};
 
 use crate::page::{Half, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
+use crate::slots::{SequenceId, Slots};
 use crate::{CacheConfig, Window};
-
-/// A handle to one sequence of a [`KvCache`]. It is never valid again once freed, nor in another cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SequenceId {
-    slot: usize,
-    serial: u64,
-}
 
 /// The keys and values of many sequences, in pages that each span all layers.
 ///
 /// A call that fails leaves the cache as it was. Every call that takes a [`SequenceId`] fails with
-/// [`ErrorKind::StaleHandle`] if the handle was freed or belongs to another cache.
+/// [`StaleHandle`](crate::ErrorKind::StaleHandle) if the handle was freed or belongs to another cache.
 pub struct KvCache {
     pub(crate) layout: PageLayout,
     pub(crate) pool: Pool,
-    sequences: Sequences,
+    sequences: Slots,
     scratch: Buffer,
-    /// The pages that a planned step lets go of. Kept for its capacity.
-    leaving: Vec<usize>,
-}
-
-#[derive(Default)]
-struct Sequences {
-    slots: Vec<Option<(SequenceId, Sequence)>>,
 }
 
 impl KvCache {
@@ -48,13 +34,7 @@ impl KvCache {
         let layout = PageLayout::new(config)?;
         let pool = Pool::new(layout.page_bytes, config.capacity_bytes);
         let scratch = Buffer::zeroed(layout.write_scratch() * size_of::<f32>())?;
-        Ok(Self {
-            layout,
-            pool,
-            sequences: Sequences::default(),
-            scratch,
-            leaving: Vec::with_capacity(16),
-        })
+        Ok(Self { layout, pool, sequences: Slots::default(), scratch })
     }
 
     /// Starts a sequence that keeps all of its tokens.
@@ -91,8 +71,7 @@ impl KvCache {
     /// If the handle is stale.
     pub fn free(&mut self, sequence: SequenceId) -> Result<()> {
         self.truncate(sequence, 0)?;
-        self.sequences.slots[sequence.slot] = None;
-        Ok(())
+        self.sequences.remove(sequence)
     }
 
     /// Rolls every layer back to `len` tokens, and gives up any reserved room.
@@ -107,43 +86,33 @@ impl KvCache {
     /// Makes room in all layers for each sequence to gain its number of tokens: for all, or for none.
     ///
     /// Appends within that room neither allocate nor find the cache full, unless a fork intervenes.
+    /// Room for any tokens begins a step, so a windowed sequence frees the pages behind its window.
     ///
     /// # Errors
     ///
     /// If the cache is full, or a sequence is named twice.
     pub fn reserve(&mut self, steps: &[(SequenceId, usize)]) -> Result<()> {
+        // Count what the two passes below will add, free and copy, so that they cannot fail.
+        let trial = self.pool.start_trial();
         let mut added = 0_usize;
-        self.leaving.clear();
+        let mut freed = 0;
         for (i, &(id, tokens)) in steps.iter().enumerate() {
             let sequence = self.sequences.get_mut(id)?;
             ensure!(
-                steps[..i].iter().all(|(other, _)| *other != id),
+                sequence.joins(trial),
                 Parameter,
                 "steps names one sequence twice, again at {i}"
             );
-            let growth = sequence.growth(sequence.len().saturating_add(tokens));
+            let growth = sequence.growth(tokens);
             added = added.saturating_add(sequence.prepare(growth)?);
-            self.leaving.extend_from_slice(sequence.behind(growth));
+            freed += sequence.behind(growth).filter(|&page| self.pool.try_leaving(page)).count();
         }
-
-        // Count what the two passes below will free and copy, so that they cannot fail.
-        self.leaving.sort_unstable();
-        let freed = self
-            .leaving
-            .chunk_by(PartialEq::eq)
-            .filter(|run| run.len() == self.pool.owners(run[0]))
-            .count();
         for &(id, tokens) in steps {
             let sequence = self.sequences.get(id)?;
-            let Some(page) =
-                sequence.written(sequence.growth(sequence.len().saturating_add(tokens)))
-            else {
-                continue;
-            };
-            let owners = self.pool.owners(page);
-            if owners > 1 && owners - self.leaving.iter().filter(|&&left| left == page).count() > 1
+            // The last owner of a page keeps it, and the others take copies.
+            if let Some(page) = sequence.written(sequence.growth(tokens))
+                && !self.pool.try_leaving(page)
             {
-                self.leaving.push(page);
                 added = added.saturating_add(1);
             }
         }
@@ -152,7 +121,7 @@ impl KvCache {
         for pass in [Sequence::drop_behind, Sequence::grow] {
             for &(id, tokens) in steps {
                 let sequence = self.sequences.get_mut(id)?;
-                pass(sequence, sequence.growth(sequence.len() + tokens), &mut self.pool);
+                pass(sequence, sequence.growth(tokens), &mut self.pool);
             }
         }
         Ok(())
@@ -188,7 +157,9 @@ impl KvCache {
         let tokens = self.tokens_in(keys.shape(), values.shape())?;
         self.reserve(&[(id, start - sequence.len() + tokens)])?;
         let sequence = self.sequences.get_mut(id)?;
-        for (page, first, part) in by_page(start..start + tokens) {
+        // Heads with no elements may be any number.
+        let stored = if self.layout.page_bytes == 0 { 0 } else { tokens };
+        for (page, first, part) in by_page(start..start + stored) {
             let page = self.pool.bytes_mut(sequence.page(page));
             for head in 0..self.layout.config.kv_heads {
                 for (half, tensor) in [(Half::Keys, keys), (Half::Values, values)] {
@@ -255,6 +226,9 @@ impl KvCache {
             "start is {start}, but keys before {} are dropped",
             kept.start
         );
+        if tensors.iter().all(|tensor| tensor.layout().count() == 0) {
+            return Ok(());
+        }
         for (page, first, part) in by_page(tokens) {
             let page = self.pool.bytes(sequence.page(page));
             for head in 0..self.layout.config.kv_heads {
@@ -328,39 +302,4 @@ impl fmt::Debug for KvCache {
             .field("used_bytes", &self.used_bytes())
             .finish_non_exhaustive()
     }
-}
-
-impl Sequences {
-    fn insert(&mut self, make: impl FnOnce(&Self) -> Result<Sequence>) -> Result<SequenceId> {
-        // One counter for all caches, so that a handle means nothing in another.
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
-        reserve(&mut self.slots, slot + 1)?;
-        let sequence = make(self)?;
-        let id = SequenceId { slot, serial: SERIAL.fetch_add(1, Ordering::Relaxed) };
-        self.slots.resize_with(self.slots.len().max(slot + 1), || None);
-        self.slots[slot] = Some((id, sequence));
-        Ok(id)
-    }
-
-    fn get(&self, id: SequenceId) -> Result<&Sequence> {
-        match self.slots.get(id.slot) {
-            Some(Some((owner, sequence))) if *owner == id => Ok(sequence),
-            _ => Err(stale()),
-        }
-    }
-
-    fn get_mut(&mut self, id: SequenceId) -> Result<&mut Sequence> {
-        match self.slots.get_mut(id.slot) {
-            Some(Some((owner, sequence))) if *owner == id => Ok(sequence),
-            _ => Err(stale()),
-        }
-    }
-}
-
-fn stale() -> tilewise_dtypes::Error {
-    error(
-        ErrorKind::StaleHandle,
-        format_args!("the sequence was freed, or belongs to another cache"),
-    )
 }

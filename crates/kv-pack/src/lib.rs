@@ -9,7 +9,9 @@ pub mod ipu;
 mod page;
 mod pool;
 mod sequence;
+mod slots;
 
-pub use cache::{KvCache, SequenceId};
+pub use cache::KvCache;
 pub use config::{CacheConfig, Storage, Window};
+pub use slots::SequenceId;
 pub use tilewise_dtypes::{Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16};

@@ -8,6 +8,9 @@ use tilewise_strided::Buffer;
 struct Page {
     memory: Buffer,
     owners: usize,
+    /// The owners that would be left after the trial with this number.
+    staying: usize,
+    trial: u64,
 }
 
 /// Every page is owned by sequences, or is `spare`, or is `vacant` and has no memory.
@@ -18,12 +21,20 @@ pub(crate) struct Pool {
     vacant: Vec<usize>,
     page_bytes: usize,
     capacity: usize,
+    trial: u64,
 }
 
 impl Pool {
     pub(crate) fn new(page_bytes: usize, capacity_bytes: usize) -> Self {
         let capacity = capacity_bytes.checked_div(page_bytes).unwrap_or(usize::MAX);
-        Self { pages: Vec::new(), spare: Vec::new(), vacant: Vec::new(), page_bytes, capacity }
+        Self {
+            pages: Vec::new(),
+            spare: Vec::new(),
+            vacant: Vec::new(),
+            page_bytes,
+            capacity,
+            trial: 0,
+        }
     }
 
     pub(crate) fn allocated(&self) -> usize {
@@ -55,18 +66,37 @@ impl Pool {
         let total = self.pages.len().saturating_add(missing);
         reserve(&mut self.pages, total)?;
         reserve(&mut self.spare, total)?;
-        let fresh: Vec<Buffer> =
-            (0..missing).map(|_| Buffer::zeroed(self.page_bytes)).collect::<Result<_>>()?;
+        reserve(&mut self.vacant, total)?;
+        let mut fresh = Vec::new();
+        reserve(&mut fresh, missing)?;
+        for _ in 0..missing {
+            fresh.push(Buffer::zeroed(self.page_bytes)?);
+        }
         for memory in fresh {
             let page = self.vacant.pop().unwrap_or(self.pages.len());
             if page == self.pages.len() {
-                self.pages.push(Page { memory, owners: 0 });
+                self.pages.push(Page { memory, owners: 0, staying: 0, trial: 0 });
             } else {
                 self.pages[page].memory = memory;
             }
             self.spare.push(page);
         }
         Ok(())
+    }
+
+    /// Starts a trial run of a step, which changes no page's owners, and returns its number.
+    pub(crate) fn start_trial(&mut self) -> u64 {
+        self.trial += 1;
+        self.trial
+    }
+
+    /// Has one owner leave a page in the current trial, and says whether it was the last.
+    pub(crate) fn try_leaving(&mut self, page: usize) -> bool {
+        let page = &mut self.pages[page];
+        let before = if page.trial == self.trial { page.staying } else { page.owners };
+        page.staying = before - 1;
+        page.trial = self.trial;
+        page.staying == 0
     }
 
     /// Takes a page that `provide` made spare.

@@ -1,8 +1,9 @@
 //! One sequence's page table, and what a step does to it.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
-use tilewise_dtypes::internal::reserve;
+use tilewise_dtypes::internal::{out_of_memory, reserve};
 use tilewise_dtypes::{Result, ensure};
 
 use crate::Window;
@@ -14,9 +15,11 @@ pub(crate) struct Sequence {
     /// The tokens in each layer. They differ only in the middle of a step.
     lens: Vec<usize>,
     /// The pages from `dropped` on, reserved ones included.
-    pages: Vec<usize>,
+    pages: VecDeque<usize>,
     dropped: usize,
     window: Option<Window>,
+    /// The last of the pool's trials that named this sequence.
+    trial: u64,
 }
 
 /// What a sequence must do before it can hold more tokens.
@@ -34,7 +37,7 @@ impl Sequence {
         let mut lens = Vec::new();
         reserve(&mut lens, layers)?;
         lens.resize(layers, 0);
-        Ok(Self { lens, pages: Vec::new(), dropped: 0, window })
+        Ok(Self { lens, pages: VecDeque::new(), dropped: 0, window, trial: 0 })
     }
 
     /// The tokens that every layer has.
@@ -63,24 +66,32 @@ impl Sequence {
         self.lens[layer] += tokens;
     }
 
-    /// Plans to hold `total` tokens. The window is measured from the start of the step, so that
-    /// the first query of a long chunk still finds its keys.
-    pub(crate) fn growth(&self, total: usize) -> Growth {
+    /// Says whether this is the first time that a trial names the sequence.
+    pub(crate) fn joins(&mut self, trial: u64) -> bool {
+        std::mem::replace(&mut self.trial, trial) != trial
+    }
+
+    /// Plans to hold more `tokens`. The window is measured from the start of the step, so that the
+    /// first query of a long chunk still finds its keys. With no tokens there is no new step, and
+    /// the last one can still be rolled back.
+    pub(crate) fn growth(&self, tokens: usize) -> Growth {
         let len = self.len();
+        let total = len.saturating_add(tokens);
         let needed_from = self
             .window
+            .filter(|_| tokens > 0)
             .map_or(0, |window| len.saturating_sub(window.left).saturating_sub(window.margin));
         Growth {
             drop: (needed_from / PAGE_TOKENS).saturating_sub(self.dropped),
-            partial: (total > len && !len.is_multiple_of(PAGE_TOKENS))
+            partial: (tokens > 0 && !len.is_multiple_of(PAGE_TOKENS))
                 .then(|| len / PAGE_TOKENS - self.dropped),
             add: total.div_ceil(PAGE_TOKENS).saturating_sub(self.dropped + self.pages.len()),
         }
     }
 
     /// The pages that `growth` lets go of.
-    pub(crate) fn behind(&self, growth: Growth) -> &[usize] {
-        &self.pages[..growth.drop]
+    pub(crate) fn behind(&self, growth: Growth) -> impl Iterator<Item = usize> {
+        self.pages.range(..growth.drop).copied()
     }
 
     /// The partly filled page that `growth` writes to.
@@ -90,8 +101,11 @@ impl Sequence {
 
     /// Makes room in the table, and returns how many pages will be added.
     pub(crate) fn prepare(&mut self, growth: Growth) -> Result<usize> {
-        let total = self.pages.len() + growth.add;
-        reserve(&mut self.pages, total).map(|()| growth.add)
+        self.make_room(growth.add).map(|()| growth.add)
+    }
+
+    fn make_room(&mut self, pages: usize) -> Result<()> {
+        self.pages.try_reserve(pages).map_err(|_| out_of_memory(pages * size_of::<usize>()))
     }
 
     pub(crate) fn drop_behind(&mut self, growth: Growth, pool: &mut Pool) {
@@ -140,12 +154,12 @@ impl Sequence {
             "a fork needs equal layers, but they have from {len} to {longest} tokens"
         );
         let mut fork = Self::new(self.lens.len(), self.window)?;
-        let filled = &self.pages[..len.div_ceil(PAGE_TOKENS) - self.dropped];
-        reserve(&mut fork.pages, filled.len())?;
-        fork.pages.extend_from_slice(filled);
+        let filled = self.pages.range(..len.div_ceil(PAGE_TOKENS) - self.dropped);
+        fork.make_room(filled.len())?;
+        fork.pages.extend(filled);
         fork.lens.fill(len);
         fork.dropped = self.dropped;
-        filled.iter().for_each(|&page| pool.share(page));
+        fork.pages.iter().for_each(|&page| pool.share(page));
         Ok(fork)
     }
 }

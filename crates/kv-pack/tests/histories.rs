@@ -224,3 +224,33 @@ fn errors_name_their_cause() {
 fn wild_sizes_give_errors() {
     assert_successes(2, wild_case);
 }
+
+#[test]
+fn an_empty_step_leaves_the_last_one_to_be_rolled_back() -> tilewise_kv_pack::Result<()> {
+    let tokens = |count| View::new(&[1.0_f32], &[]).unwrap().broadcast(&[count, 1, 4]).unwrap();
+    let mut cache = KvCache::new(CacheConfig::new(1, 1, 4))?;
+    let id = cache.create_windowed(Window::new(3))?;
+    for count in [63, 4, 0] {
+        cache.append(id, 0, tokens(count), tokens(count))?;
+    }
+    cache.reserve(&[(id, 0)])?;
+    cache.truncate(id, 63)?;
+    assert_eq!(cache.positions(id)?, 0..63);
+    Ok(())
+}
+
+/// At a cost that grew with their square, this would take most of an hour.
+#[test]
+fn half_a_million_sequences_are_made_forked_and_grown() -> tilewise_kv_pack::Result<()> {
+    let mut cache = KvCache::new(CacheConfig::new(1, 1, 1).value_dim(0))?;
+    let first = cache.create()?;
+    let [key, value] = [1, 0].map(|dim| View::new(&[1.0_f32][..dim], &[1, 1, dim]).unwrap());
+    cache.append(first, 0, key, value)?;
+    let mut steps = vec![(first, 1)];
+    for _ in 0..250_000 {
+        steps.extend([(cache.fork(first)?, 1), (cache.create()?, 1)]);
+    }
+    cache.reserve(&steps)?;
+    assert_eq!(cache.used_bytes(), steps.len() * cache.page_bytes());
+    Ok(())
+}

@@ -3,7 +3,7 @@
 use tilewise_dtypes::internal::same_len;
 use tilewise_dtypes::{BlockFormat, Float, Result, ensure};
 use tilewise_strided::{MatRef, Placement, RawMut, copy, largest_magnitude};
-use tilewise_tile::blocks::{self, CHUNK, Quantizer};
+use tilewise_tile::blocks::{self, CHUNK, Quantizer, bytes_of};
 
 use crate::rows::widened;
 use crate::work::{Batches, pieces};
@@ -86,8 +86,4 @@ fn quantize_raw(format: BlockFormat, weights: MatRef<'_>, out: RawMut<'_>) -> Re
 pub(crate) fn size_bytes(format: BlockFormat, len: usize) -> Result<usize> {
     ensure!(blocks::knows(format), Parameter, "{format} needs a later tilewise-primitives");
     format.size_bytes(len)
-}
-
-fn bytes_of(format: BlockFormat, weights: usize) -> usize {
-    weights / format.block_len() * format.block_bytes()
 }

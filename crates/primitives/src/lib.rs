@@ -22,7 +22,8 @@ pub use copy::{convert, copy, gather_rows, transpose};
 pub use fill::{fill, fill_indexed, length_mask};
 pub use function::Function;
 pub use gemm::{
-    Gemm, IntegerGemm, Matrix, PackedMatrix, RoundedRows, Rounding, shift_compensation,
+    Gemm, IntegerGemm, Matrix, PackedMatrix, RoundedRows, Rounding, scaled_shift_compensation,
+    shift_compensation,
 };
 pub use logits::{penalize_repeats, top_k};
 pub use map::{gated, map, map_in_place};

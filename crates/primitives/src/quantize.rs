@@ -10,7 +10,8 @@ use crate::work::Batches;
 /// Quantises each row along the last axis to integers within ±127, so that `x ≈ out * scale`.
 ///
 /// A row's scale is its largest magnitude over 127: 1 if it is all zero, and NaN if it holds a NaN
-/// or an infinity. Rounding is to nearest even.
+/// or an infinity. It is never below `f32::MIN_POSITIVE`, so a row whose magnitudes are all under
+/// 1.5e-36 gets fewer levels. Rounding is to nearest even.
 ///
 /// # Errors
 ///

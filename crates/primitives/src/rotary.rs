@@ -8,12 +8,12 @@ use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
 
 use crate::work::Batches;
 
-/// Not far above this, an `f64` no longer tells one quarter turn from the next.
-const MAX_ANGLE: f64 = (1_u64 << 50) as f64;
+/// Rounding a frequency and an angle to `f64` moves an angle of this size by a few millionths.
+const MAX_ANGLE: f64 = (1_u64 << 34) as f64;
 
 /// Rotates pairs of each head's dimensions by `position * frequency`.
 ///
-/// Angles are formed and reduced in `f64`, so a far position is as accurate as a near one. There is
+/// Angles are formed and reduced in `f64`, so position 2^28 is as accurate as a near one. There is
 /// no table. Dimensions beyond the pairs are left alone.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
@@ -73,7 +73,7 @@ impl Rotary {
     /// # Errors
     ///
     /// If `x` has another rank or too few dimensions, `positions` has another length, or an angle is
-    /// beyond 2^50 radians.
+    /// beyond 2^34 radians.
     pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>, positions: &[usize]) -> Result<()> {
         self.run_raw(RawMut::new(x), positions)
     }
@@ -93,11 +93,11 @@ impl Rotary {
         ensure!(
             last as f64 * fastest <= MAX_ANGLE,
             Overflow,
-            "positions has {last}, whose angle at the frequency {fastest} is beyond 2^50"
+            "positions has {last}, whose angle at the frequency {fastest} is beyond 2^34"
         );
         let heads = shape[1];
         let padded = dims + 2 * MAX_LANES;
-        if dims == 0 {
+        if heads * dims == 0 {
             return Ok(());
         }
         Batches::new(shape[0], heads * dims).run_with_scratch(3 * padded, &|scratch, tokens| {

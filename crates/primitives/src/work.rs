@@ -7,12 +7,12 @@ use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
 use tilewise_simd::MAX_LANES;
 use tilewise_strided::Buffer;
-use tilewise_tasks::Indices;
+use tilewise_tasks::{Indices, WorkerScratch};
 
 /// The elements that make another thread worth waking for a pass over memory.
 pub(crate) const GRAIN: usize = 1 << 15;
 
-/// Runs `count` tasks, lending each worker `len` elements of scratch that this thread keeps.
+/// Runs `count` tasks, lending each worker `len` elements of scratch that is kept.
 pub(crate) fn with_scratch(
     workers: usize,
     count: usize,
@@ -31,9 +31,13 @@ pub(crate) fn with_workers(
     len: usize,
     work: &(dyn Fn(&mut [f32], Indices<'_>) + Sync),
 ) -> Result<()> {
-    thread_local!(static SCRATCH: Cell<Buffer> = Cell::default());
-    let total = element_count("scratch", &[workers, len.div_ceil(MAX_LANES), MAX_LANES])?;
-    tilewise_tasks::with_spare(&SCRATCH, |scratch| {
+    thread_local!(static OWN_SCRATCH: Cell<Buffer> = Cell::default());
+    static SCRATCH: WorkerScratch<Buffer> = WorkerScratch::new(&OWN_SCRATCH);
+    if count == 0 {
+        return Ok(());
+    }
+    SCRATCH.lend(workers, |scratch, workers| {
+        let total = element_count("scratch", &[workers, len.div_ceil(MAX_LANES), MAX_LANES])?;
         tilewise_tasks::run_workers(workers, count, scratch.at_least(total)?, work);
         Ok(())
     })

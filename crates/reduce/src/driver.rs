@@ -1,21 +1,14 @@
 //! Running a plan with an accumulator.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
-use std::ops::Range;
 
-use tilewise_dtypes::internal::{Layout, bytes, parts, parts_mut, reserve};
+use tilewise_dtypes::internal::{Layout, parts, parts_mut, reserve};
 use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
-use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
 use crate::Reduction;
-use crate::accumulators::{Accumulator, Indices, Rows};
-use crate::plan::{GRAIN, MIN_TASKS, Plan, ROW_CHUNK, STREAM_COLUMNS, STREAM_ROWS};
-
-/// An input of up to this size may lie in the second-level cache.
-const CACHED_BYTES: usize = 2 << 20;
-/// In a larger input, rows of this many elements repay fetching ahead.
-const DISTANT_ROW: usize = 1024;
+use crate::accumulators::Accumulator;
+use crate::loops::tile_totals;
+use crate::plan::{GRAIN, MIN_TASKS, Plan};
 
 pub(crate) fn reduce<A: Accumulator>(
     how: &Reduction<'_>,
@@ -163,75 +156,6 @@ fn run<A: Accumulator>(
         finish(tile, 0, &totals[..plan.tile(tile).1]);
     }
     Ok(())
-}
-
-/// Takes the position of some outputs within their tile, and their totals.
-type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
-
-fn tile_totals<A: Accumulator>(
-    plan: &Plan,
-    data: &[A::Input],
-    tile: usize,
-    chunks: Range<usize>,
-    emit: Emit<'_, A::Total>,
-) {
-    let ([start, ..], outputs) = plan.tile(tile);
-    let across = plan.kept.inner().strides[0];
-    let [along, step, _] = plan.reduced.inner().strides;
-    let contiguous = if plan.streaming { across == 1 } else { along == 1 };
-    // Strided data is gathered first, a buffer at a time.
-    let mut buffer = (!contiguous).then(|| [A::Input::default(); ROW_CHUNK]);
-    if plan.streaming {
-        // Filling all the room would show in a small reduction.
-        let totals = &mut [MaybeUninit::uninit(); STREAM_COLUMNS][..outputs];
-        totals.fill(MaybeUninit::new(A::IDENTITY));
-        // SAFETY: every element was just written.
-        let totals = unsafe { totals.assume_init_mut() };
-        let run = if contiguous { STREAM_COLUMNS } else { ROW_CHUNK / STREAM_ROWS };
-        for (offset, first, rows) in chunks.map(|chunk| plan.chunk(chunk)) {
-            for (i, totals) in totals.chunks_mut(run).enumerate() {
-                let from = &data[start + offset + i * run * across..];
-                let (data, stride) =
-                    gathered(from, [rows, totals.len()], [along, across], &mut buffer);
-                A::columns(Rows { data, stride, count: rows }, Indices { first, step }, totals);
-            }
-        }
-        return emit(0, totals);
-    }
-    // Rows that are one chunk each go to the kernel together. Longer ones are read one at a time,
-    // so that memory is read in order.
-    const BATCH: usize = 64;
-    let distant = contiguous && size_of_val(data) > CACHED_BYTES;
-    let mut totals = [A::IDENTITY; BATCH];
-    let batch = if contiguous && chunks.len() == 1 { BATCH } else { 1 };
-    for first_output in (0..outputs).step_by(batch) {
-        let totals = &mut totals[..batch.min(outputs - first_output)];
-        totals.fill(A::IDENTITY);
-        for (offset, first, len) in chunks.clone().map(|chunk| plan.chunk(chunk)) {
-            let from = &data[start + first_output * across + offset..];
-            let count = totals.len();
-            let (data, stride) = gathered(from, [count, len], [across, along], &mut buffer);
-            let kernel = if distant && len >= DISTANT_ROW { A::distant_rows } else { A::rows };
-            kernel(Rows { data, stride, count }, len, Indices { first, step }, totals);
-        }
-        emit(first_output, totals);
-    }
-}
-
-/// A matrix with contiguous rows, and their stride: where it lies, or copied if there is a buffer.
-#[inline]
-fn gathered<'a, T: Element>(
-    data: &'a [T],
-    shape: [usize; 2],
-    strides: [usize; 2],
-    buffer: &'a mut Option<[T; ROW_CHUNK]>,
-) -> (&'a [T], usize) {
-    let Some(buffer) = buffer else { return (data, strides[0]) };
-    copy(
-        MatRef::new(bytes(data), T::FORMAT, Placement { offset: 0, shape, strides }),
-        MatMut::rows(buffer, shape, shape[1]),
-    );
-    (buffer, shape[1])
 }
 
 /// A slice of which tasks write disjoint parts.

@@ -3,6 +3,7 @@
 mod accumulators;
 mod driver;
 mod kernels;
+mod loops;
 mod plan;
 mod reduction;
 mod slices;

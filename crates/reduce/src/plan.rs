@@ -10,12 +10,12 @@ use tilewise_strided::{Axis, merge_axes};
 pub(crate) const ROW_CHUNK: usize = 4096;
 /// The rows, and the most columns, that the streaming loop takes at once.
 pub(crate) const STREAM_ROWS: usize = 16;
-pub(crate) const STREAM_COLUMNS: usize = 8192;
+const STREAM_COLUMNS: usize = 8192;
 /// Fewer columns make more tasks, which an input needs until it is this large.
 const FEW_COLUMNS: usize = 2048;
 const LARGE_INPUT: usize = 1 << 24;
 /// The most bytes of running totals, which should stay near the first-level cache.
-const TOTALS_BYTES: usize = 32 << 10;
+pub(crate) const TOTALS_BYTES: usize = 32 << 10;
 /// The elements that make a task, or another thread, worth having.
 pub(crate) const GRAIN: usize = 1 << 17;
 /// A long reduction with few outputs is cut until there are this many tasks. It is a constant so

@@ -136,6 +136,9 @@ impl Extended {
     fn plain(tier: Tier) -> Self {
         match tier {
             Tier::Portable(s) => Self::Portable(Twin(s)),
+            // Few cores lack `sdot`, and for them the portable tier is NEON too.
+            #[cfg(target_arch = "aarch64")]
+            Tier::Neon(_) => Self::Portable(Twin(Portable)),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx2(s) => Self::Avx2(s),
             #[cfg(target_arch = "x86_64")]
@@ -145,10 +148,9 @@ impl Extended {
 
     fn extension_of(tier: Tier) -> Option<Self> {
         match tier {
-            #[cfg(target_arch = "aarch64")]
-            Tier::Portable(_) => Sdot::detect().map(Self::Sdot),
-            #[cfg(not(target_arch = "aarch64"))]
             Tier::Portable(_) => None,
+            #[cfg(target_arch = "aarch64")]
+            Tier::Neon(_) => Sdot::detect().map(Self::Sdot),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx2(_) => AvxVnni::detect().map(Self::AvxVnni),
             #[cfg(target_arch = "x86_64")]

@@ -1,6 +1,6 @@
 //! The stored types that a vector can be loaded from and stored to.
 
-use crate::math::round_to_int;
+use crate::math::{round_to_bf16, round_to_int};
 use crate::{MAX_LANES, Simd};
 
 /// A type that widens to, and narrows from, the lanes of an `f32` vector.
@@ -52,11 +52,7 @@ macro_rules! lane {
 lane!(f32 = 0.0, |s, v| s.vector(v), |x| s.lanes(x));
 lane!(F16 = F16(0), |s, v| s.widen_f16(&recast(*v)), |x| recast(s.narrow_f16(x)));
 lane!(Bf16 = Bf16(0), |s, v| s.as_floats(s.shl(s.widen_i16(&recast(*v)), 16)), |x| {
-    let bits = s.as_ints(x);
-    let to_even = s.splat_int(0x7FFF) + (s.shr(bits, 16) & s.splat_int(1));
-    let quiet = s.as_floats(bits | s.splat_int(0x0040_0000));
-    let rounded = s.select(s.eq(x, x), s.as_floats(bits + to_even), quiet);
-    recast(s.narrow_i16(s.shr(s.as_ints(rounded), 16)))
+    recast(s.narrow_i16(s.shr(s.as_ints(round_to_bf16(s, x)), 16)))
 });
 // Symmetric quantisation: the range is ±127, and NaN becomes 0.
 lane!(i8 = 0, |s, v| s.to_float(s.widen_i8(v)), |x| {

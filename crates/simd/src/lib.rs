@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod bf16_dots;
 mod dots;
 mod group;
 mod lane;
@@ -10,6 +11,7 @@ mod tier;
 mod tiers;
 mod vector;
 
+pub use bf16_dots::{Bf16Dots, Bf16Twin, Bf16Unit};
 pub use dots::{Dots, Extended, Ints, Twin};
 pub use group::{GROUP, Group, Grouped};
 pub use lane::{Bf16, Bits, F16, Lane, convert, lanes_of, lanes_of_mut};

@@ -2,6 +2,8 @@
 
 use std::sync::OnceLock;
 
+#[cfg(target_arch = "aarch64")]
+use crate::tiers::Neon;
 use crate::tiers::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::tiers::{Avx2, Avx512};
@@ -11,6 +13,9 @@ use crate::tiers::{Avx2, Avx512};
 pub enum Tier {
     /// Whatever the build's target has: SSE2, NEON or wasm SIMD.
     Portable(Portable),
+    /// NEON, with its conversions of f16.
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     /// AVX2 with FMA and F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
@@ -31,6 +36,8 @@ impl Tier {
     pub fn available() -> impl Iterator<Item = Self> {
         [
             Some(Self::Portable(Portable)),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Self::Neon),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
@@ -44,6 +51,8 @@ impl Tier {
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable(_) => "portable",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
@@ -66,6 +75,8 @@ macro_rules! dispatch {
     ($tier:expr, |$s:ident| $body:expr) => {
         match $tier {
             $crate::Tier::Portable($s) => $crate::outline!($s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Tier::Neon($s) => $crate::outline!($s, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Tier::Avx2($s) => $crate::outline!($s, $body),
             #[cfg(target_arch = "x86_64")]
@@ -108,7 +119,7 @@ mod tests {
             return Some(name);
         }
         if !cfg!(target_arch = "x86_64") {
-            return Some("portable".into());
+            return Some(if cfg!(target_arch = "aarch64") { "neon" } else { "portable" }.into());
         }
         let listing = std::fs::read_to_string("/proc/cpuinfo").ok()?;
         let flags = listing.lines().find(|line| line.starts_with("flags"))?;
@@ -132,7 +143,9 @@ mod tests {
         assert_eq!(Tier::available().last().unwrap().name(), best);
 
         let asked = std::env::var("TILEWISE_TIER").unwrap_or_default();
-        let lower = ["portable", "avx2", "avx512"].into_iter().find(|&n| n == best || n == asked);
+        let x86 = ["portable", "avx2", "avx512"];
+        let ladder = if best == "neon" { &["portable", "neon"][..] } else { &x86 };
+        let lower = ladder.iter().copied().find(|&name| name == best || name == asked);
         assert_eq!(Some(Tier::current().name()), lower);
     }
 }

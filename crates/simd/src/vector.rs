@@ -11,6 +11,8 @@ pub trait Simd: Lanewise {
     const LANES: usize;
     /// The architectural vector registers that a tile may count on.
     const REGISTERS: usize;
+    /// Whether a multiply-add can take a factor from one lane of a vector, with no broadcast.
+    const MULTIPLIES_BY_LANE: bool = false;
 
     /// Runs `kernel` in a function that is compiled with the tier's features.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -49,6 +51,12 @@ pub trait Simd: Lanewise {
     fn vector(self, values: &[f32; MAX_LANES]) -> Self::F32;
     /// The lanes, followed by unspecified values.
     fn lanes(self, x: Self::F32) -> [f32; MAX_LANES];
+
+    /// One of the first four lanes.
+    #[inline(always)]
+    fn lane(self, x: Self::F32, index: usize) -> f32 {
+        self.lanes(x)[index]
+    }
 
     /// Sign-extends to pairs of `i16`, with `low` in each lane's lower half.
     #[inline(always)]

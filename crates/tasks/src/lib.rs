@@ -2,15 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod queues;
+mod spares;
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
-use std::thread::LocalKey;
 
 use queues::Queues;
 #[cfg(feature = "rayon")]
 use rayon::join;
+pub use spares::{WorkerScratch, with_spare};
 
 #[cfg(not(feature = "rayon"))]
 fn join(first: impl FnOnce(), second: impl FnOnce()) {
@@ -94,21 +94,6 @@ pub fn for_each_piece<T: Send>(
     });
 }
 
-/// Lends `job` this thread's spare value, such as a scratch buffer, and keeps it for the next call.
-///
-/// The value is moved out, not borrowed: while `job` waits in rayon this thread may run another
-/// call, which then starts from the default.
-pub fn with_spare<T: Default, R>(
-    spare: &'static LocalKey<Cell<T>>,
-    job: impl FnOnce(&mut T) -> R,
-) -> R {
-    let mut value = spare.try_with(Cell::take).unwrap_or_default();
-    let result = job(&mut value);
-    // A thread that is shutting down has nowhere to keep it.
-    let _ = spare.try_with(|cell| cell.set(value));
-    result
-}
-
 fn fork<T: Send>(
     workers: Range<usize>,
     per_worker: usize,
@@ -143,15 +128,5 @@ mod tests {
             });
             assert_eq!(scratch.iter().sum::<usize>(), count * (count + 1) / 2);
         }
-    }
-
-    #[test]
-    fn a_spare_survives_nested_use() {
-        thread_local!(static SPARE: Cell<u32> = const { Cell::new(0) });
-        with_spare(&SPARE, |outer| {
-            *outer = 7;
-            with_spare(&SPARE, |inner| assert_eq!(*inner, 0));
-        });
-        assert_eq!(SPARE.get(), 7);
     }
 }

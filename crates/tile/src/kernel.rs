@@ -22,6 +22,9 @@ pub(crate) trait Kernel<S: Simd>: Position {
     /// Whether [`mul_add`](Self::mul_add) needs a register for its product.
     const NEEDS_TEMPORARY: bool = false;
 
+    /// Whether [`mul_add`](Self::mul_add) can take `a` from one lane of a vector, at no cost.
+    const TAKES_A_LANE: bool = false;
+
     /// `a` in every lane.
     fn splat(s: S, a: Self::A) -> Self::Operand;
 

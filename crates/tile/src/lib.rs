@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod arithmetic;
+pub mod bf16;
 #[cfg(feature = "integers")]
 pub mod blocks;
 mod fetch;

@@ -25,8 +25,8 @@ use tilewise_tile::{PANEL, STAGING};
 use crate::job::Job;
 use crate::schedule::{STEP_KEYS, STEP_PAGES, Schedule, Task};
 
-/// Strips this short are decoding, and get scratch for more keys than they have yet.
-const DECODE_ROWS: usize = 64;
+/// Sequences with so few queries are decoding, and get scratch for more keys than they have yet.
+const DECODE_QUERIES: usize = 64;
 /// Enough states for 2^15 steps, or eight million keys.
 const DECODE_DEPTH: usize = 17;
 /// The elements of partial results that make another thread worth waking to merge them.
@@ -47,7 +47,8 @@ impl ScratchSizes {
         let rows = schedule.strips.iter().map(|strip| strip.rows.len()).max().unwrap_or(0);
         let keys = schedule.strips.iter().map(|strip| strip.keys.end).max().unwrap_or(0);
         let depth = (keys / STEP_KEYS + 1).ilog2() as usize + 2;
-        let (depth, workers, slots) = if rows <= DECODE_ROWS {
+        let queries = schedule.segments.iter().map(|segment| segment.queries.len());
+        let (depth, workers, slots) = if queries.max() <= Some(DECODE_QUERIES) {
             (depth.max(DECODE_DEPTH), schedule.threads, schedule.slot_limit().max(schedule.slots))
         } else {
             (depth, schedule.workers, schedule.slots)
@@ -55,7 +56,7 @@ impl ScratchSizes {
         let queries = rows * schedule.heads.dim.next_multiple_of(PANEL);
         let scores = rows * STEP_KEYS;
         let state = State::len(rows, schedule.heads.value_dim);
-        let worker = STAGING + queries + scores + element_count("scratch", &[depth, state])?;
+        let worker = 2 * STAGING + queries + scores + element_count("scratch", &[depth, state])?;
         let total = element_count("scratch", &[workers, worker])?
             + element_count("scratch", &[slots, state])?;
         Ok(Self { queries, scores, state, worker, total })
@@ -63,6 +64,9 @@ impl ScratchSizes {
 }
 
 pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
+    if job.out.is_empty() {
+        return;
+    }
     let job = &job;
     let Schedule { tasks, strips, slots, workers, .. } = job.schedule;
     let (workers_memory, slot_memory) = scratch.split_at_mut(workers * sizes.worker);
@@ -114,7 +118,7 @@ fn attend<'s>(
     sizes: &ScratchSizes,
     memory: &'s mut [f32],
 ) -> &'s mut [f32] {
-    let (staging, memory) = memory.split_at_mut(STAGING);
+    let (staging, memory) = memory.split_at_mut(2 * STAGING);
     let (queries, memory) = memory.split_at_mut(sizes.queries);
     let (scores, states) = memory.split_at_mut(sizes.scores);
     let source = Source::new(rows.job, rows.strip);
@@ -123,9 +127,13 @@ fn attend<'s>(
     let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
     with_list(rows.len(), [0; STEP_PAGES], &mut |visible| {
         let mut step = Step::new(rows, &source, visible, [queries, scores, staging]);
-        for index in steps.clone() {
+        let mut index = steps.start;
+        while index < steps.end {
             if step.select(index) {
                 step.run(fold.push(index), index + 1 < steps.end);
+                index += 1;
+            } else {
+                index = rows.first_key_from((index + 1) * STEP_KEYS) / STEP_KEYS;
             }
         }
     });

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tilewise_simd::{Simd, dispatch};
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
-use tilewise_tile::{PANEL, TILE_ROWS, panel_range};
+use tilewise_tile::{PANEL, TILE_ROWS, bf16, panel_range};
 
 use super::segment::SegmentLayout;
 use super::state::State;
@@ -37,6 +37,12 @@ impl StripRows<'_> {
                 .for_each(|(slot, row)| *slot = row);
             task(&StripRows { job, strip, segment: &job.schedule.segments[strip.segment], rows });
         });
+    }
+
+    /// The first key from `key` on that is in any row's range, or `usize::MAX`.
+    pub(super) fn first_key_from(&self, key: usize) -> usize {
+        let rests = self.iter().map(|row| row.keys.start.max(key)..row.keys.end);
+        rests.filter(|rest| !rest.is_empty()).map(|rest| rest.start).min().unwrap_or(usize::MAX)
     }
 
     /// Where a row's entries start in a mask or a bias with these strides.
@@ -91,6 +97,13 @@ impl StripRows<'_> {
         with_list(self.len(), scale, &mut |scales| {
             dispatch!(|s| scale_rows(s, panels, dim, scales))
         });
+        if self.job.scoring.is_rounded {
+            let rows = &mut panels.as_chunks_mut().0[..dim.div_ceil(PANEL) * self.len()];
+            if dim % 2 == 1 {
+                rows[dim / PANEL * self.len()..].iter_mut().for_each(|row| row[dim % PANEL] = 0.0);
+            }
+            bf16::round_rows(rows);
+        }
     }
 
     /// Adds the sinks, normalises, and writes the result.

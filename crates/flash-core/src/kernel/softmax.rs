@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
 use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd, outline, prefetch_beyond};
-use tilewise_tile::PANEL;
+use tilewise_tile::{PANEL, bf16};
 
 use super::rows::StripRows;
 use super::state::State;
@@ -81,6 +81,15 @@ impl Softmax<'_> {
         if quantized {
             outline!(s, rescale(s, tile, &self.key_scales));
         }
+        let hides = self.visible[tile.rows.clone()].iter().any(|bits| *bits != [u64::MAX; _]);
+        // These passes would disguise an infinite product. Without them, `weigh` finds it for less.
+        let is_adjusted = hides
+            || scoring.soft_cap.is_some()
+            || scoring.slopes.is_some()
+            || scoring.bias.is_some();
+        if is_adjusted {
+            outline!(s, spoil_infinities(s, tile));
+        }
         if let Some(cap) = scoring.soft_cap {
             outline!(s, soft_cap(s, tile, cap));
         }
@@ -90,12 +99,17 @@ impl Softmax<'_> {
         if scoring.bias.is_some() {
             outline!(s, self.add_bias(s, tile));
         }
-        if self.visible[tile.rows.clone()].iter().any(|bits| *bits != [u64::MAX; _]) {
+        if hides {
             outline!(s, hide(s, tile, self.visible));
         }
-        outline!(s, weigh(s, tile, max, sum));
+        outline!(s, weigh(s, tile, !is_adjusted, max, sum));
         if quantized {
             outline!(s, rescale(s, tile, &self.value_scales));
+        }
+        if scoring.is_rounded {
+            for page in tile.pages.clone() {
+                bf16::round_rows(&mut tile.scores[page * tile.height..][tile.rows.clone()]);
+            }
         }
     }
 
@@ -110,11 +124,9 @@ impl Softmax<'_> {
                 let ahead = s.splat(ahead.clamp(i64::MIN.into(), i64::MAX.into()) as i64 as f32)
                     - s.vector(&LANE_INDICES);
                 let page = tile.page(page, index);
-                update!(s, page, |x, lane| s.mul_add(
-                    slope,
-                    s.abs(ahead - s.splat(lane as f32)),
-                    x
-                ));
+                update!(s, page, |x, lane| {
+                    unhidden(s, s.mul_add(slope, s.abs(ahead - s.splat(lane as f32)), x))
+                });
             }
         }
     }
@@ -128,8 +140,26 @@ impl Softmax<'_> {
             for page in tile.pages.clone() {
                 let bias = &bias.as_chunks::<PANEL>().0[page];
                 let page = tile.page(page, index);
-                update!(s, page, |x, lane| x + s.load(&bias[lane..]));
+                update!(s, page, |x, lane| unhidden(s, x + s.load(&bias[lane..])));
             }
+        }
+    }
+}
+
+/// Keeps a sum that overflows downwards finite: only the mask may hide a key.
+#[inline(always)]
+fn unhidden<S: Simd>(s: S, score: S::F32) -> S::F32 {
+    s.max(s.splat(f32::MIN), score)
+}
+
+/// Makes infinite products NaN. A key that overflowed its storage would otherwise drop out of
+/// every row that scores it -inf, and leave a result that looks sound.
+#[inline(always)]
+fn spoil_infinities<S: Simd>(s: S, tile: &mut Tile<'_>) {
+    for page in tile.pages.clone() {
+        for row in tile.rows.clone() {
+            let page = tile.page(page, row);
+            update!(s, page, |x, lane| s.mul_add(x, s.splat(0.0), x));
         }
     }
 }
@@ -177,27 +207,42 @@ fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
 
 /// Replaces scores by weights, and writes each row's largest score and its sum of weights.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, tile: &mut Tile<'_>, maxima: &mut [f32], sums: &mut [f32]) {
+fn weigh<S: Simd>(
+    s: S,
+    tile: &mut Tile<'_>,
+    are_products: bool,
+    maxima: &mut [f32],
+    sums: &mut [f32],
+) {
     let g = Grouped(s);
     let height = tile.height;
     let first = tile.pages.start * height + tile.rows.start;
     let end = tile.pages.end * height;
-    let scores = &mut tile.scores[..end];
 
     // All the maxima first, so that one row's chain of them overlaps the next row's.
+    let scores = &tile.scores[..end];
+    let mut least = s.splat(0.0);
     for (row, max) in maxima.iter_mut().enumerate() {
         let mut largest = s.splat(f32::NEG_INFINITY);
+        let mut smallest = s.splat(0.0);
         let mut index = first + row;
         while let Some(page) = scores.get(index) {
             for lanes in page.chunks_exact(Grouped::<S>::LANES) {
                 let Group([a, b, c, d]) = g.load(lanes);
                 largest = s.max(largest, s.max(s.max(a, b), s.max(c, d)));
+                smallest = s.min(smallest, s.min(s.min(a, b), s.min(c, d)));
             }
             index += height;
         }
         *max = s.max_lanes(largest);
+        // A NaN spoils its own row, but must not cover up another's infinity.
+        least = s.min(smallest, least);
+    }
+    if are_products && !s.all(s.lt(s.splat(f32::NEG_INFINITY), least)) {
+        outline!(s, spoil_infinities(s, tile));
     }
 
+    let scores = &mut tile.scores[..end];
     for (row, (&max, sum)) in maxima.iter().zip(sums).enumerate() {
         let shift = Group([finite_shift(s, s.splat(max)); GROUP]);
         let mut total = s.splat(0.0);

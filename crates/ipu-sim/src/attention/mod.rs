@@ -17,8 +17,10 @@ use crate::{Graph, Mapping, Profile, Program, Result, Simulator, Stream, Target,
 
 /// ipu-stack receives a block of keys and its values in one window of this size.
 const RECEIVE_WINDOW_BYTES: usize = 32 * 1024;
-/// Beyond this many heads in a batch, the graph itself would exhaust the host.
-const MAX_HEADS: usize = 1 << 20;
+/// Beyond so many blocks of queries, or vertices, the graph itself takes gigabytes of the host.
+/// ipu-stack's largest run has 1,408 and 100,000.
+const MAX_QUERY_BLOCKS: usize = 1 << 18;
+const MAX_VERTICES: usize = 1 << 22;
 
 /// The sizes of a self-attention in which every token sees every other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +101,7 @@ impl Attention {
     /// # Errors
     ///
     /// If a size is zero, or the problem does not fit: the fault says on which tile, and by how much.
+    /// A graph of more than 2^18 blocks of queries, or 2^22 vertices, is refused before it is built.
     pub fn new(shape: AttentionShape, target: Target) -> Result<Self> {
         require!(
             !shape.dims().contains(&0),
@@ -111,13 +114,17 @@ impl Attention {
         let mut graph = Graph::new(target)?;
         let heads = shape.batch * shape.heads;
         let tiles = target.tiles;
-        require!(heads <= MAX_HEADS, "batch times heads is {heads}, but the limit is {MAX_HEADS}");
-
         let tiles_per_head = (tiles / heads).max(1);
+        let block_tokens = shape.tokens.div_ceil(tiles_per_head);
+        let query_blocks = heads * shape.tokens.div_ceil(block_tokens);
+        require!(
+            query_blocks <= MAX_QUERY_BLOCKS,
+            "the heads of the batch make {query_blocks} blocks of queries, but the limit is {MAX_QUERY_BLOCKS}"
+        );
+
         let mut groups = Vec::new();
         for head in 0..heads {
-            let cuts =
-                (head * tiles_per_head..).zip(shape.cut(shape.tokens.div_ceil(tiles_per_head)));
+            let cuts = (head * tiles_per_head..).zip(shape.cut(block_tokens));
             groups.push(
                 cuts.map(|(tile, tokens)| QueryBlock::new(&mut graph, shape, tile % tiles, tokens))
                     .collect::<Result<Vec<_>>>()?,
@@ -128,8 +135,16 @@ impl Attention {
             graph.check_memory()?;
         }
 
+        let steps = shape.tokens.div_ceil(shape.key_block());
+        let packing = 3 * heads * shape.tokens.div_ceil(Shards::height(shape));
+        let vertices = (4 * query_blocks).saturating_mul(steps).saturating_add(packing);
+        require!(
+            vertices <= MAX_VERTICES,
+            "so many tokens and heads need {vertices} vertices or more, but the limit is {MAX_VERTICES}"
+        );
+
         let mut shards = Shards::new(&mut graph, shape)?;
-        let mut key_blocks = vec![Vec::new(); shape.tokens.div_ceil(shape.key_block())];
+        let mut key_blocks = vec![Vec::new(); steps];
         for (head, group) in groups.iter().enumerate() {
             for block in group {
                 shards.pack(

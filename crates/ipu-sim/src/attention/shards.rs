@@ -22,7 +22,6 @@ const MAX_SHARD_ROWS: usize = 64;
 #[derive(Debug)]
 pub(super) struct Shards {
     shape: AttentionShape,
-    /// The host pads each head to a multiple of 4, which the Q and K vertices need.
     head_stride: usize,
     height: usize,
     /// For each operand, the shards of each sequence in turn.
@@ -34,10 +33,24 @@ pub(super) struct Shards {
 }
 
 impl Shards {
+    /// The host pads each head to a multiple of 4, which the Q and K vertices need.
+    fn head_stride(shape: AttentionShape) -> usize {
+        shape.head_dim.next_multiple_of(4)
+    }
+
+    fn width(shape: AttentionShape) -> usize {
+        (shape.heads * Self::head_stride(shape)).next_multiple_of(SIDE)
+    }
+
+    /// The tokens in a shard.
+    pub(super) fn height(shape: AttentionShape) -> usize {
+        (SHARD_ELEMENTS / Self::width(shape)).clamp(1, MAX_SHARD_ROWS)
+    }
+
     pub(super) fn new(graph: &mut Graph, shape: AttentionShape) -> Result<Self> {
-        let head_stride = shape.head_dim.next_multiple_of(4);
-        let width = (shape.heads * head_stride).next_multiple_of(SIDE);
-        let height = (SHARD_ELEMENTS / width).clamp(1, MAX_SHARD_ROWS);
+        let head_stride = Self::head_stride(shape);
+        let width = Self::width(shape);
+        let height = Self::height(shape);
         // From the last tile down, since the last tiles are the ones without queries.
         let mut tensors = [const { Vec::new() }; 3];
         let mut tiles = (0..graph.target.tiles).rev().cycle();

@@ -22,11 +22,17 @@ const TRANSPOSED_BLOCK_COST: usize = 64;
 const TASKS_PER_WORKER: usize = 16;
 const PACKING_TASKS_PER_WORKER: usize = 4;
 /// Reading a weight from memory costs about as much as multiplying this many rows by it.
-pub(super) const FETCH_ROWS: usize = 8;
+const FETCH_ROWS: usize = 8;
 /// Up to this many rows are bound by reading B, and have no time to spare for fetching more.
 pub(super) const STREAMING_ROWS: usize = 4 * TILE_ROWS;
 /// The multiply-adds that make another thread worth waking: about 10 µs.
 pub(super) const GRAIN: usize = 500_000;
+
+/// What a batch of products costs, in multiply-adds.
+#[inline]
+pub(super) fn work(batches: usize, [m, n, k]: [usize; 3]) -> usize {
+    (batches * n).saturating_mul(m + FETCH_ROWS).saturating_mul(k.max(1))
+}
 
 pub(super) struct Blocking {
     pub(super) workers: usize,
@@ -53,8 +59,7 @@ impl Blocking {
     /// The product has at least one result.
     pub(super) fn new(product: &Product<'_>, block_depth: usize) -> Self {
         let Product { batches, m, n, k, .. } = *product;
-        let work = (batches * n).saturating_mul(m + FETCH_ROWS).saturating_mul(k.max(1));
-        let workers = tilewise_tasks::workers(work, GRAIN);
+        let workers = tilewise_tasks::workers(work(batches, [m, n, k]), GRAIN);
         let panels = n.div_ceil(PANEL);
         let blocks = k.div_ceil(block_depth).max(1);
         let whole = Self {

@@ -12,11 +12,12 @@ use super::ahead::{Aside, lookahead};
 use super::blocking::{Blocking, Task};
 use super::epilogue::Epilogue;
 use super::product::Product;
-use super::slabs::{PackedA, Slab};
+use super::slabs::{PackedA, Packer, Slab};
 use crate::work::{pieces, with_workers};
 
 pub(super) fn run<T: Arithmetic>(
     product: Product<'_>,
+    packer: Option<Packer<'_, T::A>>,
     epilogue: &dyn Epilogue<T::Sum>,
 ) -> Result<()> {
     if product.is_empty() {
@@ -28,7 +29,7 @@ pub(super) fn run<T: Arithmetic>(
     with_workers(blocking.workers, blocking.tasks, scratch_len, &|scratch, indices| {
         let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
         let (a, sums) = scratch.split_at_mut(a_words);
-        let a = PackedA::<T>::new(&blocking, product.k, cast_mut(a));
+        let a = PackedA::<T>::new(&blocking, product.k, packer, cast_mut(a));
         let mut worker = Worker { product: &product, epilogue, staging, a };
         for index in indices {
             // SAFETY: this function owns C, tasks partition it, and each index is drawn once.
@@ -50,8 +51,8 @@ impl<T: Arithmetic> Worker<'_, T> {
     /// Nothing else touches the task's part of C meanwhile.
     unsafe fn run(&mut self, task: &Task, sums: &mut [T::Sum]) {
         let product = self.product;
-        let Product { n, k, .. } = *product;
-        let unpacked = self.a.select(task).then(|| product.strip_of_a(task.batch, &task.rows));
+        let Product { m, n, k, .. } = *product;
+        let unpacked = self.a.select(task, m).then(|| product.strip_of_a(task.batch, &task.rows));
         if let Some(a) = unpacked {
             self.a.pack(0, self.a.slab_of(a, 0), 0);
         }

@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 
-use tilewise_dtypes::internal::{error, same_len, same_shape};
+use tilewise_dtypes::internal::{Format, error, same_len, same_shape};
 use tilewise_dtypes::{ErrorKind, Float, Result, View, ViewMut, ensure};
 use tilewise_strided::{MatRef, Raw, RawMut};
+use tilewise_tile::bf16::Bf16Pairs;
 use tilewise_tile::floats::Floats;
 use tilewise_tile::pairs::Pairs;
 
@@ -16,6 +17,7 @@ use super::overflow::check_depth;
 use super::packed::PackedMatrix;
 use super::product::{Product, broadcast, sizes};
 use super::rounding::Rounding;
+use super::slabs::Packer;
 use super::{driver, rounding, small};
 use crate::Function;
 
@@ -25,8 +27,8 @@ use crate::Function;
 /// views' strides. Further leading axes of `c` are a batch, to which `a` and `b` broadcast.
 ///
 /// A row's bits do not depend on the other rows, on the threads, or on whether `b` is packed. Scratch
-/// is kept for the calling thread, so a repeated call does not allocate. It is at most 5 MB a worker,
-/// and a copy of `a` if that is rounded or `b` holds blocks.
+/// is kept, so a repeated call does not allocate. It is at most 5 MB a worker, with a scale for each
+/// row under [`Rounding::I16`], and a copy of `a` if `b` holds blocks.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Gemm<'a> {
@@ -76,7 +78,7 @@ impl<'a> Gemm<'a> {
         self
     }
 
-    /// Has [`run`](Self::run) round `a` to integers and multiply those exactly, which is faster.
+    /// Has [`run`](Self::run) round `a` to a narrower type, which is faster to multiply.
     pub const fn rounding(self, rounding: Rounding) -> Self {
         Self { rounding, ..self }
     }
@@ -107,7 +109,7 @@ impl<'a> Gemm<'a> {
     ///
     /// # Errors
     ///
-    /// If `b` does not hold blocks, [`Rounding::I16`] is set, or the shapes do not fit. `a` does not broadcast.
+    /// If `b` does not hold blocks, another [`Rounding`] is set, or the shapes do not fit. `a` does not broadcast.
     pub fn run_rounded<C: Float>(
         &self,
         a: &RoundedRows,
@@ -180,9 +182,10 @@ impl<'a> Gemm<'a> {
     ) -> Result<FloatEpilogue<'a>> {
         let format = b.format;
         ensure!(
-            self.rounding != Rounding::I16,
+            matches!(self.rounding, Rounding::None | Rounding::I8),
             Parameter,
-            "rounding is I16, but b holds {format}, which takes None or I8"
+            "rounding is {:?}, but b holds {format}, which takes None or I8",
+            self.rounding
         );
         sizes(a, b.shape, c)?;
         self.epilogue.fitted_to(c)
@@ -219,15 +222,25 @@ impl<'a> Gemm<'a> {
         }
 
         match a_scales {
-            Some(scales) => run_scaled(product, scales, &epilogue),
+            Some(scales) => run_scaled(product, None, scales, &epilogue),
             None if product.is_empty() => Ok(()),
             None if self.rounding == Rounding::I16 => {
-                rounding::with_rounded(product.a, b.largest_quantized(), |a, scales| {
-                    run_scaled(Product { a, ..product }, scales, &epilogue)
+                rounding::with_scales(product.a, b.largest_quantized(), |scales| {
+                    let round = |rows: MatRef<'_>, first: usize, packed: &mut [i16]| {
+                        rounding::round_rows(rows, &scales[first..], packed)
+                    };
+                    run_scaled(product, Some(&round), scales, &epilogue)
                 })
             }
+            None if self.rounding == Rounding::Bf16 => {
+                if b.format() == Format::Bf16 && Bf16Pairs::is_available() {
+                    driver::run::<Bf16Pairs>(product, None, &epilogue)
+                } else {
+                    driver::run::<Floats>(product, Some(&rounding::pack_as_bf16), &epilogue)
+                }
+            }
             None if epilogue.is_a_copy() && small::suits(&product) => small::run(product),
-            None => driver::run::<Floats>(product, &epilogue),
+            None => driver::run::<Floats>(product, None, &epilogue),
         }
     }
 }
@@ -241,7 +254,12 @@ fn needs_blocks(b: Form<'_>) -> crate::Error {
 }
 
 /// Multiplies integers, and scales each row's sums on their way to the epilogue.
-fn run_scaled(product: Product<'_>, scales: &[f32], then: &FloatEpilogue<'_>) -> Result<()> {
+fn run_scaled(
+    product: Product<'_>,
+    packer: Option<Packer<'_, i16>>,
+    scales: &[f32],
+    then: &FloatEpilogue<'_>,
+) -> Result<()> {
     let epilogue = RowScaled { scales, rows_per_batch: product.m, then };
-    driver::run::<Pairs>(product, &epilogue)
+    driver::run::<Pairs>(product, packer, &epilogue)
 }

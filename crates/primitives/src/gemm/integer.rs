@@ -7,14 +7,17 @@ use tilewise_strided::{Raw, RawMut};
 use tilewise_tile::pairs::Pairs;
 
 use super::driver;
-use super::epilogue::IntegerEpilogue;
+use super::epilogue::{IntegerEpilogue, round_wrapping};
 use super::matrix::{Form, Matrix, Weights};
 use super::overflow::{check_depth, largest_magnitude};
 use super::product::Product;
 use crate::copy::matrix_shape;
 
-/// `c = a * b` in `i32`, exactly, for `i8 x i8`, `u8 x i8` or `i16 x i16`. Shapes are as for
-/// [`Gemm`](crate::Gemm).
+/// `c = alpha * a * b + beta * c + compensation` in `i32`, for `i8 x i8`, `u8 x i8` or `i16 x i16`.
+/// Shapes are as for [`Gemm`](crate::Gemm).
+///
+/// `a * b` is exact. The first two terms are added in `f64` and rounded once, to nearest even. The
+/// result wraps.
 ///
 /// A product that could overflow is refused: `k` above 131,071 for `i8`, above 65,793 for `u8`, and
 /// for `i16` when `k` times the largest magnitudes of `a` and `b` exceeds `i32::MAX`.
@@ -30,9 +33,19 @@ impl<'a> IntegerGemm<'a> {
         Self::default()
     }
 
-    /// Adds the product to `c`, wrapping.
+    /// Scales the product, but not the compensation.
+    pub fn alpha(self, alpha: f32) -> Self {
+        Self { epilogue: IntegerEpilogue { alpha, ..self.epilogue } }
+    }
+
+    /// Adds a multiple of what `c` held. With 0, `c` is never read.
+    pub fn beta(self, beta: f32) -> Self {
+        Self { epilogue: IntegerEpilogue { beta, ..self.epilogue } }
+    }
+
+    /// The same as a [`beta`](Self::beta) of 1.
     pub fn accumulate(self) -> Self {
-        Self { epilogue: IntegerEpilogue { accumulate: true, ..self.epilogue } }
+        self.beta(1.0)
     }
 
     /// Adds one value to each column, wrapping: a [`shift_compensation`], or a bias.
@@ -44,7 +57,8 @@ impl<'a> IntegerGemm<'a> {
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit, the types are another pair, or the product could overflow.
+    /// If the shapes do not fit, the types are another pair, the product could overflow, or alpha
+    /// or beta is not finite.
     pub fn run<'b, A: Element>(
         &self,
         a: View<'_, A>,
@@ -55,6 +69,8 @@ impl<'a> IntegerGemm<'a> {
     }
 
     fn run_raw(&self, a: Raw<'_>, b: Weights<'_>, c: RawMut<'_>) -> Result<()> {
+        check_finite("alpha", self.epilogue.alpha)?;
+        check_finite("beta", self.epilogue.beta)?;
         let b = b.elements("integers")?;
         let product = Product::new(a, b, c)?;
         same_len(
@@ -63,7 +79,7 @@ impl<'a> IntegerGemm<'a> {
             product.n,
         )?;
         check_range(&product)?;
-        driver::run::<Pairs>(product, &self.epilogue)
+        driver::run::<Pairs>(product, None, &self.epilogue)
     }
 }
 
@@ -74,13 +90,31 @@ impl<'a> IntegerGemm<'a> {
 ///
 /// Unless `b` is `[k, out.len()]`.
 pub fn shift_compensation(b: View<'_, i8>, out: &mut [i32]) -> Result<()> {
+    scaled_shift_compensation(b, 1.0, out)
+}
+
+/// [`shift_compensation`] for a product with an [`alpha`](IntegerGemm::alpha), rounded to nearest
+/// even. The product is rounded too, so their sum may be 1 from the signed product's.
+///
+/// # Errors
+///
+/// Unless `b` is `[k, out.len()]` and `alpha` is finite.
+pub fn scaled_shift_compensation(b: View<'_, i8>, alpha: f32, out: &mut [i32]) -> Result<()> {
+    check_finite("alpha", alpha)?;
     same_len("out", out.len(), matrix_shape("b", b.shape())?[1])?;
     Reduction::over(&[0]).sum(b, (&mut *out).into())?;
-    out.iter_mut().for_each(|sum| *sum = sum.wrapping_mul(-128));
+    out.iter_mut()
+        .for_each(|sum| *sum = round_wrapping(-128.0 * f64::from(alpha) * f64::from(*sum)));
     Ok(())
 }
 
-fn check_range(&Product { ref a, ref b, k, .. }: &Product<'_>) -> Result<()> {
+fn check_finite(argument: &str, factor: f32) -> Result<()> {
+    ensure!(factor.is_finite(), Parameter, "{argument} is {factor}, but it must be finite");
+    Ok(())
+}
+
+fn check_range(product: &Product<'_>) -> Result<()> {
+    let Product { a, b, k, .. } = product;
     let types = (a.format, b.format());
     let known = matches!(types, (Format::I8 | Format::U8, Format::I8) | (Format::I16, Format::I16));
     ensure!(
@@ -93,8 +127,9 @@ fn check_range(&Product { ref a, ref b, k, .. }: &Product<'_>) -> Result<()> {
     let largest = match (a.format, b) {
         (Format::I8, _) => [128, 128],
         (Format::U8, _) => [255, 128],
+        _ if product.is_empty() => [0, 0],
         (_, Form::Plain(b)) => [largest_magnitude(a)?, largest_magnitude(b)?],
         (_, Form::Packed(b)) => [largest_magnitude(a)?, b.largest_magnitude],
     };
-    check_depth(k, largest)
+    check_depth(*k, largest)
 }

@@ -18,7 +18,7 @@ mod small;
 
 pub use blocks::RoundedRows;
 pub use float::Gemm;
-pub use integer::{IntegerGemm, shift_compensation};
+pub use integer::{IntegerGemm, scaled_shift_compensation, shift_compensation};
 pub use matrix::Matrix;
 pub use packed::PackedMatrix;
 pub use rounding::Rounding;

@@ -1,19 +1,22 @@
-//! Rounding the rows of A, so that quantised weights are multiplied as integers.
+//! Rounding the rows of A, so that they are multiplied in a narrower type.
 
 use std::cell::Cell;
 
-use tilewise_dtypes::internal::{cast_mut, element_count};
-use tilewise_dtypes::{Result, View};
+use tilewise_dtypes::Result;
 use tilewise_simd::math::round_to_int;
 use tilewise_simd::{Simd, dispatch, each_vector};
-use tilewise_strided::{Buffer, Raw, RawMut, largest_magnitude};
+use tilewise_strided::{Buffer, MatMut, MatRef, Raw, RawMut, copy, largest_magnitude};
+use tilewise_tile::Arithmetic;
+use tilewise_tile::bf16::round_floats;
+use tilewise_tile::pairs::Pairs;
 
 use crate::rows::{RowShape, read_row, sum_of, widened};
-use crate::work::Batches;
+use crate::work::{Batches, pieces};
 
 /// What [`Gemm::run`](crate::Gemm::run) does to `a` before it multiplies.
 ///
-/// A row is rounded the same way in any batch. One that holds a NaN or an infinity gives NaN.
+/// A row is rounded the same way in any batch. One that holds a NaN gives NaN, and so does one
+/// that holds an infinity and is rounded to integers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Rounding {
@@ -27,69 +30,90 @@ pub enum Rounding {
     /// To 8-bit integers with an `f32` scale for every 32, for
     /// [block](crate::PackedMatrix::from_blocks) weights. The step is their largest magnitude over 127.
     I8,
+    /// To bf16, for any weights but blocks. On bf16 weights, AVX-512 BF16 then doubles the peak, and
+    /// counts subnormals as zero. Otherwise the rounded values are multiplied in `f32`, and the last
+    /// bits may differ.
+    Bf16,
 }
 
 /// The most that a row's magnitudes add up to before rounding. Rounding adds at most 2^16 at the
 /// greatest depth, and 127 times the total still fits in an `i32`.
 const BUDGET: f64 = (1 << 24) as f64;
 
-/// Lends `job` the rows of `a` as `i16`, and a scale for each of its rows.
-pub(super) fn with_rounded(
+/// Packs `rows` as floats that bf16 holds. Each has an equal part of `packed`.
+pub(super) fn pack_as_bf16(rows: MatRef<'_>, _first: usize, packed: &mut [f32]) {
+    let stride = packed.len() / rows.shape()[0];
+    copy(rows, MatMut::rows(packed, rows.shape(), stride));
+    round_floats(packed);
+}
+
+/// Lends `job` a scale for each row of `a`.
+pub(super) fn with_scales(
     a: Raw<'_>,
     largest_weight: u64,
-    job: impl FnOnce(Raw<'_>, &[f32]) -> Result<()>,
+    job: impl FnOnce(&[f32]) -> Result<()>,
 ) -> Result<()> {
-    thread_local!(static ROUNDED: Cell<Buffer> = Cell::default());
+    thread_local!(static SCALES: Cell<Buffer> = Cell::default());
     let RowShape { count, len } = RowShape::new("a", a.shape())?;
     let budget = if largest_weight <= 127 { BUDGET } else { BUDGET / 2.0 };
-    let words = element_count("a", &[count, 1 + len.div_ceil(2)])?;
-    tilewise_tasks::with_spare(&ROUNDED, |buffer| {
-        let (scales, rounded) = buffer.at_least::<f32>(words)?.split_at_mut(count);
-        let rounded: &mut [i16] = cast_mut(rounded);
-        let shared_scales = RawMut::slice(scales);
-        let shared_rows = RawMut::slice(rounded);
+    tilewise_tasks::with_spare(&SCALES, |buffer| {
+        let scales = buffer.at_least::<f32>(count)?;
+        let shared = RawMut::slice(scales);
         Batches::new(count, len).run_with_scratch(len, &|scratch, batch| {
             for row in batch {
-                let values = widened(read_row(&a, row), scratch);
-                // SAFETY: each row is in one batch, and has a scale and `len` elements of its own.
-                unsafe {
-                    shared_scales.line(row, 1)[0] =
-                        round_row(values, budget, shared_rows.line(row * len, len))
-                };
+                let scale = scale_of(widened(read_row(&a, row), scratch), budget);
+                // SAFETY: each row is in one batch, and has a scale of its own.
+                unsafe { shared.line(row, 1)[0] = scale };
             }
         })?;
-        job(Raw::new(View::new(&rounded[..count * len], a.shape())?), scales)
+        job(scales)
     })
 }
 
-/// Returns the scale, which is NaN if any value is not finite.
-fn round_row(values: &[f32], budget: f64, out: &mut [i16]) -> f32 {
+/// NaN if any value is not finite.
+fn scale_of(values: &[f32], budget: f64) -> f32 {
     let largest = largest_magnitude(values);
     if !largest.is_finite() {
-        out.fill(0);
         return f32::NAN;
     }
     let finest = (largest / f32::from(i16::MAX)).max(f32::MIN_POSITIVE);
-    dispatch!(|s| round_within_budget(s, values, finest, budget, out))
+    let total = dispatch!(|s| total_magnitude(s, values, 1.0 / finest));
+    finest * (total / budget).max(1.0) as f32
 }
 
 #[inline(always)]
-fn round_within_budget<S: Simd>(
-    s: S,
-    values: &[f32],
-    finest: f32,
-    budget: f64,
-    out: &mut [i16],
-) -> f32 {
-    let len = values.len();
-    let inverse = s.splat(1.0 / finest);
-    let total = sum_of!(s, len, |lanes| s.abs(s.load(&values[lanes()])) * inverse);
-    let scale = finest * (total / budget).max(1.0) as f32;
-    let out = &mut out[..len];
+fn total_magnitude<S: Simd>(s: S, values: &[f32], factor: f32) -> f64 {
+    sum_of!(s, values.len(), |lanes| s.abs(s.load(&values[lanes()])) * s.splat(factor))
+}
+
+/// Rounds `rows` as they are packed, so that no copy of all of A is needed. Each row has an equal
+/// part of `packed`, which it pads to whole pairs.
+pub(super) fn round_rows(rows: MatRef<'_>, scales: &[f32], packed: &mut [i16]) {
+    let [count, len] = rows.shape();
+    let wide = &mut [0.0; Pairs::DEPTH];
+    let parts = packed.chunks_exact_mut((packed.len() / count).max(1));
+    dispatch!(|s| {
+        for (row, (out, &scale)) in parts.zip(scales).enumerate() {
+            for piece in pieces(0..len, Pairs::DEPTH) {
+                let values = widened(rows.part(row..row + 1, piece.clone()), wide);
+                round(s, values, scale, &mut out[piece]);
+            }
+            if len % 2 == 1 {
+                out[len] = 0;
+            }
+        }
+    });
+}
+
+#[inline(always)]
+fn round<S: Simd>(s: S, values: &[f32], scale: f32, out: &mut [i16]) {
+    if scale.is_nan() {
+        return out.fill(0);
+    }
+    let out = &mut out[..values.len()];
     let inverse = s.splat(1.0 / scale);
-    each_vector!(S, len, |lanes| {
+    each_vector!(S, values.len(), |lanes| {
         let rounded = round_to_int(s, s.load(&values[lanes()]) * inverse);
         s.store(&mut out[lanes()], s.as_floats(rounded));
     });
-    scale
 }

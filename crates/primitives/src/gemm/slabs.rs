@@ -14,14 +14,19 @@ pub(super) struct Slab {
     pub(super) depth: Range<usize>,
 }
 
+/// Packs in place of [`Arithmetic::pack`]. It also takes the index of the first row, counted through
+/// all the batches.
+pub(super) type Packer<'a, A> = &'a (dyn Fn(MatRef<'_>, usize, &mut [A]) + Sync);
+
 /// Slabs as `[block][row][T::DEPTH]`. With room for them all, later tasks on the same strip pack
 /// nothing. Otherwise they alternate between two buffers.
 pub(super) struct PackedA<'a, T: Arithmetic> {
     memory: &'a mut [T::A],
+    packer: Option<Packer<'a, T::A>>,
     slab_depth: usize,
     holds_all: bool,
-    /// The strip's batch and first row.
-    origin: Option<[usize; 2]>,
+    /// The strip's first row, counted through all the batches.
+    origin: usize,
     height: usize,
 }
 
@@ -31,10 +36,15 @@ impl<'a, T: Arithmetic> PackedA<'a, T> {
         blocking.slabs * blocking.slab_blocks * blocking.rows * (T::DEPTH * size_of::<T::A>() / 4)
     }
 
-    pub(super) fn new(blocking: &Blocking, k: usize, memory: &'a mut [T::A]) -> Self {
+    pub(super) fn new(
+        blocking: &Blocking,
+        k: usize,
+        packer: Option<Packer<'a, T::A>>,
+        memory: &'a mut [T::A],
+    ) -> Self {
         let slab_depth = blocking.slab_blocks * T::DEPTH;
         let holds_all = blocking.slabs * slab_depth >= k;
-        Self { memory, slab_depth, holds_all, origin: None, height: 0 }
+        Self { memory, packer, slab_depth, holds_all, origin: usize::MAX, height: 0 }
     }
 
     /// The slabs of `k` columns. With no columns there is an empty one.
@@ -54,10 +64,10 @@ impl<'a, T: Arithmetic> PackedA<'a, T> {
 
     /// Moves to the strip of `task`, and says whether it has yet to be packed.
     #[inline]
-    pub(super) fn select(&mut self, task: &Task) -> bool {
-        let origin = [task.batch, task.rows.start];
+    pub(super) fn select(&mut self, task: &Task, m: usize) -> bool {
+        let origin = task.batch * m + task.rows.start;
         self.height = task.rows.len();
-        self.origin.replace(origin) != Some(origin) || !self.holds_all
+        std::mem::replace(&mut self.origin, origin) != origin || !self.holds_all
     }
 
     /// The block of `slab` that starts at A's column `first`.
@@ -73,14 +83,19 @@ impl<'a, T: Arithmetic> PackedA<'a, T> {
         let memory = &mut self.memory[start..];
         // The blocks of a single row lie end to end, and whole ones need no padding.
         if self.height == 1 && len.is_multiple_of(T::DEPTH) {
-            return copy(rows, MatMut::row(&mut memory[..len]));
+            return match self.packer {
+                Some(pack) => pack(rows, self.origin, &mut memory[..len]),
+                None => copy(rows, MatMut::row(&mut memory[..len])),
+            };
         }
         let blocks = memory.chunks_exact_mut(self.height * T::DEPTH);
         for (depth, packed) in pieces(0..len, T::DEPTH).zip(blocks) {
-            T::pack(
-                rows.part(0..count, depth),
-                &mut packed[first * T::DEPTH..][..count * T::DEPTH],
-            );
+            let rows = rows.part(0..count, depth);
+            let packed = &mut packed[first * T::DEPTH..][..count * T::DEPTH];
+            match self.packer {
+                Some(pack) => pack(rows, self.origin + first, packed),
+                None => T::pack(rows, packed),
+            }
         }
     }
 

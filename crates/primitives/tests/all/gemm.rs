@@ -61,6 +61,26 @@ fn floats<A: Float + Number, B: Float + Number, C: Float + Number>(
     Ok(())
 }
 
+fn rounded_to_bf16<A: Float + Number, B: Float + Number>(
+    [batch, m, n, k]: [usize; 4],
+    seed: u64,
+) -> Result<()> {
+    let rng = &mut Rng::with_seed(seed);
+    let a = Tensor::<A>::random(rng, &[batch, m, k]);
+    let b = Tensor::<B>::random(rng, &[k, n]);
+    let rounded =
+        Vec::from_iter(a.to_vec().iter().map(|x| bf16::from_f32(Number::to_f64(*x) as f32)));
+    let packed = PackedMatrix::new(b.view())?;
+    let results = [Matrix::from(b.view()), (&packed).into()].map(|b| {
+        let mut c = Tensor::<f32>::poisoned(rng, &[batch, m, n]);
+        Gemm::new().rounding(Rounding::Bf16).run(a.view(), b, c.view_mut()).unwrap();
+        c.to_vec()
+    });
+    assert_close(&results[0], &naive(&rounded, &b.to_vec(), batch * m, [k, n]), 1e-5);
+    assert_same_bits(&results[0], &results[1]);
+    Ok(())
+}
+
 fn integers<A: Number, B: Number>([batch, m, n, k]: [usize; 4], seed: u64) -> Result<()> {
     let rng = &mut Rng::with_seed(seed);
     let shape = [batch, m, n];
@@ -94,6 +114,11 @@ proptest! {
     #[test]
     fn float_products(sizes in sizes(), seed: u64) {
         [floats::<f32, f32, f32>, floats::<f32, bf16, f32>, floats::<bf16, f16, f16>][seed as usize % 3](sizes, seed)?;
+    }
+
+    #[test]
+    fn bf16_products(sizes in sizes(), seed: u64) {
+        [rounded_to_bf16::<f32, bf16>, rounded_to_bf16::<f16, bf16>, rounded_to_bf16::<f32, f16>][seed as usize % 3](sizes, seed)?;
     }
 
     #[test]
@@ -160,7 +185,7 @@ fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
 }
 
 #[test]
-fn a_row_ignores_its_neighbours_and_the_threads() {
+fn a_row_ignores_its_neighbours_and_the_threads_in_f32_i16_or_bf16() {
     let m = 300;
     let n = 450;
     let k = 333;
@@ -178,7 +203,11 @@ fn a_row_ignores_its_neighbours_and_the_threads() {
         })
     };
     assert_close(&last(m, Gemm::new(), &packed)[..20 * n], &naive(&a, &b, 20, [k, n]), 1e-5);
-    for (gemm, b) in [(Gemm::new(), &packed), (Gemm::new().round_to_i16(), &quantized)] {
+    for (gemm, b) in [
+        (Gemm::new(), &packed),
+        (Gemm::new().round_to_i16(), &quantized),
+        (Gemm::new().rounding(Rounding::Bf16), &packed),
+    ] {
         let all = last(m, gemm, b);
         for rows in [1, 2, 3, 4, 5, 6, 7, 37] {
             assert_same_bits(&last(rows, gemm, b), &all[(m - rows) * n..]);
@@ -288,5 +317,49 @@ fn compensation_undoes_the_shift() -> Result<()> {
         ViewMut::new(&mut c, &[1, 1])?,
     )?;
     assert_eq!((compensation, c), ([-896], [-5]));
+    Ok(())
+}
+
+#[test]
+fn integer_products_take_any_alpha_and_beta() -> Result<()> {
+    let [m, n, k] = [70, 67, 9];
+    let a = random::<i8>(1, m * k);
+    let b = random::<i8>(2, k * n);
+    let earlier = random::<i32>(3, m * n);
+    let exact = naive(&a, &b, m, [k, n]);
+    let b = View::new(&b, &[k, n])?;
+    for [alpha, beta] in [[0.5, 0.0], [1.0, -1.0], [-0.37, 0.25], [3e9, 2.0], [0.0, 1.0]] {
+        let mut c = earlier.clone();
+        let gemm = IntegerGemm::new().alpha(alpha).beta(beta);
+        gemm.run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
+        let want = exact.iter().zip(&earlier).map(|(sum, &old)| {
+            let scaled = f64::from(alpha) * sum + f64::from(beta) * f64::from(old);
+            scaled.round_ties_even() as i64 as i32
+        });
+        assert_eq!(c, Vec::from_iter(want));
+    }
+
+    let shifted = Vec::from_iter(a.iter().map(|x| x.cast_unsigned() ^ 0x80));
+    let shifted = View::new(&shifted, &[m, k])?;
+    let mut compensation = vec![0; n];
+    let mut c = vec![0; m * n];
+    scaled_shift_compensation(b, 0.37, &mut compensation)?;
+    let gemm = IntegerGemm::new().alpha(0.37).compensation(&compensation);
+    gemm.run(shifted, b, ViewMut::new(&mut c, &[m, n])?)?;
+    assert!(c.iter().zip(exact).all(|(&got, sum)| (f64::from(got) - 0.37 * sum).abs() <= 1.001));
+    let refused = gemm.beta(f32::NAN).run(shifted, b, ViewMut::new(&mut c, &[m, n])?);
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Parameter);
+    Ok(())
+}
+
+#[test]
+fn each_row_of_a_deep_batch_is_rounded_by_its_own_scale() -> Result<()> {
+    let [batches, m, k] = [2, 60, 40_001];
+    let rows = Vec::from_iter((0..batches * m).map(|row| f16::from_f32(1.0 + row as f32)));
+    let ones = PackedMatrix::quantized(View::strided(&[1.0_f32], &[k, 1], &[0, 0])?)?;
+    let a = View::strided(&rows, &[batches, m, k], &[m, 1, 0])?;
+    let mut c = vec![f32::NAN; batches * m];
+    Gemm::new().round_to_i16().run(a, &ones, ViewMut::new(&mut c, &[batches, m, 1])?)?;
+    assert_close(&c, &Vec::from_iter(rows.iter().map(|x| x.to_f64() * k as f64)), 2e-3);
     Ok(())
 }

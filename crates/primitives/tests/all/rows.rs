@@ -142,3 +142,19 @@ fn a_row_ignores_its_neighbours_and_the_threads() {
     };
     assert_same_bits(&from(599), &from(0)[599 * 210..]);
 }
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn a_far_rotation_is_right_or_refused() -> Result<()> {
+    // Python's mpmath gives these for the frequency 10^-0.5.
+    let rotary = Rotary::new(16, 1e4)?;
+    let turned = |position: usize| {
+        let mut x = [0.0_f32; 16];
+        x[1] = 1.0;
+        rotary.run_in_place(ViewMut::new(&mut x, &[1, 1, 16])?, &[position]).map(|()| [x[1], x[9]])
+    };
+    assert_close(&turned(1 << 28)?, &[0.999961934, 0.008725329], 2e-7);
+    assert_close(&turned(1 << 34)?, &[0.848089006, 0.529853789], 4e-6);
+    assert_eq!(turned(1 << 40).unwrap_err().kind(), ErrorKind::Overflow);
+    Ok(())
+}

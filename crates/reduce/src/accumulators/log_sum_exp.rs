@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use tilewise_dtypes::internal::{Format, cast};
 use tilewise_simd::math::softmax_weight;
 use tilewise_simd::{MAX_LANES, Simd, dispatch};
 use tilewise_strided::{MatMut, MatRef, Ordered, copy};
@@ -16,6 +17,10 @@ pub(crate) struct LogSumExp<T>(PhantomData<T>);
 
 /// The maximum, and the sum of `e^(x - maximum)`.
 type Total = (f32, f64);
+
+/// So that the speed does not depend on where the stack lies.
+#[repr(align(64))]
+struct Aligned<T>(T);
 
 impl<T: Ordered> Accumulator for LogSumExp<T> {
     type Input = T;
@@ -33,19 +38,16 @@ impl<T: Ordered> Accumulator for LogSumExp<T> {
     }
 
     fn rows(rows: Rows<'_, T>, len: usize, _: Indices, totals: &mut [Total]) {
-        let mut wide = [0.0; BLOCK];
+        let Aligned(wide) = &mut Aligned([0.0; BLOCK]);
         for (index, total) in totals.iter_mut().enumerate() {
             for block in rows.run(index, 0, len).chunks(BLOCK) {
-                widen(block, &mut wide);
-                let padded = block.len().next_multiple_of(MAX_LANES);
-                wide[block.len()..padded].fill(f32::NEG_INFINITY);
-                *total = Self::merge(*total, row(&wide[..padded]));
+                *total = Self::merge(*total, row(whole_vectors(block, wide)));
             }
         }
     }
 
     fn columns(rows: Rows<'_, T>, _: Indices, totals: &mut [Total]) {
-        let mut wide = [[0.0; GROUP]; STREAM_ROWS];
+        let Aligned(wide) = &mut Aligned([[0.0; GROUP]; STREAM_ROWS]);
         for (group, totals) in totals.chunks_mut(GROUP).enumerate() {
             for (row, wide) in wide[..rows.count].iter_mut().enumerate() {
                 widen(rows.run(row, group * GROUP, totals.len()), wide);
@@ -57,6 +59,17 @@ impl<T: Ordered> Accumulator for LogSumExp<T> {
     fn finish((max, sum): Total, _: usize) -> f32 {
         (f64::from(max) + sum.ln()) as f32
     }
+}
+
+/// The block as `f32`, padded with values that weigh nothing. It is copied only if it must be.
+fn whole_vectors<'a, T: Ordered>(block: &'a [T], wide: &'a mut [f32]) -> &'a [f32] {
+    let padded = block.len().next_multiple_of(MAX_LANES);
+    if T::FORMAT == Format::F32 && padded == block.len() {
+        return cast(block);
+    }
+    widen(block, wide);
+    wide[block.len()..padded].fill(f32::NEG_INFINITY);
+    &wide[..padded]
 }
 
 fn widen<T: Ordered>(values: &[T], out: &mut [f32]) {

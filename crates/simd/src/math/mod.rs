@@ -39,3 +39,13 @@ fn polynomial<S: Lanewise, const N: usize>(s: S, x: S::F32, coefficients: &[f32;
     }
     sum
 }
+
+/// The nearest bf16, with ties to even. NaN stays NaN.
+#[inline(always)]
+pub fn round_to_bf16<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
+    let bits = s.as_ints(x);
+    let to_even = s.splat_int(0x7FFF) + (s.shr(bits, 16) & s.splat_int(1));
+    let quiet = s.as_floats(bits | s.splat_int(0x0040_0000));
+    let rounded = s.select(s.eq(x, x), s.as_floats(bits + to_even), quiet);
+    s.as_floats(s.as_ints(rounded) & s.splat_int(-1 << 16))
+}

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::x86::resize;
+use super::tokens::resize;
 use crate::{Dots, Lanewise, MAX_LANES, Simd};
 
 token! {
@@ -13,7 +13,7 @@ token! {
     /// Proof of AVX2 with VNNI, as Alder Lake and Zen 5 have it.
     AvxVnni: "avx2", "fma", "f16c", "avxvnni"
 }
-settle!(__m256: ymm_reg, "avx");
+settle!(__m256: ymm_reg, "avx", "/* {} */");
 vector!(F(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 vector!(I(__m256i): Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32,
     BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);

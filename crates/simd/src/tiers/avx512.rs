@@ -3,8 +3,8 @@
 use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};
 
-use super::x86::resize;
-use crate::{Dots, Lane, Lanewise, MAX_LANES, Simd};
+use super::tokens::resize;
+use crate::{Bf16Dots, Dots, Lane, Lanewise, MAX_LANES, Simd};
 
 token! {
     /// Proof of AVX-512 as Skylake has it.
@@ -14,7 +14,11 @@ token! {
     /// Proof of AVX-512 with VNNI, as Cascade Lake and Zen 4 have it.
     Avx512Vnni: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "avx512vnni"
 }
-settle!(__m512: zmm_reg, "avx512f");
+token! {
+    /// Proof of AVX-512 with BF16, as Zen 4 and Sapphire Rapids have it.
+    Avx512Bf16: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "avx512bf16"
+}
+settle!(__m512: zmm_reg, "avx512f", "/* {} */");
 vector!(F(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 vector!(I(__m512i): Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32,
     BitAnd bitand _mm512_and_epi32, BitOr bitor _mm512_or_epi32, BitXor bitxor _mm512_xor_epi32);
@@ -172,6 +176,30 @@ impl Dots for Avx512Vnni {
         fn add_quads(self, sums: I, unsigned: I, signed: I) -> I { I(_mm512_dpbusd_epi32(sums.0, unsigned.0, signed.0)) }
         fn add_small_quads(self, partial: I, small: I, signed: I) -> I { I(_mm512_dpbusd_epi32(partial.0, small.0, signed.0)) }
         fn add_pairs(self, sums: I, a: I, b: I) -> I { I(_mm512_dpwssd_epi32(sums.0, a.0, b.0)) }
+    }
+}
+
+/// The place of each 16-bit element of two halves, when they alternate.
+const ALTERNATING: [i16; 32] = {
+    let mut places = [0; 32];
+    let mut index = 0;
+    while index < 32 {
+        places[index] = (index / 2 + index % 2 * 16) as i16;
+        index += 1;
+    }
+    places
+};
+
+impl Bf16Dots for Avx512Bf16 {
+    extends!(Avx512);
+
+    intrinsics! {
+        fn add_products(self, sums: F, a: I, b: I) -> F {
+            let [a, b] = transmute::<[__m512i; 2], [__m512bh; 2]>([a.0, b.0]);
+            F(_mm512_dpbf16_ps(sums.0, a, b))
+        }
+        fn pair_across(self, first: F, second: F) -> I { I(_mm512_permutexvar_epi16(resize(ALTERNATING), self.pair_along(first, second).0)) }
+        fn pair_along(self, first: F, second: F) -> I { I(transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(second.0, first.0))) }
     }
 }
 

@@ -15,6 +15,22 @@ impl super::Sealed for Portable {}
 const REBIAS: i32 = (127 - 15) << 23;
 const F16_MIN_NORMAL: f32 = 1.0 / 16384.0;
 
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if b < a { a } else { b }
+}
+
+#[inline(always)]
+fn smaller(a: f32, b: f32) -> f32 {
+    if a < b { a } else { b }
+}
+
+#[inline(always)]
+fn pairwise(a: f32x4, b: f32x4, pick: fn(f32, f32) -> f32) -> f32x4 {
+    let (a, b) = (a.to_array(), b.to_array());
+    f32x4::from_array([pick(a[0], b[0]), pick(a[1], b[1]), pick(a[2], b[2]), pick(a[3], b[3])])
+}
+
 impl Lanewise for Portable {
     const HAS_FMA: bool =
         cfg!(any(target_feature = "fma", all(target_arch = "aarch64", target_feature = "neon")));
@@ -27,12 +43,9 @@ impl Lanewise for Portable {
         fn mul_add(self, a: f32x4, b: f32x4, c: f32x4) -> f32x4 {
             if Self::HAS_FMA { a.mul_add(b, c) } else { a * b + c }
         }
-        fn max(self, a: f32x4, b: f32x4) -> f32x4 {
-            if cfg!(target_feature = "sse") { a.fast_max(b) } else { b.simd_lt(a).select(a, b) }
-        }
-        fn min(self, a: f32x4, b: f32x4) -> f32x4 {
-            if cfg!(target_feature = "sse") { a.fast_min(b) } else { a.simd_lt(b).select(a, b) }
-        }
+        // `wide` does not say what its own make of NaN. On x86 these compile to one instruction.
+        fn max(self, a: f32x4, b: f32x4) -> f32x4 { pairwise(a, b, larger) }
+        fn min(self, a: f32x4, b: f32x4) -> f32x4 { pairwise(a, b, smaller) }
         fn lt(self, a: f32x4, b: f32x4) -> f32x4 { a.simd_lt(b) }
         fn eq(self, a: f32x4, b: f32x4) -> f32x4 { a.simd_eq(b) }
         fn lt_int(self, a: i32x4, b: i32x4) -> f32x4 { cast(a.simd_lt(b)) }
@@ -61,7 +74,10 @@ impl Simd for Portable {
             let [a, b, c, d] = x.to_array();
             (a + c) + (b + d)
         }
-        fn max_lanes(self, x: f32x4) -> f32 { x.fast_reduce_max() }
+        fn max_lanes(self, x: f32x4) -> f32 {
+            let [a, b, c, d] = x.to_array();
+            larger(larger(a, c), larger(b, d))
+        }
         fn transpose(self, rows: &mut [f32x4; MAX_LANES]) {
             let columns = f32x4::transpose([rows[0], rows[1], rows[2], rows[3]]);
             rows[..4].copy_from_slice(&columns);

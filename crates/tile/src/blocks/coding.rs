@@ -41,6 +41,12 @@ impl Codes {
         Self { offset: 0, has_minimum: true, ..Self::centred(bits, span) }
     }
 
+    /// 2 if each scale comes with a minimum, else 1.
+    #[inline(always)]
+    pub(super) const fn sides(&self) -> usize {
+        1 + self.has_minimum as usize
+    }
+
     /// Whether codes need all eight bits, and so are not small enough for every instruction.
     pub(super) const fn is_wide(&self) -> bool {
         self.largest >= 128

@@ -42,7 +42,7 @@ impl Fields {
     /// A span's scale for side 0, and its minimum for side 1.
     #[inline(always)]
     fn coefficient(&self, layout: &Layout, span: usize, side: usize) -> f32 {
-        let index = span * layout.sides() + side;
+        let index = span * layout.codes.sides() + side;
         if layout.format == BlockFormat::MXFP4 {
             // Half of 2^(exponent - 127), as the table is doubled. The two least are subnormal.
             let exponent = u32::from(self.factors[index]);

@@ -79,7 +79,7 @@ fn for_each_weight<S: Simd, C: Coding>(
     column: usize,
     mut each: impl FnMut(usize, usize, S::F32),
 ) {
-    let sides = 1 + usize::from(C::CODES.has_minimum);
+    let sides = const { C::CODES.sides() };
     let groups = b.codes[block * BLOCK_GROUPS * C::CODES.bits..].chunks_exact(C::CODES.bits);
     for (group, words) in groups.take(BLOCK_GROUPS).enumerate() {
         for index in 0..QUADS {

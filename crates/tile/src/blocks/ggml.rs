@@ -2,18 +2,21 @@
 
 use tilewise_dtypes::BlockFormat;
 
+use super::GROUP;
 use super::fields::Fields;
 use super::layout::Layout;
-use super::{CHUNK, GROUP};
 
-/// Turns whole blocks into as many weights as `out` holds.
+/// The size of the blocks of some `weights`, which are known to be whole blocks.
+#[inline]
+pub fn bytes_of(format: BlockFormat, weights: usize) -> usize {
+    weights / format.block_len() * format.block_bytes()
+}
+
+/// Turns the blocks of at most one chunk into their weights.
 pub fn dequantize(format: BlockFormat, blocks: &[u8], out: &mut [f32]) {
-    let chunk_bytes = CHUNK / format.block_len() * format.block_bytes();
-    for (blocks, out) in blocks.chunks(chunk_bytes).zip(out.chunks_mut(CHUNK)) {
-        let mut fields = Fields::ZERO;
-        read(format, blocks, &mut fields);
-        fields.dequantize(&Layout::new(format, out.len()), out);
-    }
+    let mut fields = Fields::ZERO;
+    read(format, blocks, &mut fields);
+    fields.dequantize(&Layout::new(format, out.len()), out);
 }
 
 /// Reads the blocks of at most one chunk, into fields that are zero.

@@ -129,7 +129,7 @@ fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
     ahead: &mut Stream,
 ) {
     let passes = PANEL / (VECTORS * <D::Tier>::LANES);
-    let per_group = const { GROUP / C::CODES.span * (1 + C::CODES.has_minimum as usize) };
+    let per_group = const { GROUP / C::CODES.span * C::CODES.sides() };
     // A group is four lines for each bit of a code, and there are at least two staged tiles.
     let fetches = (4 * C::STORED_BITS).div_ceil(passes * if ROWS == TILE_ROWS { 2 } else { 1 });
     let mut stream = *ahead;

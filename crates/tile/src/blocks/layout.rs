@@ -40,12 +40,6 @@ impl Layout {
         Self { format, codes, depth: depth.min(CHUNK), multiplier_bits, multiplier_offset }
     }
 
-    /// 2 if each scale comes with a minimum, else 1.
-    #[inline]
-    pub(super) fn sides(&self) -> usize {
-        1 + usize::from(self.codes.has_minimum)
-    }
-
     #[inline]
     pub(super) fn groups(&self) -> usize {
         self.depth / GROUP
@@ -53,7 +47,7 @@ impl Layout {
 
     #[inline]
     pub(super) fn factors(&self) -> usize {
-        self.sides() * if self.multiplier_bits == 0 { self.groups() } else { 1 }
+        self.codes.sides() * if self.multiplier_bits == 0 { self.groups() } else { 1 }
     }
 
     /// A factor is an `f16`, or the exponent of a power of two.
@@ -65,7 +59,7 @@ impl Layout {
     #[inline]
     pub(super) fn multipliers(&self) -> usize {
         let spans = if self.codes.span == GROUP { self.groups() } else { 2 * self.groups() };
-        if self.multiplier_bits == 0 { 0 } else { spans * self.sides() }
+        if self.multiplier_bits == 0 { 0 } else { spans * self.codes.sides() }
     }
 
     #[inline]

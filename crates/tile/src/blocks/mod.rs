@@ -22,7 +22,7 @@ mod rounding;
 mod scales;
 
 pub use coding::knows;
-pub use ggml::dequantize;
+pub use ggml::{bytes_of, dequantize};
 pub use layout::column_bytes;
 pub use pack::pack_panel;
 pub use panel::{BlockPanel, SCRATCH};

@@ -19,7 +19,7 @@ pub fn pack_panel(
     mut panel: &mut [u8],
     scratch: &mut [f32],
 ) {
-    let bytes_of = |weights: usize| weights / format.block_len() * format.block_bytes();
+    let bytes_of = |weights| ggml::bytes_of(format, weights);
     let rows = rows.chunks_exact(bytes_of(depth));
     let (by_column, spare) = scratch.split_at_mut(PANEL * CHUNK / 4);
     for first in (0..depth).step_by(CHUNK) {

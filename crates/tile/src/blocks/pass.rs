@@ -117,7 +117,7 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     #[inline(always)]
     pub(super) fn finish(&self, coefficients: &[Row], sums: &mut [Row; ROWS]) {
         let s = self.d.tier();
-        let sides = 1 + usize::from(C::CODES.has_minimum);
+        let sides = const { C::CODES.sides() };
         for row in 0..ROWS {
             let &RoundedGroup { scale, total, half_sums, .. } = self.activations(row);
             for vector in 0..VECTORS {

@@ -40,7 +40,7 @@ pub(super) fn decode<'a, S: Simd>(
         }
     } else {
         let factors = lanes_of(factors).as_chunks().0;
-        match [layout.multiplier_bits, layout.sides()] {
+        match [layout.multiplier_bits, layout.codes.sides()] {
             [4, _] => multiples::<S, 4, 2>(s, layout, factors, stream, out),
             [6, 1] => multiples::<S, 6, 1>(s, layout, factors, stream, out),
             [6, _] => multiples::<S, 6, 2>(s, layout, factors, stream, out),

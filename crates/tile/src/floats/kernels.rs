@@ -13,6 +13,7 @@ macro_rules! in_f32 {
         type A = f32;
         type Sum = f32;
         type Operand = S::F32;
+        const TAKES_A_LANE: bool = S::MULTIPLIES_BY_LANE;
 
         #[inline(always)]
         fn splat(s: S, a: f32) -> S::F32 {

@@ -5,9 +5,8 @@ mod kernels;
 
 pub use block::Block;
 use kernels::Keeping;
-use tilewise_dtypes::internal::Format;
 use tilewise_simd::dispatch;
-use tilewise_strided::{MatMut, MatRef, copy, with_float};
+use tilewise_strided::{MatMut, MatRef, copy};
 
 use crate::fetch::policy::{Cached, Small, Streamed, Tall};
 use crate::kernel::Position;
@@ -16,21 +15,22 @@ use crate::shape::Stack;
 use crate::{Arithmetic, Extent, Lookahead, PANEL, TILE_ROWS};
 
 /// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
-const WORTH_KEEPING: usize = 2 * TILE_ROWS;
+pub(crate) const WORTH_KEEPING: usize = 2 * TILE_ROWS;
 /// Up to this many rows of A and C stay in the first-level cache beside B.
-const NEAR_ROWS: usize = 4 * TILE_ROWS;
+pub(crate) const NEAR_ROWS: usize = 4 * TILE_ROWS;
 
 /// Evaluates `body` with `T` naming the lane type of a format that tiles widen.
 macro_rules! with_widened {
     ($format:expr, |$T:ident| $body:expr) => {
-        if $format == Format::I8 {
+        if $format == tilewise_dtypes::internal::Format::I8 {
             type $T = i8;
             $body
         } else {
-            with_float!($format, |$T| $body)
+            tilewise_strided::with_float!($format, |$T| $body)
         }
     };
 }
+pub(crate) use with_widened;
 
 /// `c = a * b`, or `c += a * b`, fetching `ahead` on the way. Rows of A and C are [`PANEL`] apart.
 ///

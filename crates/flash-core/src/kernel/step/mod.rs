@@ -1,6 +1,7 @@
 //! One softmax step of one strip: Q x K, the weights, and weights x V.
 
 mod ahead;
+mod operand;
 mod products;
 mod redo;
 

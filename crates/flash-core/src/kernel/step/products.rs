@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use tilewise_kv_pack::internal::Half;
-use tilewise_tile::floats::{Block, multiply};
 use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, row_tiles};
 
 use super::Step;
 use super::ahead::Feed;
+use super::operand::Operand;
 use crate::kernel::visible::extent;
 use crate::schedule::STEP_PAGES;
 
@@ -37,6 +37,7 @@ impl Step<'_> {
         out: &mut [f32],
     ) {
         let height = self.rows.len();
+        let is_rounded = self.rows.job.scoring.is_rounded;
         let mut feed = Feed::new(self.source, half, self.first_page);
         for page in 0..STEP_PAGES {
             if self.seen[page] == 0 {
@@ -47,12 +48,7 @@ impl Step<'_> {
             for panel in 0..feed.panels() {
                 let block = feed.block(page, panel);
                 let ahead = &mut feed.lookahead([page, panel], next_page, tiles);
-                // Narrow bands would each widen the block again.
-                let b = &mut if bands > 2 {
-                    Block::copied(block, self.staging)
-                } else {
-                    Block::new(block, self.staging)
-                };
+                let b = &mut Operand::new(block, is_rounded, [height, bands], self.staging);
                 let [depth, width] = b.shape();
                 let scores = &mut self.scores[page * height * PANEL..];
                 let panel_start = panel * height * PANEL;
@@ -60,11 +56,11 @@ impl Step<'_> {
                     if half == Half::Keys {
                         let extent =
                             Extent { rows, depth: 0..depth, columns: keys, accumulate: panel > 0 };
-                        multiply(&extent, &self.queries[panel_start..], b, scores, ahead);
+                        b.multiply(&extent, &self.queries[panel_start..], scores, ahead);
                     } else {
                         let extent =
                             Extent { rows, depth: keys, columns: 0..width, accumulate: started };
-                        multiply(&extent, scores, b, &mut out[panel_start..], ahead);
+                        b.multiply(&extent, scores, &mut out[panel_start..], ahead);
                     }
                 }
             }

@@ -1,11 +1,12 @@
 //! Keeping hidden values out of the result.
 
 use tilewise_kv_pack::internal::Half;
-use tilewise_strided::largest_magnitude;
-use tilewise_tile::floats::{Block, multiply};
-use tilewise_tile::{Extent, Lookahead, PANEL, panel_range, row_tiles};
+use tilewise_strided::{MatRef, largest_magnitude};
+use tilewise_tile::floats::Block;
+use tilewise_tile::{Extent, Lookahead, PANEL, STAGING, bf16, panel_range, row_tiles};
 
 use super::Step;
+use super::operand::Operand;
 
 impl Step<'_> {
     /// A hidden value that is NaN or infinite survives its zero weight. That is rare, so the tiles
@@ -21,7 +22,9 @@ impl Step<'_> {
                     (u64::MAX << bits.trailing_zeros()) & (u64::MAX >> bits.leading_zeros())
                 }
             });
-            if self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
+            // Pairs of bf16 may take in one more key at each end.
+            let is_rounded = self.rows.job.scoring.is_rounded;
+            if !is_rounded && self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
                 continue;
             }
             for panel in 0..dim.div_ceil(PANEL) {
@@ -41,19 +44,26 @@ impl Step<'_> {
 
     #[cold]
     fn redo(&mut self, row: usize, panel: usize, result: &mut [f32]) {
+        let is_rounded = self.rows.job.scoring.is_rounded;
+        let (values, staging) = self.staging.split_at_mut(STAGING);
         result.fill(0.0);
         for (page, bits) in self.visible[row].into_iter().enumerate().filter(|&(_, bits)| bits != 0)
         {
             let block = self.source.block(Half::Values, self.first_page + page, panel);
-            let width = Block::copied(block, self.staging).shape()[1];
+            let width = Block::copied(block, values).shape()[1];
             let weights = &mut self.scores[(page * self.rows.len() + row) * PANEL..][..PANEL];
             for key in (0..PANEL).filter(|key| bits >> key & 1 == 0) {
-                weights[key] = 0.0;
-                self.staging[key * PANEL..][..PANEL].fill(0.0);
+                if is_rounded {
+                    bf16::zero_in_row(weights, key);
+                } else {
+                    weights[key] = 0.0;
+                }
+                values[key * PANEL..][..PANEL].fill(0.0);
             }
             let extent = Extent::whole(1, [PANEL, width], true);
-            let values = &mut Block::staged(self.staging, [PANEL, width]);
-            multiply(&extent, weights, values, result, &mut Lookahead::none());
+            let values = MatRef::rows(values, [PANEL, width], PANEL);
+            let values = &mut Operand::new(values, is_rounded, [1, 1], staging);
+            values.multiply(&extent, weights, result, &mut Lookahead::none());
         }
     }
 }

@@ -14,7 +14,7 @@ use tilewise_tile::{PANEL, TILE_ROWS, panel_range};
 
 use super::packed::PackedBlocks;
 use super::rounded::RoundedRows;
-use crate::gemm::blocking::{FETCH_ROWS, GRAIN};
+use crate::gemm::blocking::{GRAIN, work};
 use crate::gemm::epilogue::{Epilogue, FloatEpilogue};
 use crate::rows::{RowShape, read_row};
 use crate::work::{Batches, with_scratch};
@@ -77,8 +77,7 @@ fn run(
     let m = c.shape()[c.shape().len() - 2];
     let batches = c.layout().count() / (m * n);
     let panels = n.div_ceil(PANEL);
-    let work = (batches * n).saturating_mul(m + FETCH_ROWS).saturating_mul(k.max(1));
-    let workers = tilewise_tasks::workers(work, 2 * GRAIN);
+    let workers = tilewise_tasks::workers(work(batches, [m, n, k]), 2 * GRAIN);
     let wanted_strips = (workers * TASKS_PER_WORKER).div_ceil(batches * panels);
     let tallest =
         if workers == 1 { MAX_ROWS } else { (m / wanted_strips).clamp(MIN_ROWS, MAX_ROWS) };

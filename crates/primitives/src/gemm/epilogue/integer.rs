@@ -7,10 +7,17 @@ use tilewise_tile::PANEL;
 
 use super::Epilogue;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct IntegerEpilogue<'a> {
-    pub(crate) accumulate: bool,
+    pub(crate) alpha: f32,
+    pub(crate) beta: f32,
     pub(crate) compensation: Option<&'a [i32]>,
+}
+
+impl Default for IntegerEpilogue<'_> {
+    fn default() -> Self {
+        Self { alpha: 1.0, beta: 0.0, compensation: None }
+    }
 }
 
 impl Epilogue<i32> for IntegerEpilogue<'_> {
@@ -23,10 +30,14 @@ impl Epilogue<i32> for IntegerEpilogue<'_> {
         staging: &mut [f32],
     ) {
         let shape = c.as_ref().shape();
-        if self.accumulate {
-            let earlier: &mut [i32] = cast_mut(staging);
+        let earlier: &mut [i32] = cast_mut(staging);
+        if self.beta != 0.0 {
             copy(c.as_ref(), MatMut::rows(earlier, shape, PANEL));
-            add_wrapping(sums, earlier);
+        }
+        match [self.alpha, self.beta] {
+            [1.0, 0.0] => {}
+            [1.0, 1.0] => add_wrapping(sums, earlier),
+            factors => add_multiples(sums, earlier, factors.map(f64::from)),
         }
         if let Some(compensation) = self.compensation {
             sums.chunks_exact_mut(PANEL).for_each(|row| add_wrapping(row, &compensation[column..]));
@@ -41,4 +52,22 @@ fn add_wrapping(sums: &mut [i32], other: &[i32]) {
             *sum = sum.wrapping_add(*x);
         }
     });
+}
+
+fn add_multiples(sums: &mut [i32], other: &[i32], [alpha, beta]: [f64; 2]) {
+    dispatch!(|_s| {
+        for (sum, &x) in sums.iter_mut().zip(other) {
+            *sum = round_wrapping(alpha * f64::from(*sum) + beta * f64::from(x));
+        }
+    });
+}
+
+/// The nearest integer modulo 2^32, with ties to even. A cast would saturate, and not vectorise.
+#[inline(always)]
+pub(crate) fn round_wrapping(x: f64) -> i32 {
+    const MODULUS: f64 = (1_u64 << 32) as f64;
+    /// Floats near this are one apart, so adding it leaves an integer in the low bits.
+    const UNITS: f64 = (3_u64 << 51) as f64;
+    let rest = x - (x / MODULUS).round_ties_even() * MODULUS;
+    (rest + UNITS).to_bits() as i32
 }

@@ -1,4 +1,11 @@
-//! What the x86 tiers share: how a token and its vectors are declared.
+//! What the tiers on `std::arch` share: how a token and its vectors are declared.
+
+#[cfg(target_arch = "aarch64")]
+pub(super) use std::arch::is_aarch64_feature_detected as is_detected;
+#[cfg(target_arch = "x86_64")]
+pub(super) use std::arch::is_x86_feature_detected as is_detected;
+
+use wide::bytemuck::{Pod, bytes_of, bytes_of_mut};
 
 /// Declares a token. One list of features feeds both detection and code generation.
 macro_rules! token {
@@ -11,7 +18,7 @@ macro_rules! token {
 
         impl $name {
             pub(crate) fn detect() -> Option<Self> {
-                ($(is_x86_feature_detected!($feature))&&+).then_some(Self(()))
+                ($(super::tokens::is_detected!($feature))&&+).then_some(Self(()))
             }
 
             $(#[target_feature(enable = $feature)])+
@@ -23,7 +30,7 @@ macro_rules! token {
     };
 }
 
-/// Declares the two methods of `Dots` that every token has alike.
+/// Declares the two methods that every token of an extension has alike.
 macro_rules! extends {
     ($tier:ident) => {
         type Tier = $tier;
@@ -67,13 +74,13 @@ macro_rules! vector {
 
 /// Declares `settle`: an instruction that does nothing, which the compiler must keep in its place.
 macro_rules! settle {
-    ($raw:ty: $class:ident, $feature:tt) => {
+    ($raw:ty: $class:ident, $feature:tt, $comment:literal) => {
         #[inline]
         #[target_feature(enable = $feature)]
         fn settle(mut x: $raw) -> $raw {
             // SAFETY: the template is a comment, so nothing runs.
             unsafe {
-                std::arch::asm!("/* {} */", inout($class) x, options(nomem, nostack, preserves_flags))
+                std::arch::asm!($comment, inout($class) x, options(nomem, nostack, preserves_flags))
             };
             x
         }
@@ -82,8 +89,7 @@ macro_rules! settle {
 
 /// The first bytes of `value` as a `U`, or `value` followed by zeros if `U` is larger.
 #[inline(always)]
-pub(super) fn resize<T: wide::bytemuck::Pod, U: wide::bytemuck::Pod>(value: T) -> U {
-    use wide::bytemuck::{bytes_of, bytes_of_mut};
+pub(super) fn resize<T: Pod, U: Pod>(value: T) -> U {
     let mut out = U::zeroed();
     let common = size_of::<T>().min(size_of::<U>());
     bytes_of_mut(&mut out)[..common].copy_from_slice(&bytes_of(&value)[..common]);

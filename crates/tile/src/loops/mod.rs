@@ -7,13 +7,16 @@
 //!             sums[row][vector] += a[row] * b[vector]
 //! ```
 
+mod cursor;
+
 use std::marker::PhantomData;
 use std::slice;
 
+use cursor::Cursor;
 use tilewise_simd::{MAX_LANES, Simd};
 
 use crate::fetch::{Lookahead, NextTile, Policy};
-use crate::kernel::{Kernel, Sum, Sums};
+use crate::kernel::{Kernel, Sum};
 use crate::shape::{COLUMN_GROUP, Extent, PANEL, Stack, UNROLL};
 
 /// Expands `body` for each row of B in an iteration. The compiler would leave this loop rolled.
@@ -171,11 +174,22 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
         let mut sums = [[C::zero(s); VECTORS]; ROWS];
         let iterations = self.depth / UNROLL;
         for _ in 0..iterations {
+            let mut a = [s.splat(0.0); ROWS];
+            if const { K::TAKES_A_LANE } {
+                // SAFETY: a whole iteration of the depth is left.
+                a = unsafe { cursor.iteration_of_a(s) };
+            }
             unrolled!(|index| {
                 next_block.fetch(index);
                 next_tile.fetch(index);
                 // SAFETY: the loops take `depth` rows of B, and the assertion covers the columns.
-                unsafe { cursor.add_to(s, &mut sums) };
+                unsafe {
+                    if const { K::TAKES_A_LANE } {
+                        cursor.add_by_lane(s, &a, index, &mut sums)
+                    } else {
+                        cursor.add_to(s, &mut sums)
+                    }
+                };
             });
             next_block.advance();
             next_tile.advance();
@@ -203,58 +217,5 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
             }
         }
         columns
-    }
-}
-
-/// One column of A and one row of B.
-struct Cursor<A, K> {
-    a: *const A,
-    a_stride: usize,
-    b: K,
-}
-
-impl<A: Copy, K> Cursor<A, K> {
-    /// Adds their outer product to `sums`, and moves on to the next ones.
-    ///
-    /// # Safety
-    ///
-    /// The cursor is within the depth, A has `ROWS` rows, and B has `VECTORS` vectors in a row.
-    #[inline(always)]
-    unsafe fn add_to<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &mut self,
-        s: S,
-        sums: &mut [[Sums<K, S>; VECTORS]; ROWS],
-    ) where
-        K: Kernel<S, A = A>,
-    {
-        // SAFETY: every row and vector below is one that the caller vouches for.
-        unsafe {
-            // The shorter side stays in registers, and the other passes through one.
-            if const { ROWS < VECTORS && S::REGISTERS < 32 } {
-                let mut a = [K::splat(s, self.a.read()); ROWS];
-                for row in 1..ROWS {
-                    a[row] = K::splat(s, self.a.add(row * self.a_stride).read());
-                }
-                for vector in 0..VECTORS {
-                    let b = self.b.moved(0, vector * S::LANES).load(s);
-                    for row in 0..ROWS {
-                        sums[row][vector] = self.b.mul_add(s, a[row], b, sums[row][vector]);
-                    }
-                }
-            } else {
-                let mut b = [self.b.load(s); VECTORS];
-                for vector in 1..VECTORS {
-                    b[vector] = self.b.moved(0, vector * S::LANES).load(s);
-                }
-                for row in 0..ROWS {
-                    let a = K::splat(s, self.a.add(row * self.a_stride).read());
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = self.b.mul_add(s, a, b[vector], sums[row][vector]);
-                    }
-                }
-            }
-        }
-        self.a = self.a.wrapping_add(1);
-        self.b = self.b.moved(1, 0);
     }
 }
