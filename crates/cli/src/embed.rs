@@ -3,15 +3,14 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 use tilewise_primitives::{View, simd_tier};
-use tokenizers::{PostProcessor, TruncationDirection};
 
-use crate::bert::{Bert, Pipeline};
+use crate::bert::Pipeline;
 use crate::files::ModelFiles;
-use crate::{note, text_of};
+use crate::{note, text};
 
 /// Enough tokens to keep the products busy, and few enough that activations stay in cache.
 const BATCH_TOKENS: usize = 512;
@@ -39,40 +38,29 @@ struct Line {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     ensure!(
-        options.texts.iter().filter(|text| *text == "-").count() <= 1,
+        options.texts.iter().filter(|argument| *argument == text::STDIN).count() <= 1,
         "standard input can be read only once"
     );
     let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
-    let model = Bert::load(&files)?;
-    let pipeline = Pipeline::read(&files)?;
-    let tokenizer = files.tokenizer()?;
-    let limit = pipeline.max_tokens.unwrap_or(usize::MAX).min(model.max_positions);
-    let special =
-        tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
-    ensure!(
-        limit > special,
-        "max_seq_length is {limit}, which leaves no room beside {special} special tokens"
-    );
-
-    let mut encodings = Vec::new();
+    let pipeline = Pipeline::load(&files)?;
+    drop(files);
+    let model = &pipeline.encoder;
+    let mut texts = Vec::new();
     for (number, argument) in (1..).zip(&options.texts) {
-        let text = text_of(argument)?;
-        let text = if pipeline.lower_case { text.to_lowercase() } else { text };
-        let mut encoding = tokenizer.encode_fast(text.trim(), false).map_err(Error::from_boxed)?;
-        if encoding.len() + special > limit {
-            note(format_args!(
-                "text {number} has {} tokens, and is cut to the model's {limit}",
-                encoding.len() + special
-            ));
-            encoding.truncate(limit - special, 0, TruncationDirection::Right);
-            encoding.take_overflowing();
+        let mut text = text::of_argument(argument)?;
+        if argument == text::STDIN {
+            // Some tokenizers would make a token of the last line's end.
+            text.truncate(text.trim_end_matches(['\r', '\n']).len());
         }
-        let encoding = tokenizer.post_process(encoding, None, true).map_err(Error::from_boxed)?;
-        ensure!(!encoding.is_empty(), "text {number} has no tokens");
-        encodings.push(encoding);
+        let (ids, is_cut) =
+            pipeline.tokens(text).with_context(|| format!("cannot embed text {number}"))?;
+        if is_cut {
+            note(format_args!("text {number} is cut to the model's {} tokens", ids.len()));
+        }
+        texts.push(ids);
     }
 
-    let texts: Vec<&[u32]> = encodings.iter().map(|encoding| encoding.get_ids()).collect();
+    let texts = Vec::from_iter(texts.iter().map(Vec::as_slice));
     let started = Instant::now();
     let mut embeddings = Vec::new();
     for batch in batches(&texts) {
@@ -80,7 +68,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         let mut done = 0;
         let states = View::new(&states, &[states.len() / model.hidden, model.hidden])?;
         for text in batch {
-            embeddings.push(pipeline.pool(states.narrowed(0, done..done + text.len())?)?);
+            embeddings.push(pipeline.embedding(states.narrowed(0, done..done + text.len())?)?);
             done += text.len();
         }
     }

@@ -9,6 +9,7 @@ mod generate;
 mod ipu;
 mod linear;
 mod llama;
+mod text;
 mod tokenize;
 mod vocabulary;
 
@@ -19,13 +20,16 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 
+/// Above any machine's cores. Far more threads take minutes to start.
+const MAX_THREADS: usize = 1024;
+
 /// Transformer inference on the Tilewise CPU kernels.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// Threads to compute on [default: one for each core]
+    /// Threads to compute on, at most 1024 [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
     threads: Option<NonZeroUsize>,
 }
@@ -62,16 +66,21 @@ fn main() -> ExitCode {
 fn run(arguments: Arguments) -> Result<()> {
     let tier = std::env::var("TILEWISE_TIER").unwrap_or_default();
     ensure!(
-        ["", "portable", "avx2", "avx512"].contains(&&*tier),
-        "TILEWISE_TIER is {tier:?}, but portable, avx2 or avx512 is expected"
+        ["", "portable", "neon", "avx2", "avx512"].contains(&&*tier),
+        "TILEWISE_TIER is {tier:?}, but portable, neon, avx2 or avx512 is expected"
     );
     let extensions = std::env::var("TILEWISE_EXTENSIONS").unwrap_or_default();
     ensure!(
-        ["", "off"].contains(&&*extensions),
-        "TILEWISE_EXTENSIONS is {extensions:?}, but off is expected"
+        ["", "off", "twin"].contains(&&*extensions),
+        "TILEWISE_EXTENSIONS is {extensions:?}, but off or twin is expected"
     );
-    let pool =
-        rayon::ThreadPoolBuilder::new().num_threads(arguments.threads.map_or(0, NonZeroUsize::get));
+    let from_rayon = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
+    let threads = arguments.threads.map(NonZeroUsize::get).or_else(from_rayon).unwrap_or(0);
+    ensure!(
+        threads <= MAX_THREADS,
+        "{threads} threads are asked for, but the limit is {MAX_THREADS}"
+    );
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
     // Staying inside the pool saves entering it for every kernel.
     pool.build().context("cannot start the threads")?.install(|| match &arguments.command {
         Command::Generate(options) => generate::run(options),
@@ -84,13 +93,4 @@ fn run(arguments: Arguments) -> Result<()> {
 /// Writes a line to standard error. Unlike `eprintln!`, it does not panic if that is closed.
 fn note(line: std::fmt::Arguments<'_>) {
     let _ = writeln!(io::stderr(), "{line}");
-}
-
-/// An argument, or all of standard input for `-`.
-fn text_of(argument: &str) -> Result<String> {
-    if argument != "-" {
-        return Ok(argument.to_owned());
-    }
-    let text = io::read_to_string(io::stdin()).context("cannot read standard input")?;
-    Ok(text.strip_prefix('\u{FEFF}').unwrap_or(&text).to_owned())
 }

@@ -2,14 +2,17 @@
 
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 
 use crate::files::ModelFiles;
 use crate::generate::DEFAULT_MODEL;
-use crate::text_of;
+use crate::text;
 use crate::vocabulary::Vocabulary;
+
+/// Tokenising takes over a hundred times a text's size.
+const MAX_BYTES: usize = 1 << 24;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -28,7 +31,12 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let text = text_of(&options.text)?;
+    let text = text::of_argument(&options.text)?;
+    ensure!(
+        text.len() <= MAX_BYTES,
+        "the text has {} bytes, but the limit is {MAX_BYTES}",
+        text.len()
+    );
     let ids = Vocabulary::load(&ModelFiles::open(&options.model, options.revision.as_deref())?)?
         .encode(&text)?;
     let line = if options.json {

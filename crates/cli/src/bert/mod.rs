@@ -1,21 +1,23 @@
 //! The BERT encoder, on a ragged batch with no padding.
 
+mod pipeline;
 mod pooling;
+mod reader;
 
 use anyhow::{Result, ensure};
-pub(crate) use pooling::Pipeline;
+pub(crate) use pipeline::Pipeline;
 use serde_json::json;
 use tilewise_flash_core::{Context, Heads, Plan, Scoring, Segment, Visibility};
 use tilewise_primitives::{
     Function, Gemm, Norm, Op, Operand, View, ViewMut, combine_in_place, gather_rows,
 };
 
-use crate::files::{ModelFiles, Tensor, Weights, with_values};
+use crate::files::{ModelFiles, Tensor, with_values};
 use crate::linear::{Activations, Biases, Linear, Loader, Precision};
 
 pub(crate) struct Bert {
     pub(crate) hidden: usize,
-    pub(crate) max_positions: usize,
+    max_positions: usize,
     heads: usize,
     activation: Function,
     words: Tensor,
@@ -51,12 +53,13 @@ impl LayerNorm {
 
 impl Bert {
     /// Defaults are those of transformers' `BertConfig`.
-    pub(crate) fn load(files: &ModelFiles) -> Result<Self> {
+    fn load(files: &ModelFiles) -> Result<Self> {
         let config = files.config("config.json")?;
         config.only("model_type", &[json!("bert")])?;
         config.only("position_embedding_type", &[json!("absolute")])?;
         config.only("is_decoder", &[json!(false)])?;
-        config.only("quantization_config", &[])?;
+        config.only("is_causal", &[json!(false)])?;
+        files.refuse_other_weights(&config)?;
         config.only(
             "hidden_act",
             &["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"].map(|name| json!(name)),
@@ -76,7 +79,7 @@ impl Bert {
         let max_positions = config.size("max_position_embeddings", Some(512))?;
         let epsilon = config.get("layer_norm_eps")?.unwrap_or(1e-12);
 
-        let weights = &Weights::open(files)?;
+        let weights = files.weights()?;
         let root =
             if weights.contains("bert.embeddings.word_embeddings.weight") { "bert." } else { "" };
         let table = |name: &str, rows: usize| {

@@ -1,103 +1,90 @@
-//! What sentence-transformers does before and after the encoder.
+//! From the states of a text's tokens to one vector.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use serde::Deserialize;
-use tilewise_primitives::{Op, Operand, View, combine_in_place};
-use tilewise_reduce::{Reduction, sum_squares};
+use tilewise_primitives::{Gemm, Op, Operand, View, ViewMut, combine_in_place};
+use tilewise_reduce::Reduction;
 
-use crate::files::{Config, ModelFiles};
+use crate::files::Config;
 
-#[derive(Clone, Copy)]
-enum Pooling {
-    First,
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Mode {
+    Cls,
     Max,
     Mean,
+    #[serde(rename = "mean_sqrt_len_tokens")]
+    SumOverRoot,
+    WeightedMean,
+    LastToken,
 }
 
-pub(crate) struct Pipeline {
-    pub(crate) max_tokens: Option<usize>,
-    pub(crate) lower_case: bool,
-    pooling: Pooling,
-    normalize: bool,
+/// How older files name the modes, in the order in which their results are joined.
+const FLAGS: [(&str, Mode); 6] = [
+    ("pooling_mode_cls_token", Mode::Cls),
+    ("pooling_mode_max_tokens", Mode::Max),
+    ("pooling_mode_mean_tokens", Mode::Mean),
+    ("pooling_mode_mean_sqrt_len_tokens", Mode::SumOverRoot),
+    ("pooling_mode_weightedmean_tokens", Mode::WeightedMean),
+    ("pooling_mode_lasttoken", Mode::LastToken),
+];
+
+pub(super) struct Pooling {
+    modes: Vec<Mode>,
+    pub(super) includes_prompt: bool,
 }
 
-#[derive(Deserialize)]
-struct Module {
-    path: String,
-    r#type: String,
-}
-
-impl Pipeline {
-    /// A plain BERT, with no `modules.json`, is pooled by its mean and not normalised.
-    pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
-        let mut pipeline =
-            Self { max_tokens: None, lower_case: false, pooling: Pooling::Mean, normalize: false };
-        if let Some(config) = files.optional_config("sentence_bert_config.json")? {
-            pipeline.max_tokens = config.get("max_seq_length")?;
-            pipeline.lower_case = config.get("do_lower_case")?.unwrap_or(false);
-        }
-        let modules: Vec<Module> = files
-            .optional_config("modules.json")?
-            .map(|list| list.whole())
-            .transpose()?
-            .unwrap_or_default();
-        for Module { path, r#type } in modules {
-            match r#type.rsplit('.').next() {
-                Some("Transformer") => {}
-                Some("Pooling") => {
-                    pipeline.pooling =
-                        Pooling::read(&files.config(&format!("{path}/config.json"))?)?
-                }
-                Some("Normalize") => pipeline.normalize = true,
-                _ => bail!("modules.json lists {type}, which is not implemented"),
-            }
-        }
-        Ok(pipeline)
-    }
-
-    /// One text's embedding, from its `[tokens, hidden]` states.
-    pub(crate) fn pool(&self, states: View<'_, f32>) -> Result<Vec<f32>> {
-        let mut pooled = vec![0.0; states.shape()[1]];
-        let tokens = Reduction::over(&[0]);
-        let out = pooled.as_mut_slice().into();
-        match self.pooling {
-            Pooling::First => tokens.max(states.narrowed(0, 0..1)?, out)?,
-            Pooling::Max => tokens.max(states, out)?,
-            Pooling::Mean => tokens.mean(states, out)?,
-        }
-        if self.normalize {
-            let length = sum_squares(&pooled).sqrt().max(1e-12);
-            combine_in_place(Op::Mul, &mut pooled, Operand::Scalar(1.0 / length))?;
-        }
-        Ok(pooled)
+impl Default for Pooling {
+    fn default() -> Self {
+        Self { modes: vec![Mode::Mean], includes_prompt: true }
     }
 }
 
 impl Pooling {
-    /// Newer files name the mode; older ones have a flag for each.
-    fn read(config: &Config) -> Result<Self> {
-        let mut modes: Vec<String> = config.get("pooling_mode")?.into_iter().collect();
-        if modes.is_empty() {
-            for flag in [
-                "cls_token",
-                "max_tokens",
-                "mean_tokens",
-                "mean_sqrt_len_tokens",
-                "weightedmean_tokens",
-                "lasttoken",
-            ] {
-                if config.get(&format!("pooling_mode_{flag}"))?.unwrap_or(flag == "mean_tokens") {
-                    modes.push(flag.to_owned());
+    pub(super) fn read(config: &Config) -> Result<Self> {
+        let mut modes = Vec::new();
+        match config.section("pooling_mode") {
+            Some(named) if named.whole::<String>().is_ok() => modes.push(named.whole()?),
+            Some(listed) => modes = listed.whole()?,
+            None => {
+                for (flag, mode) in FLAGS {
+                    modes.extend((config.get(flag)? == Some(true)).then_some(mode));
                 }
             }
         }
-        Ok(match &*modes.join(" and ") {
-            "cls" | "cls_token" => Self::First,
-            "max" | "max_tokens" => Self::Max,
-            "mean" | "mean_tokens" => Self::Mean,
-            other => {
-                bail!("pooling by {other:?} is not implemented (only one of cls, max and mean is)")
+        if modes.is_empty() {
+            modes.push(Mode::Mean);
+        }
+        Ok(Self { modes, includes_prompt: config.get("include_prompt")?.unwrap_or(true) })
+    }
+
+    /// Pools `[tokens, hidden]` states, leaving out the first `skipped`.
+    pub(super) fn run(&self, states: View<'_, f32>, skipped: usize) -> Result<Vec<f32>> {
+        let end = states.shape()[0];
+        let hidden = states.shape()[1];
+        ensure!(skipped < end, "include_prompt is false, and no token follows the prompt");
+        let states = states.narrowed(0, skipped..end)?;
+        let count = end - skipped;
+        let tokens = Reduction::over(&[0]);
+        let mut pooled = vec![0.0; self.modes.len() * hidden];
+        for (mode, out) in self.modes.iter().zip(pooled.chunks_exact_mut(hidden)) {
+            match mode {
+                Mode::Cls => tokens.max(states.narrowed(0, 0..1)?, out.into())?,
+                Mode::LastToken => tokens.max(states.narrowed(0, count - 1..count)?, out.into())?,
+                Mode::Max => tokens.max(states, out.into())?,
+                Mode::Mean => tokens.mean(states, out.into())?,
+                Mode::SumOverRoot => {
+                    tokens.mean(states, (&mut *out).into())?;
+                    combine_in_place(Op::Mul, out, Operand::Scalar((count as f32).sqrt()))?;
+                }
+                Mode::WeightedMean => {
+                    let places = Vec::from_iter((skipped + 1..=end).map(|place| place as f32));
+                    let gemm = Gemm::new().alpha(1.0 / places.iter().sum::<f32>());
+                    let out = ViewMut::new(out, &[1, hidden])?;
+                    gemm.run(View::new(&places, &[1, count])?, states, out)?;
+                }
             }
-        })
+        }
+        Ok(pooled)
     }
 }

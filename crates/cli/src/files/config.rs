@@ -7,6 +7,7 @@ use serde_json::Value;
 /// Larger than any real size, and small enough that products of two sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
 
+#[derive(Default)]
 pub(crate) struct Config {
     name: String,
     value: Value,
@@ -42,6 +43,10 @@ impl Config {
     pub(crate) fn section(&self, key: &str) -> Option<Self> {
         let value = self.value.get(key).filter(|value| !value.is_null())?;
         Some(Self { name: format!("{key} in {}", self.name), value: value.clone() })
+    }
+
+    pub(crate) fn has_keys_under(&self, prefix: &str) -> bool {
+        self.value.as_object().is_some_and(|map| map.keys().any(|key| key.starts_with(prefix)))
     }
 
     /// A positive size, which is required unless there is a default.

@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use tilewise_primitives::BlockFormat;
 
+const PIECE_BYTES: usize = 1 << 20;
+
 #[derive(Clone, PartialEq)]
 pub(super) enum Kind {
     F32,
@@ -56,9 +58,8 @@ impl Entry {
 
     /// Fills `out` with the tensor's bytes, on every thread.
     pub(super) fn read_bytes(&self, out: &mut [u8]) -> io::Result<()> {
-        const PIECE: usize = 1 << 20;
-        let pieces = out.par_chunks_mut(PIECE).enumerate();
-        pieces.try_for_each(|(index, piece)| self.open_at(index * PIECE)?.read_exact(piece))
+        let pieces = out.par_chunks_mut(PIECE_BYTES).enumerate();
+        pieces.try_for_each(|(index, piece)| self.open_at(index * PIECE_BYTES)?.read_exact(piece))
     }
 
     pub(super) fn read_values<T, const SIZE: usize>(
@@ -77,6 +78,24 @@ impl Entry {
             values.extend(piece.iter().map(|&bytes| decode(bytes)));
         }
         Ok(values)
+    }
+
+    pub(super) fn is_same_as(&self, other: &Self) -> Result<bool> {
+        if self.kind != other.kind || self.shape != other.shape {
+            return Ok(false);
+        }
+        let size = self.size_bytes()?;
+        let mut pieces = [vec![0; PIECE_BYTES], vec![0; PIECE_BYTES]];
+        for start in (0..size).step_by(PIECE_BYTES) {
+            for (entry, piece) in [self, other].iter().zip(&mut pieces) {
+                piece.truncate(size - start);
+                entry.open_at(start)?.read_exact(piece)?;
+            }
+            if pieces[0] != pieces[1] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn open_at(&self, offset: usize) -> io::Result<File> {

@@ -13,6 +13,7 @@ use super::{ModelFiles, refuse_lfs_pointer};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+pub(super) const USUAL_FILES: [&str; 2] = [SINGLE, INDEX];
 
 pub(super) fn entries(files: &ModelFiles) -> Result<HashMap<String, Entry>> {
     let is_sharded = files.has_locally(INDEX) && !files.has_locally(SINGLE);

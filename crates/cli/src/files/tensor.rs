@@ -1,6 +1,6 @@
 //! A tensor of floats.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tilewise_primitives::{bf16, convert, f16};
 
 /// Elements in the type that they were stored in.
@@ -25,7 +25,7 @@ pub(crate) use with_values;
 impl Tensor {
     pub(crate) fn to_f32(&self) -> Result<Vec<f32>> {
         with_values!(self, |values| {
-            let mut wide = vec![0.0; values.len()];
+            let mut wide = zeroed(values.len())?;
             convert(values, &mut wide)?;
             Ok(wide)
         })
@@ -34,9 +34,20 @@ impl Tensor {
     /// The elements of both, in their common type or else in `f32`.
     pub(crate) fn join(self, other: Self) -> Result<Self> {
         Ok(match (self, other) {
-            (Self::F16(first), Self::F16(second)) => Self::F16([first, second].concat()),
-            (Self::Bf16(first), Self::Bf16(second)) => Self::Bf16([first, second].concat()),
-            (first, second) => Self::F32([first.to_f32()?, second.to_f32()?].concat()),
+            (Self::F16(first), Self::F16(second)) => Self::F16(joined(first, &second)?),
+            (Self::Bf16(first), Self::Bf16(second)) => Self::Bf16(joined(first, &second)?),
+            (first, second) => Self::F32(joined(first.to_f32()?, &second.to_f32()?)?),
         })
     }
+}
+
+fn joined<T: Copy>(mut first: Vec<T>, second: &[T]) -> Result<Vec<T>> {
+    first.try_reserve_exact(second.len())?;
+    first.extend_from_slice(second);
+    Ok(first)
+}
+
+/// Zeros whose pages are not yet touched, or an error if memory runs out.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| anyhow!("out of memory for {len} elements"))
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tilewise_primitives::{BlockFormat, bf16, dequantize_blocks, f16};
 
 use super::entry::{Entry, Kind};
-use super::tensor::Tensor;
+use super::tensor::{Tensor, zeroed};
 use super::{ModelFiles, safetensors};
 
 pub(crate) struct Weights {
@@ -19,7 +19,7 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub(crate) fn open(files: &ModelFiles) -> Result<Self> {
+    pub(super) fn open(files: &ModelFiles) -> Result<Self> {
         let Some(tensors) = files.gguf_tensors()? else {
             let entries = safetensors::entries(files)?;
             return Ok(Self { entries, settings: "config.json", unread: RefCell::default() });
@@ -43,6 +43,14 @@ impl Weights {
         self.entries.contains_key(name)
     }
 
+    /// Whether two tensors are stored alike, byte for byte.
+    pub(crate) fn are_same(&self, names: [&str; 2]) -> Result<bool> {
+        let [Some(first), Some(second)] = names.map(|name| self.entries.get(name)) else {
+            return Ok(false);
+        };
+        first.is_same_as(second).with_context(|| cannot_read(names[0], first))
+    }
+
     pub(crate) fn block_format(&self, name: &str) -> Option<BlockFormat> {
         match self.entries.get(name)?.kind {
             Kind::Blocks(format) => Some(format),
@@ -57,9 +65,9 @@ impl Weights {
             Kind::F16 => entry.read_values(f16::from_le_bytes).map(Tensor::F16),
             Kind::Bf16 => entry.read_values(bf16::from_le_bytes).map(Tensor::Bf16),
             Kind::Blocks(format) => {
-                let mut blocks = vec![0; entry.size_bytes()?];
+                let mut blocks = zeroed(entry.size_bytes()?)?;
                 entry.read_bytes(&mut blocks).with_context(|| cannot_read(name, entry))?;
-                let mut values = vec![0.0; shape.iter().product()];
+                let mut values = zeroed(shape.iter().product())?;
                 dequantize_blocks(*format, &blocks, &mut values)?;
                 Ok(Tensor::F32(values))
             }
@@ -80,7 +88,7 @@ impl Weights {
         let total = sizes.sum::<Result<usize>>()?;
         if buffer.len() < total {
             // Unlike `resize`, this leaves the pages to be touched by all the threads that read.
-            *buffer = vec![0; total];
+            *buffer = zeroed(total)?;
         }
         let mut rest = &mut buffer[..total];
         for (name, shape) in tensors {

@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use tilewise_primitives::{BlockFormat, PackedMatrix, Rounding, View, quantize_blocks};
 
 use super::{Linear, Part};
-use crate::files::{Tensor, Weights, with_values};
+use crate::files::{Tensor, Weights, with_values, zeroed};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Precision {
@@ -48,6 +48,8 @@ pub(crate) enum Activations {
     Auto,
     /// Never rounded
     F32,
+    /// Rounded to bf16, in attention too. It is faster on bf16 weights with AVX-512 BF16
+    Bf16,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,6 +100,12 @@ impl<'a> Loader<'a> {
                 Some(format) => self.stored_blocks(format, alike, inputs)?,
                 None => self.stored_floats(alike, inputs)?,
             };
+            if let (Some(format), Activations::Bf16) = (matrix.block_format(), self.activations) {
+                bail!(
+                    "{}.weight is {format}, so --activations can only be auto or f32",
+                    alike[0].0
+                );
+            }
             let bias = has_bias(&alike[0]).then(|| self.bias(alike)).transpose()?;
             parts.push(Part { rounding: self.rounding(&matrix), matrix, bias });
         }
@@ -108,6 +116,7 @@ impl<'a> Loader<'a> {
         match self.activations {
             Activations::Auto if matrix.block_format().is_some() => Rounding::I8,
             Activations::Auto if self.precision == Precision::Int8 => Rounding::I16,
+            Activations::Bf16 => Rounding::Bf16,
             _ => Rounding::None,
         }
     }
@@ -148,7 +157,7 @@ impl<'a> Loader<'a> {
         with_values!(tensor, |values| {
             let outputs = values.len() / inputs;
             if let Some(format) = self.precision.block_format(inputs) {
-                let mut blocks = vec![0; format.size_bytes(inputs)? * outputs];
+                let mut blocks = zeroed(format.size_bytes(inputs)? * outputs)?;
                 quantize_blocks(format, &values, &mut blocks)?;
                 drop(values);
                 return Ok(PackedMatrix::from_blocks(format, &blocks, [inputs, outputs])?);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use tilewise_flash_core::Storage;
-use tilewise_primitives::Softmax;
+use tilewise_primitives::{Softmax, ViewMut};
 
 use super::{Llama, Session, Settings};
 use crate::files::ModelFiles;
@@ -17,26 +17,46 @@ const TOKENS: usize = 512;
 const SLACK: f64 = 1.25;
 
 fn load(files: &ModelFiles, precision: Precision, activations: Activations) -> Result<Llama> {
-    let (settings, weights) = Settings::read(files)?;
-    Llama::load(settings, &weights, precision, activations)
+    Llama::load(Settings::read(files)?, files.weights()?, precision, activations)
 }
 
 fn log_probabilities(model: &Llama, storage: Storage, ids: &[u32]) -> Result<Vec<f32>> {
-    let mut session = Session::new(model, storage, ids.len(), 1)?;
-    let mut all = Vec::new();
-    for &id in ids {
-        session.feed(&[id])?;
-        let logits = session.logits()?;
-        Softmax::new().log().run_in_place((&mut *logits).into())?;
-        all.extend_from_slice(logits);
-    }
-    Ok(all)
+    let mut session = Session::new(model, storage, ids.len(), ids.len())?;
+    session.feed_keeping(ids, ids.len())?;
+    let logits = session.logits()?;
+    let rows = ViewMut::new(logits, &[ids.len(), model.settings.vocabulary])?;
+    Softmax::new().log().run_in_place(rows)?;
+    Ok(logits.to_vec())
 }
 
-fn nats_a_token(exact: &[f32], model: &Llama, storage: Storage, ids: &[u32]) -> Result<f64> {
-    let pairs = exact.iter().zip(log_probabilities(model, storage, ids)?);
-    let total: f64 = pairs.map(|(&p, q)| f64::from(p).exp() * f64::from(p - q)).sum();
-    Ok(total / ids.len() as f64)
+/// The divergence at each token of the `texts`, in nats.
+fn divergences(
+    exact: &[f32],
+    model: &Llama,
+    storage: Storage,
+    texts: &[Vec<u32>],
+) -> Result<Vec<f64>> {
+    let mut exact = exact.chunks(model.settings.vocabulary);
+    let mut each = Vec::new();
+    for ids in texts {
+        let got = log_probabilities(model, storage, ids)?;
+        for (got, exact) in got.chunks(model.settings.vocabulary).zip(&mut exact) {
+            let terms = exact.iter().zip(got).map(|(&p, q)| f64::from(p).exp() * f64::from(p - q));
+            each.push(terms.sum());
+        }
+    }
+    Ok(each)
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// The standard error of the mean of `ours - theirs`, if tokens are independent.
+fn error_of_difference(ours: &[f64], theirs: &[f64]) -> f64 {
+    let differences = Vec::from_iter(ours.iter().zip(theirs).map(|(a, b)| a - b));
+    let centre = mean(&differences);
+    differences.iter().map(|x| (x - centre).powi(2)).sum::<f64>().sqrt() / ours.len() as f64
 }
 
 #[test]
@@ -48,16 +68,17 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
     let stored = load(&files, Precision::Stored, Activations::Auto)?;
     let exact = log_probabilities(&stored, Storage::F32, ids)?;
     let mut moved = Vec::new();
-    for (name, storage, precision, documented) in [
-        ("f16 cache", Storage::F16, Precision::Stored, 6.1e-7),
-        ("bf16 cache", Storage::Bf16, Precision::Stored, 4.0e-5),
-        ("int8 cache", Storage::Int8, Precision::Stored, 8.5e-4),
-        ("int8 weights", Storage::F32, Precision::Int8, 4.7e-3),
-        ("q8_0 weights", Storage::F32, Precision::Q8, 4.5e-3),
-        ("q4_0 weights", Storage::F32, Precision::Q4, 2.6e-1),
+    for (name, storage, precision, activations, documented) in [
+        ("f16 cache", Storage::F16, Precision::Stored, Activations::Auto, 6.1e-7),
+        ("bf16 cache", Storage::Bf16, Precision::Stored, Activations::Auto, 4.0e-5),
+        ("int8 cache", Storage::Int8, Precision::Stored, Activations::Auto, 8.5e-4),
+        ("bf16 activations", Storage::Bf16, Precision::Stored, Activations::Bf16, 1.9e-4),
+        ("int8 weights", Storage::F32, Precision::Int8, Activations::Auto, 4.7e-3),
+        ("q8_0 weights", Storage::F32, Precision::Q8, Activations::Auto, 4.5e-3),
+        ("q4_0 weights", Storage::F32, Precision::Q4, Activations::Auto, 2.6e-1),
     ] {
-        let model = load(&files, precision, Activations::Auto)?;
-        let divergence = nats_a_token(&exact, &model, storage, ids)?;
+        let model = load(&files, precision, activations)?;
+        let divergence = mean(&divergences(&exact, &model, storage, &[ids.into()])?);
         println!("{name}: {divergence:.1e} nats a token");
         if !(1.0 / SLACK..SLACK).contains(&(divergence / documented)) {
             moved.push(name);
@@ -71,21 +92,23 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
 #[ignore = "needs llama.cpp's files and figures: run `cargo xtask peers --divergence`"]
 fn beside_llama_cpp() -> Result<()> {
     let folder = PathBuf::from(std::env::var("TILEWISE_DIVERGENCE")?);
-    let (ids, files): (Vec<u32>, Vec<(String, f64)>) =
+    let (texts, files): (Vec<_>, Vec<(String, Vec<f64>)>) =
         serde_json::from_slice(&std::fs::read(folder.join("files.json"))?)?;
     let exact = std::fs::read(folder.join("exact.f32"))?;
     let exact = Vec::from_iter(exact.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
     let mut worse = Vec::new();
     for (path, theirs) in files {
         let files = ModelFiles::open(&path, None)?;
-        let ours = |activations| {
-            nats_a_token(&exact, &load(&files, Precision::Stored, activations)?, Storage::F16, &ids)
-        };
-        let in_f32 = ours(Activations::F32)?;
-        let rounded = ours(Activations::Auto)?;
-        println!("{path}: f32 {in_f32:.3e}, rounded {rounded:.3e}, llama.cpp {theirs:.3e}");
-        if in_f32.max(rounded) > 1.05 * theirs {
-            worse.push(path);
+        println!("{path}: llama.cpp {:.3e}", mean(&theirs));
+        for (name, activations) in [("f32", Activations::F32), ("rounded", Activations::Auto)] {
+            let model = load(&files, Precision::Stored, activations)?;
+            let ours = divergences(&exact, &model, Storage::F16, &texts)?;
+            let ratio = mean(&ours) / mean(&theirs);
+            let error = error_of_difference(&ours, &theirs) / mean(&theirs);
+            println!("  {name} {:.3e}: {ratio:.3} ± {error:.3} times that", mean(&ours));
+            if ratio > 1.05 {
+                worse.push(format!("{path} with {name} activations"));
+            }
         }
     }
     assert!(worse.is_empty(), "{worse:?} diverge more than in llama.cpp");

@@ -7,8 +7,10 @@ mod session;
 mod settings;
 
 use anyhow::Result;
+use names::Names;
 pub(crate) use session::Session;
 pub(crate) use settings::Settings;
+use tilewise_flash_core::Scoring;
 
 use crate::files::Weights;
 use crate::linear::{Activations, Biases, Linear, Loader, Precision};
@@ -20,6 +22,7 @@ pub(crate) struct Llama {
     final_norm: Vec<f32>,
     /// `None` if it is the embedding.
     head: Option<Linear>,
+    scoring: Scoring<'static>,
 }
 
 struct Layer {
@@ -44,8 +47,9 @@ impl Llama {
             let loader = Loader::new(weights, precision.of_vocabulary(), activations);
             loader.load("", &[(name, settings.vocabulary)], hidden, Biases::None)
         };
-        let embedding = of_vocabulary(names.embedding)?;
-        let head = (!settings.tied).then(|| of_vocabulary(names.head)).transpose()?;
+        let [embedding, head] = vocabulary_tensors(names, settings.tied, weights)?;
+        let head = (head != embedding).then(|| of_vocabulary(head)).transpose()?;
+        let embedding = of_vocabulary(embedding)?;
 
         let loader = Loader::new(weights, precision, activations);
         let queries = heads * head_dim;
@@ -72,6 +76,23 @@ impl Llama {
         let layers = (0..settings.layers).map(load_layer).collect::<Result<_>>()?;
         let final_norm = weights.vector(&format!("{}.weight", names.final_norm), hidden)?;
         weights.check_all_read()?;
-        Ok(Self { settings, embedding, layers, final_norm, head })
+        let scoring = match activations {
+            Activations::Bf16 => Scoring::new().round_to_bf16(),
+            Activations::Auto | Activations::F32 => Scoring::new(),
+        };
+        Ok(Self { settings, embedding, layers, final_norm, head, scoring })
     }
+}
+
+/// The tensors that serve as the embedding and as the output layer. As in transformers, either of
+/// two tied ones stands for the other, and two that differ are not tied.
+fn vocabulary_tensors(names: &Names, tied: bool, weights: &Weights) -> Result<[&'static str; 2]> {
+    let [embedding, head] = [names.embedding, names.head].map(|name| format!("{name}.weight"));
+    Ok(if tied && (!weights.contains(&head) || weights.are_same([&embedding, &head])?) {
+        [names.embedding; 2]
+    } else if tied && !weights.contains(&embedding) {
+        [names.head; 2]
+    } else {
+        [names.embedding, names.head]
+    })
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tilewise_flash_core::{
-    CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, SequenceId, Storage, Visibility,
+    CacheConfig, Context, Heads, KvCache, Plan, Segment, SequenceId, Storage, Visibility,
 };
 use tilewise_primitives::{Function, Gemm, Norm, RoundedRows, View, ViewMut, gated};
 
@@ -56,6 +56,11 @@ impl<'a> Session<'a> {
 
     /// Takes in one more chunk, of at least one token.
     pub(crate) fn feed(&mut self, ids: &[u32]) -> Result<()> {
+        self.feed_keeping(ids, 1)
+    }
+
+    /// The same, for [`logits`](Self::logits) after each of the last `kept` tokens.
+    pub(super) fn feed_keeping(&mut self, ids: &[u32], kept: usize) -> Result<()> {
         let model = self.model;
         let hidden = self.model.settings.hidden;
         let start = self.cache.positions(self.sequence)?.end;
@@ -68,10 +73,10 @@ impl<'a> Session<'a> {
         self.replan(ids.len(), start + ids.len())?;
         for (index, layer) in model.layers.iter().enumerate() {
             self.project(index, layer)?;
-            // Past the last keys and values, only the last token matters.
-            if index + 1 == model.layers.len() && ids.len() > 1 {
-                self.stream.drain(..(ids.len() - 1) * hidden);
-                self.replan(1, start + ids.len())?;
+            // Past the last keys and values, only the kept tokens matter.
+            if index + 1 == model.layers.len() && ids.len() > kept {
+                self.stream.drain(..(ids.len() - kept) * hidden);
+                self.replan(kept, start + ids.len())?;
             }
             self.attend(index, layer)?;
             self.feed_forward(layer)?;
@@ -79,11 +84,11 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// The logits for the token after the last one fed.
+    /// The logits for the token after each one that was kept.
     pub(crate) fn logits(&mut self) -> Result<&mut [f32]> {
         let Llama { settings, final_norm, head, embedding, .. } = self.model;
-        let last = &self.stream[self.stream.len() - settings.hidden..];
-        let normed = normalize(settings, final_norm, last, &mut self.normed)?;
+        self.logits.resize(self.stream.len() / settings.hidden * settings.vocabulary, f32::NAN);
+        let normed = normalize(settings, final_norm, &self.stream, &mut self.normed)?;
         head.as_ref().unwrap_or(embedding).run(Gemm::new(), normed, &mut self.logits)?;
         Ok(&mut self.logits)
     }
@@ -127,7 +132,7 @@ impl<'a> Session<'a> {
             qkv.narrowed(0, fed - tokens..fed)?.narrowed(1, 0..heads)?,
             Context::cached(&self.cache, index, &sequences),
             ViewMut::new(mixed, &[tokens, heads, head_dim])?,
-            &Scoring::new(),
+            &self.model.scoring,
         )?;
         layer.attention_out.add_to(mixed, &mut self.stream)
     }

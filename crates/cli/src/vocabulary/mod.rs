@@ -2,9 +2,11 @@
 
 mod gguf;
 mod pieces;
+mod stream;
 
 use anyhow::{Error, Result};
 use pieces::Pieces;
+pub(crate) use stream::TextStream;
 use tokenizers::{NormalizerWrapper, OffsetType, Tokenizer};
 
 use crate::files::ModelFiles;
@@ -19,10 +21,12 @@ pub(crate) struct Vocabulary {
 
 impl Vocabulary {
     pub(crate) fn load(files: &ModelFiles) -> Result<Self> {
-        match files.gguf_metadata() {
-            Some(metadata) => gguf::vocabulary(metadata),
-            None => Ok(Self { tokenizer: files.tokenizer()?, pieces: None, ends: [None; 2] }),
+        if let Some(metadata) = files.gguf_metadata() {
+            return gguf::vocabulary(metadata);
         }
+        let (mut tokenizer, _) = files.tokenizer()?;
+        tokenizer.with_truncation(None).map_err(Error::from_boxed)?;
+        Ok(Self { tokenizer, pieces: None, ends: [None; 2] })
     }
 
     /// The tokens of `text` alone.

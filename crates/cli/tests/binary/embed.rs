@@ -2,9 +2,10 @@ use serde_json::{Value, json};
 use tilewise_testkit::assert_close;
 
 use crate::folder::{Folder, Shapes, VOCABULARY};
+use crate::input::piped;
 use crate::{assert_refused, json_lines};
 
-fn folder() -> Folder {
+pub(crate) fn folder() -> Folder {
     let config = json!({"model_type": "bert", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2,
         "num_hidden_layers": 1, "vocab_size": VOCABULARY, "max_position_embeddings": 8});
     let tables = [("word", VOCABULARY), ("position", 8), ("token_type", 2)];
@@ -30,36 +31,104 @@ fn folder() -> Folder {
     }
     let folder = Folder::new(&config, &shapes);
     folder.write("sentence_bert_config.json", json!({"max_seq_length": 5}).to_string());
-    folder.write(
-        "modules.json",
-        json!([{"path": "", "type": "sentence_transformers.models.Normalize"}]).to_string(),
-    );
+    write_modules(&folder, &[("2_Normalize", "Normalize")]);
     folder
+}
+
+fn embedding(folder: &Folder, text: &str) -> Vec<f32> {
+    let line = &mut json_lines(&mut piped(folder, "embed", text))[0];
+    serde_json::from_value(line["embedding"].take()).unwrap()
+}
+
+fn write_modules(folder: &Folder, modules: &[(&str, &str)]) {
+    let module = |(path, class): &(&str, &str)| json!({"path": path, "type": format!("sentence_transformers.models.{class}")});
+    folder.write("modules.json", Value::from_iter(modules.iter().map(module)).to_string());
 }
 
 #[test]
 fn pooling_follows_the_folder() {
     let folder = folder();
-    let pooled = |config: Value, text: &str| -> Vec<f32> {
+    write_modules(&folder, &[("pooling", "Pooling")]);
+    let pooled = |config: Value| {
         folder.write("pooling/config.json", config.to_string());
-        serde_json::from_value(
-            json_lines(&mut folder.command(&["embed", text]))[0]["embedding"].take(),
-        )
-        .unwrap()
+        embedding(&folder, "a b")
     };
-    std::fs::create_dir(folder.path("pooling")).unwrap();
-    folder.write(
-        "modules.json",
-        json!([{"path": "pooling", "type": "sentence_transformers.models.Pooling"}]).to_string(),
-    );
-    let [first, mean] = ["cls", "mean"].map(|mode| pooled(json!({"pooling_mode": mode}), "a b"));
-    let max =
-        pooled(json!({"pooling_mode_max_tokens": true, "pooling_mode_mean_tokens": false}), "a b");
-    // With two tokens, the first and the mean give the second.
-    let want =
-        first.iter().zip(&mean).map(|(&first, mean)| f64::from(first.max(2.0 * mean - first)));
-    assert_close(&max, &Vec::from_iter(want), 1e-6);
-    assert_ne!(first, mean);
+    let [first, last] = ["cls", "lasttoken"].map(|mode| pooled(json!({"pooling_mode": mode})));
+    assert_ne!(first, last);
+    let of_both = |combine: fn(f64, f64) -> f64| {
+        Vec::from_iter(first.iter().zip(&last).map(|(&a, &b)| combine(a.into(), b.into())))
+    };
+    let mean = of_both(|a, b| (a + b) / 2.0);
+    for (config, want) in [
+        (json!({"pooling_mode": ["cls"]}), of_both(|a, _| a)),
+        (json!({"pooling_mode_max_tokens": true}), of_both(f64::max)),
+        (json!({"pooling_mode_mean_tokens": false}), mean.clone()),
+        (json!({"pooling_mode": "weightedmean"}), of_both(|a, b| (a + 2.0 * b) / 3.0)),
+        (json!({"pooling_mode": "mean_sqrt_len_tokens"}), of_both(|a, b| (a + b) / 2_f64.sqrt())),
+        (json!({"pooling_mode": ["mean", "max"]}), [mean, of_both(f64::max)].concat()),
+    ] {
+        assert_close(&pooled(config), &want, 1e-6);
+    }
+
+    let prompts = json!({"default_prompt_name": "query", "prompts": {"query": "a "}});
+    folder.write("config_sentence_transformers.json", prompts.to_string());
+    folder.write("pooling/config.json", json!({"include_prompt": false}).to_string());
+    assert_eq!(embedding(&folder, "b"), last);
+    folder.write("pooling/config.json", json!({"pooling_mode": "median"}).to_string());
+    assert_refused(&mut folder.command(&["embed", "a"]), "median");
+}
+
+#[test]
+fn the_files_say_how_a_text_is_read() {
+    let folder = folder();
+    let [start, end] = ["a b c", "e f g"].map(|text| embedding(&folder, text));
+    let with_files = |module: Value, tokenizer: Value, text: &str| {
+        folder.write("sentence_bert_config.json", module.to_string());
+        folder.write("tokenizer_config.json", tokenizer.to_string());
+        embedding(&folder, text)
+    };
+    let none = || json!({});
+    let long = format!("a b c {} e f g\n", "d ".repeat(1 << 21));
+    assert_eq!(with_files(none(), json!({"model_max_length": 3}), &long), start);
+    let left = json!({"model_max_length": 1e30, "truncation_side": "left"});
+    assert_eq!(with_files(json!({"max_seq_length": 3}), left, &long), end);
+    let sparse = format!("a b{}c d", " ".repeat(100_000));
+    assert_eq!(with_files(json!({"max_seq_length": 3}), none(), &sparse), start);
+
+    let lower = || json!({"do_lower_case": true});
+    assert_eq!(with_files(lower(), none(), "A B C"), start);
+    assert_eq!(with_files(none(), lower(), "A B C"), start);
+    let general = json!({"do_lower_case": true, "tokenizer_class": "PreTrainedTokenizerFast"});
+    assert_ne!(with_files(none(), general, "A B C"), start);
+
+    let prompts = json!({"default_prompt_name": "x", "prompts": {"x": "a b "}, "truncate_dim": 5});
+    folder.write("config_sentence_transformers.json", prompts.to_string());
+    assert_eq!(embedding(&folder, "c"), start[..5]);
+    assert_refused(&mut piped(&folder, "embed", "c".repeat(3 << 20)), "the limit is");
+}
+
+#[test]
+fn the_encoder_may_lie_in_a_subfolder() {
+    let folder = folder();
+    let at_the_top = embedding(&folder, "a b c d e f g");
+    std::fs::create_dir(folder.path("0_BERT")).unwrap();
+    for file in ["config.json", "model.safetensors", "tokenizer.json", "sentence_bert_config.json"]
+    {
+        std::fs::rename(folder.path(file), folder.path("0_BERT").join(file)).unwrap();
+    }
+    write_modules(&folder, &[("0_BERT", "Transformer"), ("2_Normalize", "Normalize")]);
+    assert_eq!(embedding(&folder, "a b c d e f g"), at_the_top);
+    write_modules(&folder, &[("../0_BERT", "Transformer")]);
+    assert_refused(&mut folder.command(&["embed", "a"]), "is not a folder within");
+}
+
+#[test]
+#[cfg(unix)]
+fn a_dangling_link_is_not_an_absent_file() {
+    let folder = folder();
+    std::fs::remove_file(folder.path("modules.json")).unwrap();
+    std::os::unix::fs::symlink("gone", folder.path("modules.json")).unwrap();
+    assert_refused(&mut folder.command(&["embed", "a"]), "modules.json");
 }
 
 #[test]
@@ -86,9 +155,6 @@ fn a_text_is_cut_normalised_and_independent_of_its_batch() {
             .contains("cut to the model's 5")
     );
 
-    folder.write(
-        "modules.json",
-        json!([{"path": "", "type": "sentence_transformers.models.Dense"}]).to_string(),
-    );
+    write_modules(&folder, &[("2_Dense", "Dense")]);
     assert_refused(&mut folder.command(&["embed", "q"]), "Dense, which is not implemented");
 }

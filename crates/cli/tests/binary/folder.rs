@@ -40,10 +40,21 @@ impl Folder {
     }
 
     pub(crate) fn write(&self, file: &str, contents: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(file).parent().unwrap()).unwrap();
         std::fs::write(self.path(file), contents).unwrap();
     }
 
     pub(crate) fn write_weights(&self, file: &str, shapes: &[(String, Vec<usize>)], dtype: Dtype) {
+        self.write_values(file, shapes, dtype, values);
+    }
+
+    pub(crate) fn write_values(
+        &self,
+        file: &str,
+        shapes: &[(String, Vec<usize>)],
+        dtype: Dtype,
+        values: impl Fn(&str, usize) -> Vec<f32>,
+    ) {
         let encode = |x: f32| match dtype {
             Dtype::F16 => f16::from_f32(x).to_le_bytes().to_vec(),
             Dtype::BF16 => bf16::from_f32(x).to_le_bytes().to_vec(),

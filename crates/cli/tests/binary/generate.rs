@@ -37,7 +37,7 @@ pub(crate) fn shapes() -> Shapes {
 }
 
 /// The tokens, the text and the logits.
-fn result(folder: &Folder, flags: &[&str]) -> [Value; 3] {
+pub(crate) fn result(folder: &Folder, flags: &[&str]) -> [Value; 3] {
     let report = &json_lines(folder.command(&PROMPT).args(flags))[0];
     assert_eq!(report["prompt_ids"].as_array().unwrap().len(), 11);
     ["ids", "text", "first_top_logits"].map(|key| report[key].clone())
@@ -94,7 +94,7 @@ fn flags_do_what_they_say() {
     for flags in [["--threads", "7"], ["--chunk", "1"], ["--top-k", "1"], ["--top-p", "0.001"]] {
         assert_eq!(result(&folder, &flags), greedy);
     }
-    for flags in [["--kv", "int8"], ["--weights", "int8"]] {
+    for flags in [["--kv", "int8"], ["--weights", "int8"], ["--activations", "bf16"]] {
         let difference =
             result(&folder, &flags)[2][0].as_f64().unwrap() - greedy[2][0].as_f64().unwrap();
         assert!(difference != 0.0 && difference.abs() < 0.02, "{difference}");
@@ -123,6 +123,7 @@ fn what_cannot_run_gets_one_clear_message() {
         (json!({"model_type": "gpt2"}), "\"gpt2\", which is not implemented"),
         (json!({"hidden_act": "gelu"}), "hidden_act"),
         (json!({"rope_scaling": {"rope_type": "yarn"}}), "yarn"),
+        (json!({"is_causal": false}), "is_causal"),
         (json!({"sliding_window": 4}), "sliding_window"),
         (json!({"attention_bias": true}), "no tensor model.layers.0.self_attn.q_proj.bias"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),

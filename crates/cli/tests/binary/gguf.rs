@@ -47,6 +47,10 @@ fn metadata(changes: Value) -> Value {
 
 type Formats = fn(&str) -> Option<BlockFormat>;
 
+pub(crate) fn plain_file() -> Vec<u8> {
+    writer(json!({}), 0..TENSORS.len(), |_| None).finish()
+}
+
 /// Some of the tensors, as llama.cpp's converter orders their rows, with matrices in `formats`.
 fn writer(changes: Value, tensors: std::ops::Range<usize>, formats: Formats) -> GgufWriter {
     let mut file = GgufWriter::new(metadata(changes));
@@ -138,6 +142,18 @@ fn a_file_gives_the_result_of_its_folder() {
     for file in [divided, whole(json!({"llama.rope.scaling.factor": 4.0}))] {
         assert_near(&logits_of_file(&plain, file, &[]), &scaled, 1e-4);
     }
+}
+
+#[test]
+fn a_suppressed_token_is_never_chosen() {
+    let folder = folder(json!({}));
+    let ids = |changes| {
+        folder.write("model.gguf", whole(changes).finish());
+        json_lines(&mut generate(&folder, "model.gguf"))[0]["ids"].as_array().unwrap().clone()
+    };
+    let first = ids(json!({})).remove(0);
+    let without = ids(json!({"tokenizer.ggml.suppress_tokens": [first]}));
+    assert!(without.len() == 4 && !without.contains(&first), "{without:?}");
 }
 
 #[test]

@@ -7,10 +7,10 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::folder::Folder;
+use crate::folder::{Folder, with};
 use crate::generate::{PROMPT, config, shapes};
 use crate::{assert_refused, json_lines, tilewise};
 
@@ -34,6 +34,7 @@ enum Fault {
 struct State {
     faults: Vec<(&'static str, Fault)>,
     requests: Vec<String>,
+    is_mirror: bool,
 }
 
 struct Hub {
@@ -49,7 +50,7 @@ impl Hub {
         model.write(GENERATION, "{}");
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let state = Arc::new(Mutex::new(State { faults: faults.into(), requests: Vec::new() }));
+        let state = Arc::new(Mutex::new(State { faults: faults.into(), ..State::default() }));
         let shared = state.clone();
         let folder = model.path("");
         std::thread::spawn(move || {
@@ -61,7 +62,9 @@ impl Hub {
                 let mut state = shared.lock().unwrap();
                 let due = state.faults.iter().position(|(name, _)| *name == file);
                 let fault = due.map(|index| state.faults.remove(index).1);
-                let _ = stream.write_all(&reply(&request, folder.join(file), &fault));
+                let reply = reply(&request, folder.join(file), &fault);
+                let reply = if state.is_mirror { mirrored(&request, &reply) } else { reply };
+                let _ = stream.write_all(&reply);
                 state.requests.push(request);
                 stalled.extend(matches!(fault, Some(Fault::Stall)).then_some(stream));
             }
@@ -70,8 +73,12 @@ impl Hub {
     }
 
     fn command(&self) -> Command {
-        let mut command = tilewise(&PROMPT);
-        command.args(["--model", "owner/name"]).env_clear();
+        self.command_with(&[&PROMPT[..], &["--model", "owner/name"]].concat())
+    }
+
+    fn command_with(&self, arguments: &[&str]) -> Command {
+        let mut command = tilewise(arguments);
+        command.env_clear();
         command.envs(
             std::env::vars_os().filter(|(name, _)| name == "TILEWISE_TIER" || name == "SystemRoot"),
         );
@@ -142,6 +149,28 @@ fn reply(request: &str, path: PathBuf, fault: &Option<Fault>) -> Vec<u8> {
         size - 1
     );
     [head(if start > 0 { 206 } else { 200 }, more), body.split_off(start)].concat()
+}
+
+/// Only a HEAD that succeeds gives the hash and the commit.
+fn mirrored(request: &str, reply: &[u8]) -> Vec<u8> {
+    let (head, body) =
+        reply.split_at(reply.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
+    if request.starts_with("HEAD") && head.starts_with(b"HTTP/1.1 200") {
+        return head.into();
+    }
+    let lines = str::from_utf8(head).unwrap().split_inclusive('\n');
+    let kept = lines.filter(|line| !line.starts_with("etag") && !line.starts_with("x-repo-commit"));
+    [String::from_iter(kept).as_bytes(), body].concat()
+}
+
+#[test]
+fn a_mirror_is_asked_for_the_hash_that_it_leaves_out() {
+    let hub = Hub::new(&[(WEIGHTS, Fault::FlipByte)]);
+    hub.state.lock().unwrap().is_mirror = true;
+    assert_refused(&mut hub.command(), "does not have the hash");
+    hub.state.lock().unwrap().faults.push((WEIGHTS, Fault::Cut));
+    hub.assert_runs(&mut hub.command());
+    assert!(hub.cached(WEIGHTS).exists());
 }
 
 #[test]
@@ -228,4 +257,41 @@ fn a_revision_is_obeyed_or_refused() {
     assert_refused(hub.command().args(["--revision", "../x"]), "not a branch");
     assert_refused(hub.model.command(&PROMPT).args(["--revision", "main"]), "--revision");
     assert_refused(hub.command().env_remove("HOME").env_remove("USERPROFILE"), "is not set");
+}
+
+#[test]
+fn a_prompt_is_refused_before_the_weights_are_fetched() {
+    let hub = Hub::new(&[]);
+    hub.model
+        .write("config.json", with(config(), json!({"max_position_embeddings": 4})).to_string());
+    assert_refused(&mut hub.command(), "the prompt has 11 tokens");
+    assert!(hub.requests().iter().all(|request| !request.contains(WEIGHTS)));
+}
+
+#[test]
+fn one_gguf_file_of_a_repository_is_fetched_alone() {
+    let hub = Hub::new(&[]);
+    hub.model.write("tiny.gguf", crate::gguf::plain_file());
+    let logits = |command: &mut Command| json_lines(command)[0]["first_top_logits"].take();
+    let local = logits(tilewise(&["generate", "abc", "--model"]).arg(hub.model.path("tiny.gguf")));
+    let remote = ["generate", "abc", "--model", "owner/name/tiny.gguf"];
+    assert_eq!(logits(&mut hub.command_with(&remote)), local);
+    assert_eq!(logits(hub.command_with(&remote).env("HF_HUB_OFFLINE", "1")), local);
+    assert!(
+        matches!(&hub.requests()[..], [one] if one.contains("owner/name/resolve/main/tiny.gguf"))
+    );
+}
+
+#[test]
+fn a_plain_bert_that_ran_once_runs_offline() {
+    let bert = crate::embed::folder();
+    for is_mirror in [false, true] {
+        let hub = Hub::new(&[]);
+        hub.state.lock().unwrap().is_mirror = is_mirror;
+        for file in ["config.json", WEIGHTS] {
+            std::fs::copy(bert.path(file), hub.model.path(file)).unwrap();
+        }
+        let embed = || hub.command_with(&["embed", "a b", "--model", "owner/name"]);
+        assert_eq!(json_lines(&mut embed()), json_lines(embed().env("HF_HUB_OFFLINE", "1")));
+    }
 }

@@ -5,6 +5,8 @@ mod folder;
 mod generate;
 mod gguf;
 mod hub;
+mod input;
+mod settings;
 
 use std::process::{Command, Output};
 

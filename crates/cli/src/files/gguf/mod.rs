@@ -4,7 +4,7 @@ mod reader;
 mod records;
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,6 +13,7 @@ use serde_json::Map;
 
 use super::config::Config;
 use super::entry::Entry;
+use super::refuse_lfs_pointer;
 
 /// The most metadata keys, and the most tensors, in a file. Real files have a few thousand.
 const MAX_ITEMS: u64 = 1 << 16;
@@ -24,19 +25,18 @@ pub(super) struct Header {
 
 impl Header {
     pub(super) fn open(path: &Path) -> Result<Self> {
-        let read = || {
-            let file = File::open(path)?;
-            let size = file.metadata()?.len();
-            Self::read(path, BufReader::with_capacity(1 << 16, file), size)
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
+        let cannot_read = || format!("cannot read {}", path.display());
+        let file = File::open(path).with_context(cannot_read)?;
+        let size = file.metadata()?.len();
+        let mut source = BufReader::with_capacity(1 << 16, file);
+        refuse_lfs_pointer(path, source.fill_buf().with_context(cannot_read)?)?;
+        Self::read(path, source, size).with_context(cannot_read)
     }
 
     fn read(path: &Path, source: impl Read, size: u64) -> Result<Self> {
         let reader = &mut Reader::new(source, size);
         match &reader.bytes()? {
             b"GGUF" => {}
-            b"vers" => bail!("it is a Git LFS pointer, not the file itself: run `git lfs pull`"),
             other => bail!("it is not a GGUF file: it starts with \"{}\"", other.escape_ascii()),
         }
         match reader.u32()? {

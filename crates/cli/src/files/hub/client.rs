@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, anyhow};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ureq::http::{Response, Uri};
+use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -39,6 +39,14 @@ pub(super) struct Content {
     pub(super) body: Body,
 }
 
+/// What the responses to one request say, from the first to the one that redirects no further.
+struct Reply {
+    commit: Option<String>,
+    digest: Option<Digest>,
+    /// `None` if there is no such file.
+    response: Option<Response<Body>>,
+}
+
 enum Failure {
     /// With the pause that the server asks for.
     Passing(Error, Option<Duration>),
@@ -69,11 +77,24 @@ impl Client {
 
     /// Asks for the file from `offset` on. The server may send all of it instead.
     pub(super) fn get(&self, offset: u64) -> Result<Answer> {
+        let Reply { mut commit, mut digest, response } = self.ask(&Method::GET, offset)?;
+        let Some(response) = response else { return Ok(Answer { commit, content: None }) };
+        // Python's client learns these from a HEAD, so some mirrors give them nowhere else.
+        if commit.is_none() || digest.is_none() {
+            let described = self.ask(&Method::HEAD, 0)?;
+            commit = commit.or(described.commit);
+            digest = described.digest.or(digest);
+        }
+        let digest = digest.context("the server gives no hash to check the file against")?;
+        Ok(Answer { commit, content: Some(Content::new(digest, response)?) })
+    }
+
+    fn ask(&self, method: &Method, offset: u64) -> Result<Reply> {
         let mut attempt = 0;
         loop {
             attempt += 1;
-            match self.try_once(offset) {
-                Ok(answer) => return Ok(answer),
+            match self.try_once(method, offset) {
+                Ok(reply) => return Ok(reply),
                 Err(Failure::Passing(_, pause))
                     if attempt < ATTEMPTS && pause <= Some(LONGEST_PAUSE) =>
                 {
@@ -84,14 +105,15 @@ impl Client {
         }
     }
 
-    fn try_once(&self, offset: u64) -> Result<Answer, Failure> {
+    fn try_once(&self, method: &Method, offset: u64) -> Result<Reply, Failure> {
         let mut url = self.url.clone();
         // The Hub describes a large file as it redirects to the store that holds it.
         let mut commit = None;
         let mut tag = None;
         for _ in 0..MAX_REDIRECTS {
-            let response =
-                self.request(&url, offset).map_err(|error| Failure::Passing(error.into(), None))?;
+            let response = self
+                .request(method, &url, offset)
+                .map_err(|error| Failure::Passing(error.into(), None))?;
             let header = |name| header(&response, name);
             commit = commit.or(header("x-repo-commit"));
             tag = tag.or(header("x-linked-etag"));
@@ -99,11 +121,8 @@ impl Client {
             let refusal = || anyhow!("the server says {status}");
             match (status.as_u16(), header("location"), header("x-error-code")) {
                 (200 | 206, ..) => {
-                    let content = Content::new(tag.or(header("etag")), response);
-                    return Ok(Answer {
-                        commit,
-                        content: Some(content.map_err(Failure::Lasting)?),
-                    });
+                    let digest = tag.or(header("etag")).as_deref().and_then(Digest::parse);
+                    return Ok(Reply { commit, digest, response: Some(response) });
                 }
                 (301..=308, Some(location), _) => {
                     url = follow(&url, &location).map_err(Failure::Lasting)?
@@ -112,7 +131,7 @@ impl Client {
                     if tag.is_none()
                         && code.as_deref().is_none_or(|code| code == "EntryNotFound") =>
                 {
-                    return Ok(Answer { commit, content: None });
+                    return Ok(Reply { commit, digest: None, response: None });
                 }
                 (408 | 429 | 500..=599, ..) => {
                     let pause = header("retry-after").and_then(|seconds| seconds.parse().ok());
@@ -129,8 +148,14 @@ impl Client {
         Err(Failure::Lasting(anyhow!("the server redirects more than {MAX_REDIRECTS} times")))
     }
 
-    fn request(&self, url: &Uri, offset: u64) -> Result<Response<Body>, ureq::Error> {
-        let mut request = self.agent.get(url).header("accept-encoding", "identity");
+    fn request(
+        &self,
+        method: &Method,
+        url: &Uri,
+        offset: u64,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let mut request =
+            Request::builder().method(method).uri(url).header("accept-encoding", "identity");
         let is_the_hub =
             url.scheme() == self.url.scheme() && url.authority() == self.url.authority();
         if let Some(token) = token().filter(|_| is_the_hub) {
@@ -139,15 +164,12 @@ impl Client {
         if offset > 0 {
             request = request.header("range", format!("bytes={offset}-"));
         }
-        request.call()
+        self.agent.run(request.body(())?)
     }
 }
 
 impl Content {
-    fn new(tag: Option<String>, response: Response<Body>) -> Result<Self> {
-        let Some(digest) = tag.as_deref().and_then(Digest::parse) else {
-            bail!("the server gives no hash to check the file against");
-        };
+    fn new(digest: Digest, response: Response<Body>) -> Result<Self> {
         let mut start = 0;
         if response.status() == 206 {
             let range = header(&response, "content-range").unwrap_or_default();

@@ -41,7 +41,7 @@ pub(super) fn cache_folder() -> Result<PathBuf> {
 pub(super) fn token() -> Option<String> {
     let saved = || {
         let file = path("HF_TOKEN_PATH").unwrap_or_else(|| Ok(hf_home()?.join("token")));
-        std::fs::read_to_string(file.ok()?).ok()
+        crate::text::read(std::fs::File::open(file.ok()?).ok()?).ok()
     };
     let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved)?;
     Some(token.trim().to_owned())

@@ -6,7 +6,7 @@ mod digest;
 mod download;
 mod environment;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +19,8 @@ pub(super) struct Repository {
     revision: String,
     /// What the revision stands for, once the cache or the Hub has said.
     commit: OnceCell<String>,
+    /// Files that were found absent while the commit was unknown: a mirror's 404 may not name it.
+    absent: RefCell<Vec<String>>,
     cache: Cache,
 }
 
@@ -49,7 +51,7 @@ impl Repository {
             if is_commit(&revision) { Some(revision.clone()) } else { cache.commit(&revision) };
         let commit =
             commit.filter(|commit| is_commit(commit)).map_or_else(OnceCell::new, OnceCell::from);
-        Ok(Self { id: id.to_owned(), revision, commit, cache })
+        Ok(Self { id: id.to_owned(), revision, commit, absent: RefCell::default(), cache })
     }
 
     /// Whether the cache holds a file, sound or not.
@@ -78,12 +80,11 @@ impl Repository {
         if let Some(commit) = commit {
             self.pin(commit)?;
         }
-        let Some(content) = content else {
-            if let Some(commit) = self.commit.get() {
-                self.cache.note_absent(commit, file);
-            }
-            return Ok(None);
-        };
+        self.absent.borrow_mut().extend(content.is_none().then(|| file.to_owned()));
+        if let Some(commit) = self.commit.get() {
+            self.absent.take().iter().for_each(|file| self.cache.note_absent(commit, file));
+        }
+        let Some(content) = content else { return Ok(None) };
         let commit = self.commit.get().context("the server does not say which commit it serves")?;
         let digest = content.digest.clone();
         if !self.cache.has_sound_blob(&digest)? {

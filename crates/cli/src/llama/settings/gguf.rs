@@ -4,13 +4,11 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tilewise_primitives::Rotary;
 
-use super::Settings;
+use super::{MAX_HEAD_DIM, Settings};
 use crate::files::{Config, Weights};
 use crate::linear::Biases;
 use crate::llama::names;
 
-/// Far above any real head, and small enough to make its frequencies before any tensor is checked.
-const MAX_HEAD_DIM: usize = 1 << 16;
 const FREQUENCY_DIVISORS: &str = "rope_freqs.weight";
 
 pub(super) fn check_architecture(metadata: &Config) -> Result<()> {
@@ -30,7 +28,6 @@ pub(super) fn read(metadata: &Config, weights: &Weights) -> Result<Settings> {
         ("llama.final_logit_softcapping", json!(0)),
         ("llama.rope.scaling.attn_factor", json!(1)),
         ("llama.rope.scaling.alpha", json!(0)),
-        ("tokenizer.ggml.suppress_tokens", json!([])),
     ] {
         metadata.only(key, &[implemented])?;
     }
@@ -53,13 +50,6 @@ pub(super) fn read(metadata: &Config, weights: &Weights) -> Result<Settings> {
         heads % kv_heads == 0,
         "llama.attention.head_count_kv is {kv_heads}, which does not divide the {heads} heads"
     );
-    let mut stop_ids = Vec::new();
-    for name in ["eos", "eot", "eom"] {
-        stop_ids.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{name}_token_id"))?);
-    }
-    if stop_ids.is_empty() && metadata.require::<String>("tokenizer.ggml.model")? == "llama" {
-        stop_ids.push(2);
-    }
     let tokens = metadata.require::<Vec<serde::de::IgnoredAny>>("tokenizer.ggml.tokens")?.len();
     Ok(Settings {
         names: &names::GGUF,
@@ -71,7 +61,6 @@ pub(super) fn read(metadata: &Config, weights: &Weights) -> Result<Settings> {
         attention_biases: Biases::WherePresent,
         mlp_biases: Biases::WherePresent,
         rotary: rotary(metadata, weights, head_dim)?,
-        stop_ids,
         hidden,
         heads,
         kv_heads,

@@ -7,8 +7,11 @@ use anyhow::Result;
 use tilewise_primitives::Rotary;
 
 use super::names::Names;
-use crate::files::{ModelFiles, Weights};
+use crate::files::ModelFiles;
 use crate::linear::Biases;
+
+/// Far above any real head, and small enough to make its frequencies before any tensor is checked.
+const MAX_HEAD_DIM: usize = 1 << 16;
 
 pub(crate) struct Settings {
     pub(crate) names: &'static Names,
@@ -25,18 +28,13 @@ pub(crate) struct Settings {
     pub(crate) attention_biases: Biases,
     pub(crate) mlp_biases: Biases,
     pub(crate) rotary: Rotary,
-    pub(crate) stop_ids: Vec<u32>,
 }
 
 impl Settings {
-    /// Reads the settings and finds the tensors. A model of another kind is refused before more of
-    /// it is fetched.
-    pub(crate) fn read(files: &ModelFiles) -> Result<(Self, Weights)> {
-        let Some(metadata) = files.gguf_metadata() else {
-            return Ok((transformers::read(files)?, Weights::open(files)?));
-        };
+    /// A model of another kind is refused before more of it is fetched.
+    pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
+        let Some(metadata) = files.gguf_metadata() else { return transformers::read(files) };
         gguf::check_architecture(metadata)?;
-        let weights = Weights::open(files)?;
-        Ok((gguf::read(metadata, &weights)?, weights))
+        gguf::read(metadata, files.weights()?)
     }
 }

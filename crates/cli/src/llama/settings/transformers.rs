@@ -3,21 +3,13 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
 use serde_json::json;
 use tilewise_primitives::Rotary;
 
-use super::Settings;
+use super::{MAX_HEAD_DIM, Settings};
 use crate::files::{Config, ModelFiles};
 use crate::linear::Biases;
 use crate::llama::names;
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a token id or a list of them")]
-enum Ids {
-    One(u32),
-    Many(Vec<u32>),
-}
 
 /// Defaults are those of transformers' `LlamaConfig`.
 pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
@@ -30,7 +22,9 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     );
     config.only("hidden_act", &[json!("silu"), json!("swish")])?;
     config.only("rope_interleaved", &[json!(false)])?;
-    config.only("quantization_config", &[])?;
+    config.only("is_causal", &[json!(true)])?;
+    config.only("attention_chunk_size", &[])?;
+    files.refuse_other_weights(&config)?;
     let max_positions = config.size("max_position_embeddings", Some(2048))?;
     if config.get("use_sliding_window")? != Some(false)
         && config.get("sliding_window")?.is_some_and(|window: usize| window < max_positions)
@@ -42,12 +36,11 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     let heads = config.size("num_attention_heads", None)?;
     let kv_heads = config.size("num_key_value_heads", Some(heads))?;
     let head_dim = config.size("head_dim", Some(hidden / heads))?;
+    ensure!(head_dim <= MAX_HEAD_DIM, "head_dim is {head_dim}, but the limit is {MAX_HEAD_DIM}");
     ensure!(
         heads % kv_heads == 0,
         "num_key_value_heads is {kv_heads}, which does not divide the {heads} attention heads"
     );
-    let generation = files.nearby_config("generation_config.json")?;
-    let stop = generation.map(|generation| generation.get("eos_token_id")).transpose()?.flatten();
     let biases = |key| {
         config.get(key).map(|flag| if flag == Some(true) { Biases::All } else { Biases::None })
     };
@@ -60,12 +53,7 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
         tied: config.get("tie_word_embeddings")?.unwrap_or(false),
         attention_biases: biases("attention_bias")?,
         mlp_biases: biases("mlp_bias")?,
-        rotary: rotary(&config, head_dim)?,
-        stop_ids: match stop.or(config.get("eos_token_id")?) {
-            Some(Ids::One(id)) => vec![id],
-            Some(Ids::Many(ids)) => ids,
-            None => Vec::new(),
-        },
+        rotary: rotary(&config, head_dim, max_positions)?,
         hidden,
         heads,
         kv_heads,
@@ -74,17 +62,17 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     })
 }
 
-/// Older files have `rope_theta` and `rope_scaling`; newer ones put both in `rope_parameters`.
-fn rotary(config: &Config, head_dim: usize) -> Result<Rotary> {
-    let sections: Vec<Config> =
-        ["rope_scaling", "rope_parameters"].iter().filter_map(|key| config.section(key)).collect();
-    let mut base = None;
-    for section in sections.iter().chain([config]) {
+/// Older files have `rope_theta` and `rope_scaling`; newer ones put both in `rope_parameters`. A
+/// `rope_scaling` that is not empty replaces `rope_parameters` whole.
+fn rotary(config: &Config, head_dim: usize, max_positions: usize) -> Result<Rotary> {
+    let older = config.section("rope_scaling").filter(|section| section.has_keys_under(""));
+    let scaling = older.or(config.section("rope_parameters")).unwrap_or_default();
+    scaling.only("full_attention", &[])?;
+    for section in [&scaling, config] {
         section.only("partial_rotary_factor", &[json!(1)])?;
-        base = base.or(section.get("rope_theta")?);
     }
+    let base = scaling.get("rope_theta")?.or(config.get("rope_theta")?);
     let plain = Rotary::new(head_dim, base.unwrap_or(10_000.0))?;
-    let Some(scaling) = sections.first() else { return Ok(plain) };
     let frequencies = plain.frequencies().iter();
     let scaled = match scaling.get::<String>("rope_type")?.or(scaling.get("type")?).as_deref() {
         None | Some("default") => return Ok(plain),
@@ -93,17 +81,13 @@ fn rotary(config: &Config, head_dim: usize) -> Result<Rotary> {
             frequencies.map(|frequency| frequency / factor).collect()
         }
         Some("llama3") => {
-            let [factor, low, high, context] = [
-                "factor",
-                "low_freq_factor",
-                "high_freq_factor",
-                "original_max_position_embeddings",
-            ]
-            .map(|key| scaling.require::<f64>(key));
-            let factor = factor?;
-            let low = low?;
-            let high = high?;
-            let context = context?;
+            const CONTEXT: &str = "original_max_position_embeddings";
+            let factor: f64 = scaling.require("factor")?;
+            let low: f64 = scaling.require("low_freq_factor")?;
+            let high: f64 = scaling.require("high_freq_factor")?;
+            let context = config.get(CONTEXT)?.or(scaling.get(CONTEXT)?);
+            let context = context.unwrap_or(max_positions as f64);
+            ensure!(low <= high, "low_freq_factor is {low}, which is above high_freq_factor");
             let blend = |frequency: &f64| {
                 let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)

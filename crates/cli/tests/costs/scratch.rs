@@ -1,0 +1,77 @@
+//! How much scratch is taken, and when.
+
+use rayon::prelude::*;
+use tilewise_flash_core::{
+    CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, Visibility, Window, attention,
+};
+use tilewise_primitives::{Gemm, PackedMatrix, Result, ViewMut};
+use tilewise_testkit::{CountingAllocator, on_threads};
+
+use crate::{alone, ones};
+
+#[test]
+fn calls_inside_tasks_do_not_keep_scratch_for_the_square_of_the_threads() {
+    const THREADS: usize = 64;
+    let _turn = alone();
+    let attend = |keys: usize| {
+        let out = &mut [0.0_f32; 16 * 64];
+        let context = Context::tensors(ones(&[keys, 1, 64]), ones(&[keys, 1, 64]));
+        let out = ViewMut::new(out, &[1, 16, 64]).unwrap();
+        attention(ones(&[1, 16, 64]), context, out, Visibility::all(), &Scoring::new()).unwrap();
+    };
+    let multiply = || {
+        let out = &mut vec![0.0_f32; 48 * 4096];
+        let out = ViewMut::new(out, &[48, 4096]).unwrap();
+        Gemm::new().run(ones(&[48, 160]), ones(&[160, 4096]), out).unwrap();
+    };
+    for call in [&(|| attend(10_000)) as &(dyn Fn() + Sync), &multiply] {
+        on_threads(THREADS, || {
+            let for_all_threads = CountingAllocator::bytes_kept(call);
+            let more = CountingAllocator::bytes_kept(|| {
+                rayon::broadcast(|_| call());
+                (0..THREADS).into_par_iter().for_each(|_| call());
+            });
+            assert!(more < 8 * for_all_threads, "{more} bytes, after {for_all_threads}");
+        });
+    }
+}
+
+#[test]
+fn a_decoding_plan_never_regrows() {
+    let _turn = alone();
+    for (threads, queries) in [(1, 1), (2, 1), (2, 5)] {
+        let step = |keys| [Segment::new(queries, keys, Visibility::causal())];
+        let heads = Heads::new(128, 1, 64);
+        on_threads(threads, || {
+            let mut plan = Plan::new(heads, &step(5)).unwrap();
+            for keys in (3..23).map(|power| 1 << power) {
+                CountingAllocator::running_out(0, || plan.rebuild(heads, &step(keys))).unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn reserved_appends_need_no_memory_however_many_pages_they_drop() -> Result<()> {
+    let _turn = alone();
+    let mut cache = KvCache::new(CacheConfig::new(1, 1, 4))?;
+    let id = cache.create_windowed(Window::new(63))?;
+    cache.reserve(&[(id, 1201)])?;
+    for tokens in [1200, 1].map(|count| ones(&[count, 1, 4])) {
+        CountingAllocator::running_out(0, || cache.append(id, 0, tokens, tokens))?;
+    }
+    assert_eq!(cache.positions(id)?, 1088..1201);
+    Ok(())
+}
+
+#[test]
+fn rounding_to_i16_takes_no_copy_of_a() -> Result<()> {
+    let _turn = alone();
+    let weights = PackedMatrix::quantized(ones(&[4096, 1]))?;
+    let mut out = vec![0.0_f32; 8192];
+    let c = ViewMut::new(&mut out, &[8192, 1])?;
+    let run = || Gemm::new().round_to_i16().run(ones(&[8192, 4096]), &weights, c).unwrap();
+    assert!(on_threads(1, || CountingAllocator::bytes_during(run)) < 5_000_000);
+    assert!(out.iter().all(|sum| (sum - 4096.0).abs() < 0.1));
+    Ok(())
+}
