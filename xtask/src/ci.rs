@@ -20,15 +20,25 @@ pub(crate) fn run(full: bool) -> Result<()> {
             .env("TILEWISE_TIER", tier)
             .run()?;
     }
-    // So that a CPU with VNNI also tests what one without it runs.
-    cargo("test --locked --workspace --tests --quiet -- blocks gemm")
-        .env("TILEWISE_EXTENSIONS", "off")
-        .run()?;
+    // So that a CPU with an extension also tests what one without it runs, and the reverse.
+    for (extensions, tests) in [("off", "blocks gemm bf16"), ("twin", "bf16")] {
+        cargo("test --locked --workspace --tests --quiet --")
+            .args(tests.split(' '))
+            .env("TILEWISE_EXTENSIONS", extensions)
+            .run()?;
+    }
     cargo("test --locked --workspace --doc --quiet").run()?;
-    // These simulate a whole chip, and run a model from the Hub.
-    cargo("test --locked --release --quiet --package tilewise --package tilewise-ipu-sim")
-        .args("--bin tilewise --test published -- divergence estimates".split(' '))
-        .run()?;
+    // These simulate a whole chip, run a model from the Hub, and need optimised stack frames.
+    let in_release = |tests: &str| {
+        let mut test = cargo("test --locked --release --quiet --bin tilewise --test published");
+        test.args("--test costs --package tilewise --package tilewise-ipu-sim --".split(' '));
+        test.args(tests.split(' '));
+        test
+    };
+    in_release("divergence estimates").run()?;
+    for tier in TIERS {
+        in_release("fits_a_stack").env("TILEWISE_TIER", tier).run()?;
+    }
     disassembly::run()?;
     peers::lint()?;
     if full {

@@ -1,10 +1,11 @@
-//! `cargo xtask cross`: the library tests on emulated CPUs, and a build for wasm32.
+//! `cargo xtask cross`: the library tests on emulated CPUs, NEON's disassembly, and a build for wasm32.
 //!
 //! It needs x86-64 Linux with qemu-user and an aarch64 linker, and a toolchain on the path that has
 //! the two extra targets.
 
 use anyhow::{Context, Result};
 
+use crate::disassembly::arm;
 use crate::shell::{Run, cargo, libraries, target_dir};
 
 /// QEMU's name for a CPU, and the best tier that it can run.
@@ -31,9 +32,9 @@ pub(crate) fn run() -> Result<()> {
             "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
             "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
         )
-        .env("TILEWISE_EXPECT_TIER", "portable")
         .run()
         .context(needs)?;
+    arm::run()?;
     for (cpu, tier) in X86_CPUS {
         in_own_folder("test --tests --quiet")
             .env(

@@ -24,7 +24,8 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   codegen            refit the polynomials of the vector maths
   conform PATH...    run case files on every tier
   cross              test on emulated CPUs, and build for wasm32
-  disassembly        check each of the tile's loops, and that no kernel calls an intrinsic
+  disassembly        check each of the tile's loops, and that no kernel calls an intrinsic;
+                     --arm does so for NEON, and counts its cycles
   package            package every crate, and release and use each alone
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
   sanitize           run the library tests under the address and thread sanitizers, and Miri
@@ -50,6 +51,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["conform", paths @ ..] if !paths.is_empty() => conform::run(paths),
         ["cross"] => cross::run(),
         ["disassembly"] => disassembly::run(),
+        ["disassembly", "--arm"] => disassembly::arm::run(),
         ["package"] => package::run(),
         ["peers", rest @ ..] => peers::run(rest),
         ["sanitize"] => sanitize::run(),

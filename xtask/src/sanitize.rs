@@ -1,4 +1,4 @@
-//! `cargo xtask sanitize`: the library tests under the sanitizers and Miri, on a nightly toolchain.
+//! `cargo xtask sanitize`: the library tests under the sanitizers, and Miri if it is installed.
 
 use anyhow::{Context, Result};
 
@@ -10,8 +10,10 @@ const OPTIONS: &str = "allocator_may_return_null=1";
 pub(crate) fn run() -> Result<()> {
     // Naming the target keeps the flags away from build scripts and macros.
     let under = |sanitizer: &str| {
-        let mut test = cargo("+nightly test --locked --tests --quiet --target host-tuple");
+        let mut test = cargo("test --locked --tests --quiet --target host-tuple");
         test.args(libraries())
+            // The sanitizers are unstable flags, but what they should check is stable Rust's code.
+            .env("RUSTC_BOOTSTRAP", "1")
             .env("RUSTFLAGS", format!("-Zsanitizer={sanitizer}"))
             .env("CARGO_TARGET_DIR", target_dir().join("sanitize").join(sanitizer));
         test
@@ -23,7 +25,7 @@ pub(crate) fn run() -> Result<()> {
         .env("TSAN_OPTIONS", OPTIONS)
         .env("TILEWISE_EMULATED", "1")
         .run()
-        .context("the thread sanitizer needs `rustup +nightly component add rust-src`")?;
+        .context("the thread sanitizer needs `rustup component add rust-src`")?;
 
     if cargo("+nightly miri --version").read().is_err() {
         eprintln!("Miri is skipped: add it with `rustup +nightly component add miri rust-src`");

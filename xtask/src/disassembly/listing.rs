@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 
 use crate::shell::{Run, command};
 
-pub(super) fn disassemble(file: &Path) -> Result<String> {
-    let mut objdump = command("objdump");
+pub(super) fn disassemble(objdump: &str, file: &Path) -> Result<String> {
+    let mut objdump = command(objdump);
     objdump.args(["--disassemble", "--demangle", "--no-show-raw-insn"]).arg(file);
     objdump.read().context("the disassembly check needs objdump, from binutils")
 }
@@ -41,7 +41,7 @@ impl<'a> Function<'a> {
             let first = self.instructions.partition_point(|&(address, _)| address < start);
             let body = Vec::from_iter(self.instructions[first..last].iter().map(|&(_, text)| text));
             let stays = |text: &&str| target(text).is_some_and(|to| (start..=end).contains(&to));
-            let ends = |text: &&str| text.starts_with("jmp") || text.starts_with("ret");
+            let ends = |text: &&str| ["jmp", "b\t", "ret"].iter().any(|end| text.starts_with(end));
             (!body.iter().any(|text| stays(text) || ends(text))).then_some(body)
         };
         (0..self.instructions.len()).filter_map(ending_at).collect()
@@ -49,6 +49,9 @@ impl<'a> Function<'a> {
 }
 
 fn target(instruction: &str) -> Option<u64> {
-    let address = instruction.strip_prefix('j')?.split_whitespace().nth(1)?;
+    let jumps = ["j", "b\t", "b.", "cbz", "cbnz", "tbz", "tbnz"];
+    jumps.iter().find(|jump| instruction.starts_with(**jump))?;
+    // The address comes last, before its name in angle brackets.
+    let address = instruction.split(" <").next()?.split_whitespace().next_back()?;
     u64::from_str_radix(address, 16).ok()
 }

@@ -3,6 +3,7 @@
 //! Either slip still gives the right answer. A kernel that loses its target features runs at a tenth
 //! of the speed, because each intrinsic becomes a call.
 
+pub(crate) mod arm;
 mod listing;
 
 use anyhow::{Result, ensure};
@@ -18,15 +19,15 @@ pub(crate) fn run() -> Result<()> {
         eprintln!("the disassembly is checked on x86-64 Linux only");
         return Ok(());
     }
-    let listing = disassemble(&conform::build()?)?;
+    let listing = disassemble("objdump", &conform::build()?)?;
     let outlined = outlined_intrinsics(&functions(&listing));
     ensure!(outlined.is_empty(), "these are called instead of inlined: {outlined:#?}");
 
     // In this library, every loop with multiply-adds belongs to a tile.
-    let listing = disassemble(&conform::library("tilewise_tile")?)?;
+    let listing = disassemble("objdump", &conform::library("tilewise_tile")?)?;
     let mut loops = Vec::new();
     for function in functions(&listing) {
-        loops.extend(check_loops(&function)?);
+        loops.extend(check_loops(&function, Loop::on_x86)?);
     }
     // A full tile is six rows, by four vectors or by two, and a group of block weights eight quads.
     for (register, vectors) in [("%zmm", 4), ("%ymm", 2)] {
@@ -61,7 +62,7 @@ enum Kind {
 }
 
 impl Loop {
-    fn new(body: &[&str]) -> Option<Self> {
+    fn on_x86(body: &[&str]) -> Option<Self> {
         let named = |names: &[&str]| {
             Vec::from_iter(body.iter().filter(|text| names.iter().any(|name| text.contains(name))))
         };
@@ -69,6 +70,7 @@ impl Loop {
         let (kind, products) = [
             (Kind::Quads, named(&["vpdpbusd", "vpmaddubsw"])),
             (Kind::Pairs, named(&["vpdpwssd", "vpmaddwd"])),
+            (Kind::Floats, named(&["vdpbf16ps"])),
             (if masks { Kind::Dequantizing } else { Kind::Floats }, named(&["vfmadd"])),
         ]
         .into_iter()
@@ -98,8 +100,11 @@ impl Loop {
 }
 
 /// Checks that each loop is unrolled, with no call and few spills, or is the remainder of such a one.
-fn check_loops(function: &Function<'_>) -> Result<Vec<Loop>> {
-    let loops = Vec::from_iter(function.inner_loops().iter().filter_map(|body| Loop::new(body)));
+fn check_loops(
+    function: &Function<'_>,
+    describe: fn(&[&str]) -> Option<Loop>,
+) -> Result<Vec<Loop>> {
+    let loops = Vec::from_iter(function.inner_loops().iter().filter_map(|body| describe(body)));
     let has = |products: usize| loops.iter().any(|other| other.products == products);
     for this in &loops {
         let (is_unrolled, is_remainder) = match this.kind {
@@ -119,7 +124,11 @@ fn check_loops(function: &Function<'_>) -> Result<Vec<Loop>> {
 /// An intrinsic has a body of its own only if something calls it.
 fn outlined_intrinsics<'a>(functions: &[Function<'a>]) -> Vec<&'a str> {
     let names = functions.iter().map(|function| function.name);
-    names.filter(|name| name.contains("core_arch") && name.contains("::_mm")).collect()
+    names
+        .filter(|name| {
+            name.contains("core_arch") && (name.contains("::_mm") || name.contains("neon"))
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -134,7 +143,7 @@ mod tests {
             listing += &format!("  {index}1:\tvfmadd231ps %zmm1,%zmm2,%zmm3\n").repeat(*count);
             listing += &format!("  {index}2:\tjne    {index}0 <kernel+0x10>\n");
         }
-        Ok(check_loops(&functions(&listing)[0])?.len())
+        Ok(check_loops(&functions(&listing)[0], Loop::on_x86)?.len())
     }
 
     #[test]

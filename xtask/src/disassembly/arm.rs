@@ -1,0 +1,72 @@
+//! The same checks for the NEON tier, which is cross-compiled, and a model's count of its cycles.
+
+use anyhow::{Context, Result, ensure};
+
+use super::listing::{disassemble, functions};
+use super::{Kind, Loop, UNROLL, check_loops, outlined_intrinsics};
+use crate::shell::{Run, cargo, command, target_dir};
+
+const TARGET: &str = "aarch64-unknown-linux-gnu";
+const FULL_TILE: usize = UNROLL * 6 * 4;
+/// Cores that llvm-mca has a model of, and the vector multiply-adds that each starts in a cycle.
+const CORES: [(&str, usize); 3] = [("neoverse-n1", 2), ("neoverse-v1", 4), ("neoverse-v2", 4)];
+
+pub(crate) fn run() -> Result<()> {
+    let folder = target_dir().join("cross");
+    cargo("build --locked --release --package tilewise-tile --target")
+        .args([TARGET, "--target-dir"])
+        .arg(&folder)
+        .run()?;
+    let library = folder.join(TARGET).join("release/libtilewise_tile.rlib");
+    let listing = disassemble("aarch64-linux-gnu-objdump", &library)?;
+    let functions = functions(&listing);
+    let outlined = outlined_intrinsics(&functions);
+    ensure!(outlined.is_empty(), "these are called instead of inlined: {outlined:#?}");
+
+    let mut loops = 0;
+    let mut full_tiles = Vec::new();
+    for function in functions.iter().filter(|function| function.name.contains("neon::Neon")) {
+        loops += check_loops(function, describe)?.len();
+        let is_full =
+            |body: &Vec<&str>| body.iter().filter(|text| is_by_lane(text)).count() == FULL_TILE;
+        full_tiles.extend(function.inner_loops().into_iter().filter(is_full));
+    }
+    let shortest = full_tiles.iter().min_by_key(|body| body.len());
+    let body =
+        shortest.with_context(|| format!("no loop has {FULL_TILE} multiply-adds by lane"))?;
+    eprintln!("{loops} loops of the NEON tile are as written");
+
+    if command("llvm-mca").arg("--version").read().is_err() {
+        eprintln!("the cycles are not counted: that needs llvm-mca, of LLVM 17 or later");
+        return Ok(());
+    }
+    let source = folder.join("tile.s");
+    std::fs::write(&source, body.join("\n"))?;
+    for (core, per_cycle) in CORES {
+        let mut mca = command("llvm-mca");
+        mca.args(["--mtriple=aarch64", "--iterations=1000", &format!("--mcpu={core}")]);
+        let report = mca.arg(&source).read()?;
+        let cycles = report.lines().find_map(|line| line.strip_prefix("Total Cycles:"));
+        let cycles = cycles.context("llvm-mca gives no total")?.trim().parse::<f64>()? / 1000.0;
+        eprintln!("{core}: {cycles:.1} cycles, where {} is the least", FULL_TILE / per_cycle);
+    }
+    Ok(())
+}
+
+fn is_by_lane(instruction: &str) -> bool {
+    instruction.starts_with("fmla") && instruction.ends_with(']')
+}
+
+fn describe(body: &[&str]) -> Option<Loop> {
+    let count = |is_counted: fn(&str) -> bool| body.iter().filter(|text| is_counted(text)).count();
+    let products = count(|text| text.starts_with("fmla"));
+    (products > 0).then(|| Loop {
+        register: "v",
+        kind: Kind::Floats,
+        products,
+        spills: count(|text| {
+            text.contains("\tq") && (text.contains("[sp") || text.contains("[x29"))
+        }),
+        calls: count(|text| text.starts_with("bl")),
+    })
+}
