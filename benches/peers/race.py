@@ -17,7 +17,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("--format", type=str.upper, choices=list(BLOCK_SIZES), help="for the suite blocks")
     parser.add_argument("--only", metavar="TEXT", default="", help="run the workloads whose name has TEXT")
     parser.add_argument("--avx2", action="store_true", help="race PyTorch alone, with both held to AVX2")
-    parser.add_argument("--report", action="store_true", help="write the latest results to docs/, and stop")
+    parser.add_argument("--report", action="store_true", help="write the saved results to docs/, and stop")
     parser.add_argument("--divergence", action="store_true", help="compare accuracy with llama.cpp, and stop")
     arguments = parser.parse_args()
     if arguments.format and arguments.suite != "blocks":
@@ -44,7 +44,7 @@ def main() -> None:
 
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     # These need the packages that were just installed.
-    from harness import referee, report
+    from harness import referee, report, results
 
     if arguments.divergence:
         from harness import divergence
@@ -55,9 +55,9 @@ def main() -> None:
         report.write_docs()
         return
     for result in referee.race(workloads, arguments.avx2):
-        print(report.json_line(result) if arguments.json else report.text_line(result), flush=True)
+        print(result.json() if arguments.json else report.text_line(result), flush=True)
         if not arguments.shape:
-            report.save(result)
+            results.save(result)
 
 
 if __name__ == "__main__":

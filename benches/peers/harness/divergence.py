@@ -7,41 +7,60 @@ which prints the table and fails if our divergence is more than 5% above llama.c
 import json
 from ctypes import c_int
 from pathlib import Path
+from subprocess import check_output
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from . import install, models
 from .shim import shim
 
-MIXTURES = ["Q8_0", "Q4_K_M", "Q4_0"]
-TOKENS = 256
+MIXTURES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
+# A few tokens have most of the divergence, so it takes thousands to tell two engines apart.
+TOKENS = 512
+# A model is nearly sure of a text that it has learnt by heart, so these are pages of our own. They are
+# taken from one commit, so that editing them moves no figure.
+COMMIT = "21d04c5"
+PAGES = ["architecture", "attention", "cache", "contributing", "ipu", "numerics", "performance", "primitives"]
 
 
-def theirs(path: Path, ids: list[int], exact: torch.Tensor) -> float:
-    context = shim().model_new(bytes(path), 512, 512, 1, True, True, 2)
-    total = 0.0
-    for position, token in enumerate(ids):
-        pointer = shim().model_feed(context, (c_int * 1)(token), 1, position)
-        got = torch.from_numpy(np.ctypeslib.as_array(pointer, exact.shape[1:])).double().log_softmax(-1)
-        total += float((exact[position].exp() * (exact[position] - got)).sum())
+def texts(folder: str) -> list[list[int]]:
+    """Each page as a user's turn, since the model is tuned for chat."""
+    template: Any = AutoTokenizer.from_pretrained(folder)
+    ids = []
+    for name in PAGES:
+        page = check_output(["git", "show", f"{COMMIT}:docs/{name}.md"], cwd=install.ROOT, encoding="utf-8")
+        chat = template.apply_chat_template([{"role": "user", "content": page}], tokenize=False)
+        ids.append(models.tokenizer_of(folder).encode(chat).ids[:TOKENS])
+    return ids
+
+
+def theirs(path: Path, ids: list[list[int]], exact: list[torch.Tensor]) -> list[float]:
+    """The divergence at each token."""
+    context = shim().model_new(bytes(path), TOKENS, TOKENS, 1, True, True, 2)
+    each: list[float] = []
+    for text, want in zip(ids, exact, strict=True):
+        pointer = shim().model_score(context, (c_int * len(text))(*text), len(text))
+        got = torch.from_numpy(np.ctypeslib.as_array(pointer, want.shape)).double().log_softmax(-1)
+        each += (want.exp() * (want - got)).sum(-1).tolist()
     shim().model_free(context)
-    return total / len(ids)
+    return each
 
 
 def measure() -> None:
     folder = models.snapshot(models.LARGER_GENERATOR)
-    ids = models.tokenizer_of(folder).encode(" ".join(models.WORDS)).ids[:TOKENS]
+    ids = texts(folder)
     with torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        exact = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+        exact = [model(torch.tensor([text])).logits[0].double().log_softmax(-1) for text in ids]
         del model
     paths = [models.gguf_file(mixture) for mixture in MIXTURES]
     files = [[str(path), theirs(path, ids, exact)] for path in paths]
     with TemporaryDirectory(dir=install.INSTALLED) as work:
-        exact.float().numpy().tofile(Path(work, "exact.f32"))
+        torch.cat(exact).float().numpy().tofile(Path(work, "exact.f32"))
         Path(work, "files.json").write_text(json.dumps([ids, files]))
         test = "test --release --package tilewise --bin tilewise beside_llama_cpp -- --ignored --nocapture"
         install.run("cargo", *test.split(), folder=install.ROOT, TILEWISE_DIVERGENCE=work)

@@ -70,6 +70,14 @@ def rivals() -> Path:
     return cargo("rivals", HERE, INSTALLED / "native", "-C target-cpu=native")
 
 
+def keep_tile_configuration() -> None:
+    """GCC 12 drops most stores to the configuration of AMX's tiles, and ggml then crashes loading it."""
+    path = LLAMA_SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    load, barrier = "_tile_loadconfig(&tc);", 'asm volatile("" : : "r"(&tc) : "memory");'
+    if barrier not in (text := path.read_text()):
+        path.write_text(text.replace(load, f"{barrier} {load}"))
+
+
 @cache
 def llama_cpp() -> Path:
     """Builds llama.cpp for this CPU, and returns the library that wraps it and ggml."""
@@ -92,6 +100,7 @@ def llama_cpp() -> Path:
         with tarfile.open(INSTALLED / f"src/llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz") as archive:
             archive.extractall(INSTALLED / "src", filter="data")
     if not (build / "bin/libllama.so").exists():
+        keep_tile_configuration()
         extras = [
             f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "TOOLS", "EXAMPLES", "SERVER", "COMMON", "APP")
         ]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from .install import ROOT
@@ -16,12 +16,18 @@ from .workloads import Workload
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_GENERATOR = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+COMMON_FILES = ["model.safetensors", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+GENERATOR_FILES = ["generation_config.json", "vocab.json", "merges.txt"]
+ENCODER_FILES = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json", "vocab.txt"]
 WORDS = (ROOT / "LICENSE-APACHE").read_text().split()
 
 
 @cache
 def snapshot(name: str) -> str:
-    return snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "merges.txt", "vocab.txt"])
+    """Fetched a file at a time, since mirrors may lack the listing that `snapshot_download` needs."""
+    for file in COMMON_FILES + (ENCODER_FILES if name == ENCODER else GENERATOR_FILES):
+        hf_hub_download(name, file)
+    return str(Path(hf_hub_download(name, "config.json")).parent)
 
 
 def folder(workload: Workload) -> str:
@@ -41,13 +47,24 @@ def tokenizer_of(model_folder: str) -> Tokenizer:
 
 
 @cache
-def likeliest_after(model_folder: str, ids: tuple[int, ...]) -> np.ndarray:
+def ranks(model_folder: str, prompt: tuple[int, ...], new: tuple[int, ...]) -> list[int]:
+    """How many tokens transformers prefers to each new one, when it is fed those before."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
-    logits = model(torch.tensor([ids]), logits_to_keep=1).logits[0, -1]
-    return logits.argsort(descending=True).numpy()
+    with torch.inference_mode():
+        model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+        logits = model(torch.tensor([prompt + new[:-1]]), logits_to_keep=len(new)).logits[0]
+        return (logits > logits.gather(1, torch.tensor(new)[:, None])).sum(1).tolist()
+
+
+def unlikely_token(workload: Workload, new: tuple[int, ...]) -> str | None:
+    """Why a generator's tokens are wrong, if they are. Quantised weights move the logits more."""
+    first, later = (3, 10) if workload.dtype == "bf16" else (20, 100)
+    for place, rank in enumerate(ranks(folder(workload), tuple(inputs(workload)[1][0]), new)):
+        if rank >= (later if place else first):
+            return f"transformers prefers {rank} others to its new token {place}"
+    return None
 
 
 def inputs(workload: Workload) -> tuple[list[str], list[list[int]]]:
@@ -57,7 +74,7 @@ def inputs(workload: Workload) -> tuple[list[str], list[list[int]]]:
 
 
 def reference(workload: Workload) -> np.ndarray:
-    """transformers' embeddings, or its likeliest first tokens: more for quantised weights, which move the logits."""
+    """Writes the texts, and returns transformers' embeddings. Generators are checked by their own tokens."""
     import torch
     from transformers import AutoModel
 
@@ -69,13 +86,11 @@ def reference(workload: Workload) -> np.ndarray:
     ids = [tokenizer.encode(text).ids for text in texts]
     Path(workload.folder, "texts.json").write_text(json.dumps({"texts": texts, "ids": ids}))
 
+    if workload.op != "embed":
+        return np.empty(0)
     with torch.inference_mode():
-        if workload.op == "embed":
-            model: Any = AutoModel.from_pretrained(folder(workload))
-            return normalised(
-                [model(torch.tensor([text])).last_hidden_state[0].mean(0).numpy() for text in ids]
-            )
-        return likeliest_after(folder(workload), tuple(ids[0]))[: 3 if workload.dtype == "bf16" else 20]
+        model: Any = AutoModel.from_pretrained(folder(workload))
+        return normalised([model(torch.tensor([text])).last_hidden_state[0].mean(0).numpy() for text in ids])
 
 
 def normalised(rows: Any) -> np.ndarray:

@@ -11,17 +11,19 @@ from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import install, reference
-from .report import Result
+from .results import Result, commit
 from .workloads import INTEGER_SUITES, MODEL_SUITES, PEERS, Workload
 
 # Whole models take seconds a turn, and get fewer rounds.
 ROUNDS, MODEL_ROUNDS = 11, 5
-# A peer this many times slower than the fastest cannot change a ratio, and is timed only once.
+# The samples from which a variant is chosen.
+SAMPLES = 3
+# One that is this many times slower than the fastest cannot change a ratio, and is timed only once.
 OUTCLASSED = 2.5
 LIMITS = Workload("limits", "limits", (2_000_000_000, 512 << 20))
 AVX2 = {
@@ -40,6 +42,12 @@ MODULES = {
     "transformers": "hugging_face",
     "cli": "tilewise_cli",
 }
+
+
+class Trial(NamedTuple):
+    seconds: float
+    variant: int
+    name: str
 
 
 class Contestant:
@@ -90,79 +98,101 @@ class Contestant:
             raise RuntimeError("it has no variant with the right answer")
         return correct
 
+    def fastest(self, variants: dict[str, int]) -> Trial:
+        """The variants take turns, and the best median wins."""
+        samples = {name: [self.time(index)] for name, index in variants.items()}
+        best = min(samples.values())[0]
+        close = [name for name, [seconds] in samples.items() if seconds < OUTCLASSED * best]
+        for name in close * (SAMPLES - 1) if len(close) > 1 else []:
+            samples[name].append(self.time(variants[name]))
+        return min(Trial(median(samples[name]), variants[name], name) for name in close)
+
     def close(self) -> None:
         if self.process:
             self.process.kill()
             self.process.wait()
 
 
+class Limits:
+    """Measures the arithmetic peaks, and the bandwidth by the reader that does best on this CPU."""
+
+    def __init__(self, meter: Contestant, folder: str) -> None:
+        self.meter = meter
+        names = meter.ask(prepare=asdict(replace(LIMITS, folder=folder)))["variants"]
+        self.loops = {name: index for index, name in enumerate(names)}
+        self.reader = meter.fastest({name: i for name, i in self.loops.items() if name.startswith("read")})
+
+    def measure(self, workload: Workload, our_variant: str) -> tuple[float, float]:
+        """The peak and the bandwidth, or 0 for one that does not bound the workload."""
+        flops, size = LIMITS.shape
+        kind = "integer" if workload.suite in INTEGER_SUITES else "bf16" if our_variant == "bf16" else "f32"
+        peak = flops / self.meter.time(self.loops[f"{kind} peak"]) if workload.flops else 0
+        return peak, size / self.meter.time(self.reader.variant) if workload.bytes else 0
+
+
 def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
     os.environ.update({"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", **(AVX2 if avx2 else {})})
     tier = subprocess.check_output([install.ours(), "tier"], text=True).strip()
     for suite, group in groupby(workloads, lambda workload: workload.suite):
-        ours, limits = Contestant("cli" if suite in MODEL_SUITES else "ours"), Contestant("ours")
+        ours, meter = Contestant("cli" if suite in MODEL_SUITES else "ours"), Contestant("ours")
         peers = [Contestant(name) for name in (["torch"] if avx2 else PEERS[suite])]
         try:
             with tempfile.TemporaryDirectory(dir=install.INSTALLED) as folder:
-                limits.ask(prepare=asdict(replace(LIMITS, folder=folder)))
+                limits = Limits(meter, folder)
                 for workload in group:
                     yield run(replace(workload, folder=folder), ours, peers, limits, tier, avx2)
         finally:
-            for contestant in [ours, limits, *peers]:
+            for contestant in [ours, meter, *peers]:
                 contestant.close()
 
 
-def measure_limits(workload: Workload, limits: Contestant) -> tuple[float, float]:
-    """The arithmetic peak and the read bandwidth, or 0 for one that does not bound the workload."""
-    flops, size = LIMITS.shape
-    peak = flops / limits.time(2 if workload.suite in INTEGER_SUITES else 0) if workload.flops else 0
-    return peak, size / limits.time(1) if workload.bytes else 0
-
-
 def run(
-    workload: Workload, ours: Contestant, peers: list[Contestant], limits: Contestant, tier: str, avx2: bool
+    workload: Workload, ours: Contestant, peers: list[Contestant], limits: Limits, tier: str, avx2: bool
 ) -> Result:
     want = reference.prepare(workload)
     our_variants = ours.correct_variants(workload, want)
-    trials: dict[Contestant, tuple[float, int, str]] = {}
+    # An int8 cache is narrower than the peers may have, so it is only reported.
+    int8 = our_variants.pop("int8", None)
+    our = ours.fastest(our_variants) if len(our_variants) > 1 else Trial(0, 0, "default")
+    trials: dict[Contestant, Trial] = {}
     for peer in peers:
         try:
-            trials[peer] = min(
-                (peer.time(index), index, name)
-                for name, index in peer.correct_variants(workload, want).items()
-            )
+            trials[peer] = peer.fastest(peer.correct_variants(workload, want))
         except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
             print(f"{workload.name}: {peer.name} could not run: {error}", file=sys.stderr)
     if not trials:
         sys.exit(f"{workload.name}: no peer could run")
 
-    rivals = [peer for peer, trial in trials.items() if trial[0] < OUTCLASSED * min(trials.values())[0]]
+    rivals = [
+        peer for peer, trial in trials.items() if trial.seconds < OUTCLASSED * min(trials.values()).seconds
+    ]
     our_times, peaks, bandwidths, shares = [], [], [], []
     times: dict[Contestant, list[float]] = {peer: [] for peer in rivals}
     for _ in range(MODEL_ROUNDS if workload.suite in MODEL_SUITES else ROUNDS):
         # A shared machine can lose half its speed for a second, so the limits flank our turn.
-        before = measure_limits(workload, limits)
-        our_times.append(ours.time(0))
-        peak, bandwidth = map(max, before, measure_limits(workload, limits))
+        before = limits.measure(workload, our.name)
+        our_times.append(ours.time(our.variant))
+        peak, bandwidth = map(max, before, limits.measure(workload, our.name))
         peaks.append(peak)
         bandwidths.append(bandwidth)
         shares.append(max(workload.flops / (peak or 1), workload.bytes / (bandwidth or 1)) / our_times[-1])
         for peer in rivals:
-            times[peer].append(peer.time(trials[peer][1]))
+            times[peer].append(peer.time(trials[peer].variant))
 
     return Result(
         workload=workload.name,
         ours_s=median(our_times),
-        peers_s={peer.name: median(times.get(peer, [trial[0]])) for peer, trial in trials.items()},
+        peers_s={peer.name: median(times.get(peer, [trial.seconds])) for peer, trial in trials.items()},
         ratio=median(
             min(theirs) / our_time for our_time, *theirs in zip(our_times, *times.values(), strict=True)
         ),
         share_of_limit=median(shares) or None,
-        ours_int8_s=ours.time(our_variants["int8"]) if workload.suite == "decode" else None,
+        ours_int8_s=None if int8 is None else ours.time(int8),
         suite=workload.suite,
-        variants={peer.name: trial[2] for peer, trial in trials.items()},
+        variants={peer.name: trial.name for peer, trial in trials.items()} | {"ours": our.name},
         tier=tier,
         held_to_avx2=avx2,
         peak_flops=median(peaks) or None,
         bandwidth=median(bandwidths) or None,
+        commit=commit(),
     )

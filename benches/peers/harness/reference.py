@@ -86,7 +86,7 @@ def prepare(workload: Workload) -> np.ndarray:
 def disagreement(workload: Workload, variant: str, got: np.ndarray, want: np.ndarray) -> str | None:
     """Why an answer is wrong, if it is."""
     if workload.op in ("prefill", "decode"):
-        return None if got[0] in want else f"its first token is {got[0]:.0f}, which is not among {want}"
+        return models.unlikely_token(workload, tuple(map(int, got)))
     if got.size != want.size:
         return f"it has {got.size} elements, not {want.size}"
     narrow = any(mark in variant or mark in workload.dtype for mark in ("16", "8"))

@@ -1,50 +1,15 @@
-"""Prints results, keeps the latest ones, and turns them into the docs' table and chart."""
+"""Prints results, and turns the saved ones into the docs' tables and charts."""
 
-import json
-import platform
 import re
 import subprocess
-from dataclasses import asdict, dataclass
 from math import log2
-from pathlib import Path
 from statistics import geometric_mean, median
 
-from .install import HERE, INSTALLED, LLAMA_CPP_PYTHON, ROOT
-from .workloads import ENOUGH_SHARE, INTEGER_SUITES, SUITES, TARGETS
+from .install import HERE, LLAMA_CPP_PYTHON, ROOT
+from .results import Result, by_cpu, stem
+from .workloads import SUITES, TARGETS
 
-RESULTS = INSTALLED / "results"
-
-
-@dataclass
-class Result:
-    workload: str
-    ours_s: float
-    peers_s: dict[str, float]
-    ratio: float
-    share_of_limit: float | None
-    ours_int8_s: float | None
-    suite: str
-    variants: dict[str, str]
-    tier: str
-    held_to_avx2: bool
-    peak_flops: float | None
-    bandwidth: float | None
-
-    def cells(self) -> list[str]:
-        peer = min(self.peers_s, key=lambda name: self.peers_s[name])
-        variant = "" if self.variants[peer] == "default" else f", {self.variants[peer]}"
-        ours = duration(self.ours_s) + (f" (int8: {duration(self.ours_int8_s)})" if self.ours_int8_s else "")
-        share = "" if self.share_of_limit is None else f"{self.share_of_limit:.0%}"
-        return [
-            self.workload,
-            f"{self.ratio:.2f}",
-            share,
-            ours,
-            f"{duration(self.peers_s[peer])} ({peer}{variant})",
-        ]
-
-    def meets_floor(self) -> bool:
-        return self.ratio >= TARGETS[self.suite][0] or (self.share_of_limit or 0) >= ENOUGH_SHARE
+PAGES = ROOT / "docs/results"
 
 
 def duration(seconds: float) -> str:
@@ -52,26 +17,21 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def json_line(result: Result) -> str:
-    return json.dumps(asdict(result))
+def cells(result: Result) -> list[str]:
+    peer = min(result.peers_s, key=lambda name: result.peers_s[name])
+    variant = "" if result.variants[peer] == "default" else f", {result.variants[peer]}"
+    ours = duration(result.ours_s) + " in bf16" * (result.variants["ours"] == "bf16")
+    return [
+        result.workload,
+        f"{result.ratio:.2f}",
+        "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
+        ours + (f" (int8: {duration(result.ours_int8_s)})" if result.ours_int8_s else ""),
+        f"{duration(result.peers_s[peer])} ({peer}{variant})",
+    ]
 
 
 def text_line(result: Result) -> str:
-    return "{:28} {:>6}x {:>4}  ours {}, fastest peer {}".format(*result.cells())
-
-
-def path_of(suite: str, workload: str, held_to_avx2: bool) -> Path:
-    return RESULTS / f"{suite}-{workload}{'-avx2' if held_to_avx2 else ''}.json"
-
-
-def save(result: Result) -> None:
-    RESULTS.mkdir(exist_ok=True)
-    path_of(result.suite, result.workload, result.held_to_avx2).write_text(json_line(result))
-
-
-def load(suite: str, held_to_avx2: bool = False) -> list[Result]:
-    paths = [path_of(suite, workload.name, held_to_avx2) for workload in SUITES[suite]]
-    return [Result(**json.loads(path.read_text())) for path in paths if path.exists()]
+    return "{:28} {:>6}x {:>4}  ours {}, fastest peer {}".format(*cells(result))
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -82,20 +42,12 @@ def mean_ratio(results: list[Result]) -> float:
     return geometric_mean(result.ratio for result in results)
 
 
-def processor() -> str:
-    """A virtual machine may give only the brand, so the family and the model are named too."""
-    info = Path("/proc/cpuinfo").read_text()
-    names, families, models = (
-        re.findall(rf"^{key}\s*: (.*)", info, re.MULTILINE) for key in ("model name", "cpu family", "model")
-    )
-    if not (names and families and models):
-        return platform.machine()
-    return f"{len(names)} cores of {names[0]} (family {families[0]}, model {models[0]})"
+def by_suite(results: list[Result]) -> dict[str, list[Result]]:
+    suites = {suite: [r for r in results if r.suite == suite and not r.held_to_avx2] for suite in SUITES}
+    return {suite: own for suite, own in suites.items() if own}
 
 
-def setting(results: list[Result]) -> str:
-    peak = median(result.peak_flops for result in results if result.peak_flops) / 1e9
-    bandwidth = median(result.bandwidth for result in results if result.bandwidth) / 1e9
+def versions() -> str:
     packages = re.findall(
         r"^(torch|onnxruntime|ctranslate2|transformers|numpy)==(.*)",
         (HERE / "requirements.txt").read_text(),
@@ -106,65 +58,69 @@ def setting(results: list[Result]) -> str:
         (HERE / "rivals/Cargo.toml").read_text(),
         re.MULTILINE,
     )
-    versions = ", ".join(f"{name} {version}" for name, version in packages + crates)
+    peers = ", ".join(f"{name} {version}" for name, version in packages + crates)
     rust = subprocess.check_output(["rustc", "--version"], text=True).split()[1]
-    return (
-        f"Measured by `cargo xtask peers` on {processor()}, tier {results[0].tier}, with Rust {rust}. "
-        f"The limits were {peak:.0f} {'GOP/s' if results[0].suite in INTEGER_SUITES else 'GFLOP/s'} and {bandwidth:.1f} GB/s. "
-        f"Peers: {versions}, and the llama.cpp and ggml in llama-cpp-python {LLAMA_CPP_PYTHON}."
-    )
+    return f"Rust {rust}. Peers: {peers}, and the llama.cpp and ggml in llama-cpp-python {LLAMA_CPP_PYTHON}."
 
 
 def write_docs() -> None:
-    """The page has a part for block weights and one for the rest. One with no results is left alone."""
-    others = [suite for suite in SUITES if suite not in INTEGER_SUITES]
-    for marker, names in [("generated", others), ("generated blocks", list(INTEGER_SUITES))]:
-        if suites := {suite: results for suite in names if (results := load(suite))}:
-            write_part(marker, names, suites)
-            if names is others:
-                (ROOT / "docs/performance.svg").write_text(chart(suites))
+    """Rewrites each CPU's page and chart, and the summary of them all."""
+    PAGES.mkdir(exist_ok=True)
+    rows = [["Target", *(str(TARGETS[suite][1]) for suite in SUITES)]]
+    for name, results in by_cpu().items():
+        suites = by_suite(results)
+        (PAGES / f"{stem(name)}.md").write_text(page(name, results))
+        (PAGES / f"{stem(name)}.svg").write_text(chart(name, suites))
+        means = [
+            f"{mean_ratio(suites[s]):.2f}" if len(suites.get(s, [])) == len(SUITES[s]) else "" for s in SUITES
+        ]
+        rows.append([f"[{name}](results/{stem(name)}.md)", *means])
+    overview = ROOT / "docs/performance.md"
+    begin, end = "<!-- generated: begin -->", "<!-- generated: end -->"
+    before, after = overview.read_text().split(begin)[0], overview.read_text().split(end)[1]
+    overview.write_text(before + "\n\n".join([begin, table(["CPU", *SUITES], rows), end]) + after)
 
 
-def write_part(marker: str, names: list[str], suites: dict[str, list[Result]]) -> None:
-    everything = [result for results in suites.values() for result in results]
+def page(cpu: str, results: list[Result]) -> str:
+    suites = by_suite(results)
+    free = [result for own in suites.values() for result in own]
     summary = [
         [
             suite,
-            f"{mean_ratio(results):.2f}",
+            f"{mean_ratio(own):.2f}",
             f"{TARGETS[suite][1]}",
-            f"{sum(r.meets_floor() for r in results)} of {len(results)}",
+            f"{sum(result.meets_floor() for result in own)} of {len(own)}",
+            ", ".join(f"`{commit}`" for commit in dict.fromkeys(result.commit for result in own)),
         ]
-        for suite, results in suites.items()
+        for suite, own in suites.items()
     ]
 
-    def listed(results: list[Result]) -> str:
-        return ", ".join(f"{result.workload} ({result.ratio:.2f})" for result in results) or "none"
+    def listed(some: list[Result]) -> str:
+        return ", ".join(f"{result.workload} ({result.ratio:.2f})" for result in some) or "none"
 
+    bandwidths = [result.bandwidth for result in results if result.bandwidth]
     parts = [
-        setting(everything),
-        table(["Suite", "Geometric mean", "Target", "Workloads at their floor"], summary),
-        f"Workloads that we lose: {listed([result for result in everything if round(result.ratio, 2) < 1])}.",
-        f"Workloads below their floor: {listed([result for result in everything if not result.meets_floor()])}.",
+        f"# Results on {cpu}",
+        f"![Speed over the fastest peer, for each workload]({stem(cpu)}.svg)",
+        f"Written by `cargo xtask peers --report`, by the method in [Performance](../performance.md). "
+        f"Two threads, tier {results[0].tier}, "
+        + (f"{median(bandwidths) / 1e9:.1f} GB/s, " if bandwidths else "")
+        + versions(),
+        table(["Suite", "Geometric mean", "Target", "Workloads at their floor", "Commit"], summary),
+        f"Workloads that we lose: {listed([result for result in free if round(result.ratio, 2) < 1])}.",
+        f"Workloads below their floor: {listed([result for result in free if not result.meets_floor()])}.",
     ]
-    measured = {result.workload for result in everything}
-    if missing := [w.name for name in names for w in SUITES[name] if w.name not in measured]:
+    measured = {result.workload for result in free}
+    if missing := [w.name for suite in SUITES.values() for w in suite if w.name not in measured]:
         parts.append(f"Not measured, and so not in the means: {', '.join(missing)}.")
-    held = [result for name in names for result in load(name, held_to_avx2=True)]
-    sections = {**suites, "Against PyTorch, both held to AVX2": held}
-    for title, results in filter(lambda section: section[1], sections.items()):
-        parts += [
-            f"### {title}",
-            table(
-                ["Workload", "Ratio", "Share of limit", "Ours", "Fastest peer"], [r.cells() for r in results]
-            ),
-        ]
-    page = ROOT / "docs/performance.md"
-    begin, end = f"<!-- {marker}: begin -->", f"<!-- {marker}: end -->"
-    before, after = page.read_text().split(begin)[0], page.read_text().split(end)[1]
-    page.write_text(before + "\n\n".join([begin, *parts, end]) + after)
+    held = [result for result in results if result.held_to_avx2]
+    for title, own in {**suites, "Against PyTorch, both held to AVX2": held}.items():
+        header = ["Workload", "Ratio", "Share of limit", "Ours", "Fastest peer"]
+        parts += [f"## {title}", table(header, [cells(result) for result in own])] if own else []
+    return "\n\n".join(parts) + "\n"
 
 
-def chart(suites: dict[str, list[Result]]) -> str:
+def chart(cpu: str, suites: dict[str, list[Result]]) -> str:
     """A dot for each workload and a bar for each suite's mean, on a logarithmic axis."""
     width, left, top, row = 720, 90, 56, 36
     bottom = top + row * len(suites)
@@ -176,7 +132,7 @@ def chart(suites: dict[str, list[Result]]) -> str:
     shapes = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 30}" font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-size="15" font-weight="bold">Speed over the fastest peer</text>',
+        f'<text x="12" y="22" font-size="15" font-weight="bold">Speed over the fastest peer, on {cpu}</text>',
         '<text x="12" y="41" fill="#555">Each dot is a workload. Bars and figures are geometric means.</text>',
     ]
     for ratio in (2.0**power for power in range(-1, octaves + 1)):

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from math import prod
 from pathlib import Path
 from statistics import median_low
 from time import perf_counter
@@ -21,7 +22,9 @@ import numpy as np
 
 from .workloads import Workload
 
-TIMING_SECONDS = 0.15
+TIMING_SECONDS, EMPTY_SECONDS = 0.15, 0.01
+# The contestants that are called as Python libraries, whose overhead is taken off.
+PYTHON_LIBRARIES = ("pytorch", "numpy_peer", "onnx_runtime")
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Variant:
     answer: Callable[[Any], Any] = np.asarray
     # For a call that times itself: finds the seconds in what it returns.
     seconds: Callable[[Any], float] | None = None
+    # The same call with next to nothing to do.
+    empty: "Variant | None" = None
 
 
 # Each is set up on demand, so that one that fails does not take the others with it.
@@ -39,7 +44,7 @@ Variants = dict[str, Callable[[], Variant]]
 
 
 def read_input(workload: Workload, name: str, *shape: int) -> np.ndarray:
-    return np.fromfile(Path(workload.folder, f"{name}.f32"), np.float32).reshape(shape)
+    return np.fromfile(Path(workload.folder, f"{name}.f32"), np.float32, prod(shape)).reshape(shape)
 
 
 def attention_inputs(workload: Workload) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -65,11 +70,13 @@ class Worker:
     def prepare(self, workload: Workload) -> dict[str, Any]:
         self.variants, self.copies = [], workload.copies
         names: list[str] = []
-        for name, make in (
-            importlib.import_module(f"harness.contestants.{self.module}").prepare(workload).items()
-        ):
+        contestant = importlib.import_module(f"harness.contestants.{self.module}")
+        for name, make in contestant.prepare(workload).items():
             try:
                 variant = make()
+                if self.module in PYTHON_LIBRARIES:
+                    variant.empty = contestant.prepare(workload.emptied())[name]()
+                    variant.empty.call(0)
                 answer = np.asarray(variant.answer(variant.call(0)), np.float32)
             except Exception as error:
                 print(
@@ -83,14 +90,20 @@ class Worker:
         return {"variants": names}
 
     def time(self, variant: Variant) -> dict[str, Any]:
+        seconds = self.median_seconds(variant, self.copies, TIMING_SECONDS)
+        overhead = self.median_seconds(variant.empty, 1, EMPTY_SECONDS) if variant.empty else 0
+        # The machine's speed may change between the two, so something is always left.
+        return {"seconds": max(seconds - overhead, seconds / 10)}
+
+    def median_seconds(self, variant: Variant, copies: int, duration: float) -> float:
         started, times = perf_counter(), []
-        while perf_counter() - started < TIMING_SECONDS:
-            copy = next(self.calls) % self.copies
+        while perf_counter() - started < duration:
+            copy = next(self.calls) % copies
             call_started = perf_counter()
             result = variant.call(copy)
             elapsed = perf_counter() - call_started
             times.append(variant.seconds(result) if variant.seconds else elapsed)
-        return {"seconds": median_low(times)}
+        return median_low(times)
 
 
 def main() -> None:

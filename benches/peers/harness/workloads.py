@@ -51,6 +51,13 @@ class Workload:
     # Where the inputs and answers lie.
     folder: str = ""
 
+    def emptied(self) -> "Workload":
+        """The same call with next to nothing to do. A head keeps its size, as not all are allowed."""
+        shape = (
+            (1, 1, 1, 1, 1, self.shape[5]) if self.suite in ("prefill", "decode") else (1,) * len(self.shape)
+        )
+        return replace(self, shape=shape, copies=1)
+
     def streaming(self, size: int) -> "Workload":
         return self if size <= CACHED_BYTES else replace(self, bytes=size, copies=ceil(ROTATION_BYTES / size))
 
@@ -204,12 +211,12 @@ PEERS = {
 
 # Each workload's floor, and the geometric mean's.
 TARGETS = {
-    "prefill": (1.15, 1.5),
-    "decode": (1.5, 2.3),
-    "gemm": (0.95, 1.2),
-    "maths": (0.9, 1.3),
+    "prefill": (1.3, 1.7),
+    "decode": (1.5, 2.5),
+    "gemm": (1.0, 1.25),
+    "maths": (1.0, 1.65),
     "reduce": (1.0, 2.0),
-    "model": (1.15, 1.5),
+    "model": (1.25, 1.75),
     "blocks": (1.1, 1.5),
     "gguf": (1.2, 1.7),
 }

@@ -31,15 +31,15 @@ def generate(workload: Workload, path: str, dtype: str) -> Variant:
         options = {"max_length": 1, "include_prompt_in_result": False}
         return Variant(lambda _: generator.generate_batch([prompt], **options)[0].sequences_ids[0])
 
-    def call(_: int) -> tuple[int, float]:
+    def call(_: int) -> tuple[list[int], float]:
         # A static prompt is computed once, and only the tokens after the first are timed.
         steps = generator.generate_tokens(
             prompt[-1:], max_length=new + 1, min_length=new + 1, static_prompt=prompt[:-1] or None
         )
         tokens = [(step.token_id, perf_counter()) for step in steps]
-        return tokens[0][0], (tokens[-1][1] - tokens[0][1]) * new / (len(tokens) - 1)
+        return [token for token, _ in tokens], (tokens[-1][1] - tokens[0][1]) * new / (len(tokens) - 1)
 
-    return Variant(call, lambda result: [result[0]], lambda result: result[1])
+    return Variant(call, lambda result: result[0], lambda result: result[1])
 
 
 def embed(workload: Workload, path: str, size: int) -> Variant:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType, quantize
 
 from .. import models
+from ..results import has_amx
 from ..shim import converted, shim
 from ..worker import Variant, Variants, attention_inputs, read_input, visible
 from ..workloads import Workload
@@ -19,7 +20,8 @@ VOCABULARY, EMBEDDING = 49152, 384
 
 def prepare(workload: Workload) -> Variants:
     if workload.suite == "blocks":
-        return {"plain": partial(product, workload, False), "repacked": partial(product, workload, True)}
+        layouts = ["plain", *["for AMX"] * has_amx(), "repacked"]
+        return {name: partial(product, workload, index) for index, name in enumerate(layouts)}
     if workload.suite == "gguf":
         return {
             f"{'repacked' if repack else 'plain'}{' flash' * flash}": partial(
@@ -28,14 +30,17 @@ def prepare(workload: Workload) -> Variants:
             for repack in (True, False)
             for flash in (True, False)
         }
-    if workload.suite == "model":
-        make, types = (
-            (embed, ["f16", "f32"])
-            if workload.op == "embed"
-            else (generate, ["q8_0" if workload.dtype == "i8" else "f16"])
-        )
-    else:
-        make, types = attention, ["f16"] if workload.suite == "decode" else ["f16", "f32"]
+    if workload.suite != "model":
+        types = ["f16", "bf16"] + ["f32"] * (workload.suite == "prefill")
+        is_grouped = workload.suite == "decode" and workload.shape[1] > workload.shape[2]
+        return {
+            f"{dtype}{' flash' * flash}{' folded' * fold}": partial(attention, workload, dtype, flash, fold)
+            for dtype in types
+            for flash in (True, False)
+            for fold in {False, is_grouped}
+        }
+    make = embed if workload.op == "embed" else generate
+    types = ["q8_0"] if workload.dtype == "i8" else ["f16", "bf16"] + ["f32"] * (workload.op == "embed")
     return {
         f"{dtype}{' flash' * flash}": partial(make, workload, dtype, flash)
         for dtype in types
@@ -49,19 +54,28 @@ def owning(variant: Variant, free: Any, *handles: int) -> Variant:
     return variant
 
 
-def attention(workload: Workload, dtype: str, flash: bool) -> Variant:
-    batch, heads, _, queries, _, dim = workload.shape
-    (q, k, v), narrow = attention_inputs(workload), np.float16 if dtype == "f16" else np.float32
+def stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    return quantize(np.ascontiguousarray(values), GGMLQuantizationType[dtype.upper()])
+
+
+def attention(workload: Workload, dtype: str, flash: bool, fold: bool) -> Variant:
+    """Folded, the heads that share keys are one head with more queries."""
+    batch, heads, kv_heads, queries, keys, dim = workload.shape
+    group = heads // kv_heads if fold else 1
+    heads, queries = heads // group, queries * group
+    q, k, v = attention_inputs(workload)
     arrays = [
-        np.array(workload.shape, np.int64),
+        np.array((batch, heads, kv_heads, queries, keys, dim), np.int64),
         q,
-        k.astype(narrow),
-        np.ascontiguousarray(v if flash else v.swapaxes(2, 3), narrow),
+        stored(k, dtype),
+        stored(v if flash else v.swapaxes(2, 3), dtype),
     ]
-    mask = np.where(visible(workload), 0, -np.inf).astype(np.float16)
+    mask = np.where(np.tile(visible(workload), (group, 1)), 0, -np.inf).astype(np.float16)
     pointers = [array.ctypes.data for array in arrays] + [mask.ctypes.data if workload.causal else None]
     graphs = [
-        shim().attention_new(*pointers, dtype == "f16", flash, workload.soft_cap, workload.threads)
+        shim().attention_new(
+            *pointers, GGMLQuantizationType[dtype.upper()], flash, workload.soft_cap, workload.threads
+        )
         for _ in range(workload.copies)
     ]
 
@@ -73,7 +87,7 @@ def attention(workload: Workload, dtype: str, flash: bool) -> Variant:
     return owning(Variant(lambda copy: run(graphs[copy]), answer), shim().attention_free, *graphs)
 
 
-def product(workload: Workload, repack: bool) -> Variant:
+def product(workload: Workload, repack: int) -> Variant:
     m, n, k = workload.shape
     blocks = np.fromfile(Path(workload.folder, "b.blocks"), np.uint8)
     arrays = [np.array(workload.shape, np.int64), read_input(workload, "a", m, k), blocks]
@@ -108,10 +122,10 @@ def generate(workload: Workload, dtype: str, flash: bool, repack: bool = True) -
     first = feed(prompt, 0)
 
     def decode(_: int) -> list[int]:
-        token = first
+        tokens = [first]
         for position in range(len(prompt), len(prompt) + new):
-            token = feed([token], position)
-        return [first]
+            tokens.append(feed(tokens[-1:], position))
+        return tokens
 
     return owning(Variant(decode if new else lambda _: [feed(prompt, 0)]), shim().model_free, context)
 

@@ -17,7 +17,8 @@ def prepare(workload: Workload) -> Variants:
 
 def maths(workload: Workload) -> Variant:
     x, function = read_input(workload, "x", *workload.shape), FUNCTIONS[workload.op]
-    weight, bias, out = read_input(workload, "weight", -1), read_input(workload, "bias", -1), np.empty_like(x)
+    weight, bias = (read_input(workload, name, workload.shape[1]) for name in ("weight", "bias"))
+    out = np.empty_like(x)
     if isinstance(function, np.ufunc):
         return Variant(lambda _: function(x, out=out))
     if workload.op == "layer_norm":

@@ -43,11 +43,11 @@ extern "C" {
 
 // `shape` is batch, heads, KV heads, queries, keys and head size. The mask, if any, is f16. With
 // `flash` the result is token-major; without, it is head-major and `v` comes transposed.
-Attention* attention_new(const int64_t* shape, const void* q, const void* k, const void* v, const void* mask, int half, int flash, float cap, int threads) {
+Attention* attention_new(const int64_t* shape, const void* q, const void* k, const void* v, const void* mask, int type_number, int flash, float cap, int threads) {
     const int64_t batch = shape[0], heads = shape[1], kv_heads = shape[2], queries = shape[3], keys = shape[4], dim = shape[5];
     const int64_t floats = 2 * batch * (heads * queries + kv_heads * keys) * dim + queries * keys * (flash ? 1 : 1 + batch * heads);
     ggml_context* context = ggml_init({size_t(4 * floats + (8 << 20)), nullptr, false});
-    const ggml_type type = half ? GGML_TYPE_F16 : GGML_TYPE_F32;
+    const ggml_type type = ggml_type(type_number);
     const float scale = 1 / std::sqrt(float(dim));
     ggml_tensor* query = tensor(context, GGML_TYPE_F32, q, dim, queries, heads, batch);
     ggml_tensor* key = tensor(context, type, k, dim, keys, kv_heads, batch);
@@ -97,7 +97,10 @@ Product* product_new(const int64_t* shape, const float* a, const void* blocks, i
     start_quietly();
     ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     void* extras = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts");
-    ggml_backend_buffer_type_t memory = repack ? reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(extras)(cpu)[0] : ggml_backend_cpu_buffer_type();
+    ggml_backend_buffer_type_t* layouts = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(extras)(cpu);
+    // `repack` counts along ggml's list of layouts, which has AMX's first if the CPU can run it.
+    ggml_backend_buffer_type_t memory = ggml_backend_cpu_buffer_type();
+    for (int index = 0; index < repack && memory; index++) memory = layouts[index];
     if (!memory) return nullptr;
 
     auto* made = new Product{};
@@ -154,6 +157,15 @@ llama_context* model_new(const char* path, int positions, int batch, int sequenc
 float* model_feed(llama_context* context, llama_token* tokens, int count, int position) {
     llama_memory_seq_rm(llama_get_memory(context), 0, position, -1);
     return llama_decode(context, llama_batch_get_one(tokens, count)) ? nullptr : llama_get_logits_ith(context, -1);
+}
+
+// Feeds a new text, and returns the logits after each of its tokens.
+float* model_score(llama_context* context, llama_token* tokens, int count) {
+    llama_memory_clear(llama_get_memory(context), false);
+    std::vector<int8_t> wanted(count, true);
+    llama_batch batch = llama_batch_get_one(tokens, count);
+    batch.logits = wanted.data();
+    return llama_decode(context, batch) ? nullptr : llama_get_logits(context);
 }
 
 float* model_embed(llama_context* context, llama_token* tokens, int count) {

@@ -6,6 +6,7 @@ Each call is a new process, so unlike the peers it gets no warm-up.
 import json
 import re
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,8 +16,14 @@ from ..workloads import Workload
 
 
 def prepare(workload: Workload) -> Variants:
-    call = partial(embed if workload.op == "embed" else generate, workload)
-    return {"default": lambda: Variant(call, lambda result: result[0], lambda result: result[1])}
+    if workload.op == "embed":
+        return {"default": partial(self_timed, partial(embed, workload))}
+    kinds = {"f32": "auto", "bf16": "bf16"} if workload.dtype == "bf16" else {"default": "auto"}
+    return {name: partial(self_timed, partial(generate, workload, flag)) for name, flag in kinds.items()}
+
+
+def self_timed(call: Callable[[int], tuple[Any, float]]) -> Variant:
+    return Variant(call, lambda result: result[0], lambda result: result[1])
 
 
 def tilewise(workload: Workload, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -25,15 +32,14 @@ def tilewise(workload: Workload, *arguments: str) -> subprocess.CompletedProcess
     return subprocess.run([install.cli(), *arguments, *options], capture_output=True, text=True, check=True)
 
 
-def generate(workload: Workload, _: int) -> tuple[Any, float]:
+def generate(workload: Workload, activations: str, _: int) -> tuple[Any, float]:
     (texts, ids), new = models.inputs(workload), workload.shape[1]
     weights = "int8" if workload.dtype == "i8" else "stored"
-    report = json.loads(
-        tilewise(workload, "generate", texts[0], "--max-tokens", str(new + 1), "--weights", weights).stdout
-    )
+    flags = ["--max-tokens", str(new + 1), "--weights", weights, "--activations", activations]
+    report = json.loads(tilewise(workload, "generate", texts[0], *flags).stdout)
     if report["prompt_ids"] != ids[0] or len(report["ids"]) <= new // 2:
         raise RuntimeError("the prompt was tokenised differently, or the text ended too early to time")
-    return report["ids"][:1], new / report["decode_tokens_per_s"] if new else len(ids[0]) / report[
+    return report["ids"], new / report["decode_tokens_per_s"] if new else len(ids[0]) / report[
         "prefill_tokens_per_s"
     ]
 

@@ -8,25 +8,24 @@ use tilewise_flash_core::{
 /// From the files' `[batch, heads, tokens, dim]` to ours.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
 
-fn options(workload: &Workload) -> (Visibility<'static>, Scoring<'static>) {
+fn options(workload: &Workload, is_rounded: bool) -> (Visibility<'static>, Scoring<'static>) {
     let visibility =
         Visibility::window(workload.window.checked_sub(1), workload.causal.then_some(0));
-    (
-        visibility,
-        if workload.soft_cap > 0.0 {
-            Scoring::new().soft_cap(workload.soft_cap)
-        } else {
-            Scoring::new()
-        },
-    )
+    let scoring = if is_rounded { Scoring::new().round_to_bf16() } else { Scoring::new() };
+    let cap = workload.soft_cap;
+    (visibility, if cap > 0.0 { scoring.soft_cap(cap) } else { scoring })
 }
 
 pub fn prefill(workload: &Workload) -> Result<Variants> {
+    Ok(vec![("f32", on_tensors(workload, false)?), ("bf16", on_tensors(workload, true)?)])
+}
+
+fn on_tensors(workload: &Workload, is_rounded: bool) -> Result<Call> {
     let [batch, heads, kv_heads, queries, keys, dim] = workload.dims()?;
     let q = workload.input("q")?;
     let k = workload.input("k")?;
     let v = workload.input("v")?;
-    let (visibility, scoring) = options(workload);
+    let (visibility, scoring) = options(workload, is_rounded);
     let mut out = vec![0.0; q.len()];
     let q_shape = [batch, heads, queries, dim];
     let kv_shape = [batch, kv_heads, keys, dim];
@@ -44,12 +43,13 @@ pub fn prefill(workload: &Workload) -> Result<Variants> {
         )?;
         Ok(answer.then(|| out.clone()))
     });
-    Ok(vec![("f32", call)])
+    Ok(call)
 }
 
 pub fn decode(workload: &Workload) -> Result<Variants> {
     Ok(vec![
         ("f16", cached(workload, Storage::F16, 1)?),
+        ("bf16", cached(workload, Storage::Bf16, 1)?),
         ("int8", cached(workload, Storage::Int8, 2)?),
     ])
 }
@@ -60,7 +60,7 @@ fn cached(workload: &Workload, storage: Storage, more_layers: usize) -> Result<C
     let q = workload.input("q")?;
     let k = workload.input("k")?;
     let v = workload.input("v")?;
-    let (visibility, scoring) = options(workload);
+    let (visibility, scoring) = options(workload, storage == Storage::Bf16);
     let layers = if workload.copies > 1 { workload.copies * more_layers } else { 1 };
     let mut cache = KvCache::new(CacheConfig::new(layers, kv_heads, dim).storage(storage))?;
     let mut sequences = Vec::new();

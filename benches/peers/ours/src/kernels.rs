@@ -10,6 +10,14 @@ fn converted<T>(values: &[f32], convert: impl Fn(f32) -> T) -> Vec<T> {
 }
 
 pub fn gemm(workload: &Workload) -> Result<Variants> {
+    let mut variants = vec![("f32", product(workload, Rounding::None)?)];
+    if workload.dtype == "bf16" {
+        variants.push(("bf16", product(workload, Rounding::Bf16)?));
+    }
+    Ok(variants)
+}
+
+fn product(workload: &Workload, rounding: Rounding) -> Result<Call> {
     let [m, n, k] = workload.dims()?;
     let a = workload.input("a")?;
     let b = workload.input("b")?;
@@ -24,10 +32,11 @@ pub fn gemm(workload: &Workload) -> Result<Variants> {
         let b = packed
             .get(copy)
             .map_or(Matrix::from(View::new(&b, &[n, k])?.transposed()), Matrix::from);
-        Gemm::new().run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
+        let gemm = Gemm::new().rounding(rounding);
+        gemm.run(View::new(&a, &[m, k])?, b, ViewMut::new(&mut c, &[m, n])?)?;
         Ok(answer.then(|| c.clone()))
     });
-    Ok(vec![("default", call)])
+    Ok(call)
 }
 
 pub fn blocks(workload: &Workload) -> Result<Variants> {
