@@ -7,17 +7,20 @@ use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_strided::{Buffer, Placement, Raw, RawMut};
 
+use crate::layers::Layers;
 use crate::page::{Half, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::slots::{SequenceId, Slots};
+use crate::table::Table;
 use crate::{CacheConfig, Window};
 
-/// The keys and values of many sequences, in pages that each span all layers.
+/// The keys and values of many sequences, in pages of 64 tokens.
 ///
 /// A call that fails leaves the cache as it was. Every call that takes a [`SequenceId`] fails with
 /// [`StaleHandle`](crate::ErrorKind::StaleHandle) if the handle was freed or belongs to another cache.
 pub struct KvCache {
+    pub(crate) layers: Layers,
     pub(crate) layout: PageLayout,
     pub(crate) pool: Pool,
     sequences: Slots,
@@ -31,28 +34,43 @@ impl KvCache {
     ///
     /// If there are no layers, or the size of a page overflows.
     pub fn new(config: CacheConfig) -> Result<Self> {
-        let layout = PageLayout::new(config)?;
-        let pool = Pool::new(layout.page_bytes, config.capacity_bytes);
-        let scratch = Buffer::zeroed(layout.write_scratch() * size_of::<f32>())?;
-        Ok(Self { layout, pool, sequences: Slots::default(), scratch })
+        Self::of_layers(config, Layers::new(config.layers, None)?)
     }
 
-    /// Starts a sequence that keeps all of its tokens.
+    /// An empty cache with a window, or none, for each layer, as Gemma and gpt-oss need. In every
+    /// sequence, a layer with a window frees the pages behind it at the start of each step.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new), and unless there are as many `windows` as layers.
+    pub fn with_layer_windows(config: CacheConfig, windows: &[Option<Window>]) -> Result<Self> {
+        Self::of_layers(config, Layers::new(config.layers, Some(windows))?)
+    }
+
+    fn of_layers(config: CacheConfig, layers: Layers) -> Result<Self> {
+        let layout = PageLayout::new(config, layers.per_page)?;
+        let pool = Pool::new(layout.page_bytes, config.capacity_bytes);
+        let scratch = Buffer::zeroed(layout.write_scratch() * size_of::<f32>())?;
+        Ok(Self { layers, layout, pool, sequences: Slots::default(), scratch })
+    }
+
+    /// Starts a sequence that keeps all of its tokens, in the layers that have no window.
     ///
     /// # Errors
     ///
     /// If memory runs out.
     pub fn create(&mut self) -> Result<SequenceId> {
-        self.sequences.insert(|_| Sequence::new(self.layout.config.layers, None))
+        self.sequences.insert(|_| Sequence::new(&self.layers, None))
     }
 
-    /// Starts a sequence that frees the pages behind `window` at the start of each step.
+    /// Starts a sequence that frees the pages behind `window` at the start of each step. A layer
+    /// with a window of its own takes the narrower of the two, and the greater margin.
     ///
     /// # Errors
     ///
     /// If memory runs out.
     pub fn create_windowed(&mut self, window: Window) -> Result<SequenceId> {
-        self.sequences.insert(|_| Sequence::new(self.layout.config.layers, Some(window)))
+        self.sequences.insert(|_| Sequence::new(&self.layers, Some(window)))
     }
 
     /// Starts a sequence with the same tokens and window. The two share pages until one writes.
@@ -104,24 +122,26 @@ impl KvCache {
                 "steps names one sequence twice, again at {i}"
             );
             let growth = sequence.growth(tokens);
-            added = added.saturating_add(sequence.prepare(growth)?);
-            freed += sequence.behind(growth).filter(|&page| self.pool.try_leaving(page)).count();
+            for table in &mut sequence.tables {
+                added = added.saturating_add(table.prepare(growth)?);
+                freed += table.behind(growth).filter(|&page| self.pool.try_leaving(page)).count();
+            }
         }
         for &(id, tokens) in steps {
             let sequence = self.sequences.get(id)?;
+            let growth = sequence.growth(tokens);
+            let written = sequence.tables.iter().filter_map(|table| table.written(growth));
             // The last owner of a page keeps it, and the others take copies.
-            if let Some(page) = sequence.written(sequence.growth(tokens))
-                && !self.pool.try_leaving(page)
-            {
-                added = added.saturating_add(1);
-            }
+            let copies = written.filter(|&page| !self.pool.try_leaving(page)).count();
+            added = added.saturating_add(copies);
         }
         self.pool.provide(added.saturating_sub(freed))?;
 
-        for pass in [Sequence::drop_behind, Sequence::grow] {
+        for pass in [Table::drop_behind, Table::grow] {
             for &(id, tokens) in steps {
                 let sequence = self.sequences.get_mut(id)?;
-                pass(sequence, sequence.growth(tokens), &mut self.pool);
+                let growth = sequence.growth(tokens);
+                sequence.tables.iter_mut().for_each(|table| pass(table, growth, &mut self.pool));
             }
         }
         Ok(())
@@ -153,14 +173,15 @@ impl KvCache {
         values: &Raw<'_>,
     ) -> Result<()> {
         let sequence = self.sequences.get(id)?;
-        let start = sequence.kept(layer)?.end;
+        let home = self.layers.home(layer)?;
+        let start = sequence.kept(layer, home).end;
         let tokens = self.tokens_in(keys.shape(), values.shape())?;
         self.reserve(&[(id, start - sequence.len() + tokens)])?;
         let sequence = self.sequences.get_mut(id)?;
         // Heads with no elements may be any number.
         let stored = if self.layout.page_bytes == 0 { 0 } else { tokens };
         for (page, first, part) in by_page(start..start + stored) {
-            let page = self.pool.bytes_mut(sequence.page(page));
+            let page = self.pool.bytes_mut(sequence.tables[home.table].page(page));
             for head in 0..self.layout.config.kv_heads {
                 for (half, tensor) in [(Half::Keys, keys), (Half::Values, values)] {
                     let strides = tensor.layout.strides();
@@ -170,7 +191,7 @@ impl KvCache {
                         strides: [strides[0], strides[2]],
                     });
                     self.layout.write(
-                        &mut page[self.layout.record(layer, head)],
+                        &mut page[self.layout.record(home, head)],
                         half,
                         first,
                         rows,
@@ -211,7 +232,8 @@ impl KvCache {
         start: usize,
         mut tensors: [RawMut<'_>; 2],
     ) -> Result<()> {
-        let kept = sequence.kept(layer)?;
+        let home = self.layers.home(layer)?;
+        let kept = sequence.kept(layer, home);
         let tokens =
             start..start.saturating_add(self.tokens_in(tensors[0].shape(), tensors[1].shape())?);
         ensure!(
@@ -230,7 +252,7 @@ impl KvCache {
             return Ok(());
         }
         for (page, first, part) in by_page(tokens) {
-            let page = self.pool.bytes(sequence.page(page));
+            let page = self.pool.bytes(sequence.tables[home.table].page(page));
             for head in 0..self.layout.config.kv_heads {
                 for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(&mut tensors) {
                     let layout = *tensor.layout();
@@ -240,7 +262,7 @@ impl KvCache {
                         shape: [part.len(), self.layout.dim(half)],
                         strides: [strides[0], strides[2]],
                     });
-                    self.layout.read(&page[self.layout.record(layer, head)], half, first, rows);
+                    self.layout.read(&page[self.layout.record(home, head)], half, first, rows);
                 }
             }
         }
@@ -262,7 +284,7 @@ impl KvCache {
     ///
     /// If the handle is stale.
     pub fn positions(&self, sequence: SequenceId) -> Result<Range<usize>> {
-        self.sequence(sequence).map(|sequence| sequence.first_kept()..sequence.len())
+        self.sequence(sequence).map(Sequence::positions)
     }
 
     /// The tokens in a page. Memory is taken, shared and freed a page at a time.
@@ -270,7 +292,7 @@ impl KvCache {
         PAGE_TOKENS
     }
 
-    /// The bytes in a page.
+    /// The bytes in a page. It spans all the layers, unless they differ in their windows.
     pub fn page_bytes(&self) -> usize {
         self.layout.page_bytes
     }

@@ -57,7 +57,7 @@ impl CacheConfig {
     }
 }
 
-/// How much of its past a sliding-window sequence keeps.
+/// How much of its past a sliding-window sequence, or layer, keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Window {
@@ -76,5 +76,10 @@ impl Window {
     /// Keeps enough more that `tokens` can be rolled back, besides those of the latest step.
     pub const fn margin(self, tokens: usize) -> Self {
         Self { margin: tokens, ..self }
+    }
+
+    /// For queries that both windows limit.
+    pub(crate) fn within(self, other: Self) -> Self {
+        Self { left: self.left.min(other.left), margin: self.margin.max(other.margin) }
     }
 }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use tilewise_dtypes::Result;
 use tilewise_strided::MatRef;
 
+use crate::layers::Home;
 pub use crate::page::{Half, PAGE_TOKENS};
-use crate::sequence::Sequence;
+use crate::table::Table;
 use crate::{KvCache, SequenceId};
 
 /// The KV heads, the head size of keys and that of values.
@@ -19,8 +20,8 @@ pub fn dims(cache: &KvCache) -> [usize; 3] {
 #[derive(Clone, Debug)]
 pub struct Pages<'a> {
     cache: &'a KvCache,
-    sequence: &'a Sequence,
-    layer: usize,
+    table: &'a Table,
+    home: Home,
     /// The positions that the layer holds.
     pub kept: Range<usize>,
 }
@@ -29,7 +30,9 @@ impl<'a> Pages<'a> {
     /// Checks the handle and the layer.
     pub fn new(cache: &'a KvCache, sequence: SequenceId, layer: usize) -> Result<Self> {
         let sequence = cache.sequence(sequence)?;
-        Ok(Self { cache, sequence, layer, kept: sequence.kept(layer)? })
+        let home = cache.layers.home(layer)?;
+        let table = &sequence.tables[home.table];
+        Ok(Self { cache, table, home, kept: sequence.kept(layer, home) })
     }
 
     /// One panel of a page as `[tokens, dims]`, with unused tokens and padding.
@@ -46,6 +49,6 @@ impl<'a> Pages<'a> {
 
     #[inline]
     fn record(&self, head: usize, page: usize) -> &'a [u8] {
-        &self.cache.pool.bytes(self.sequence.page(page))[self.cache.layout.record(self.layer, head)]
+        &self.cache.pool.bytes(self.table.page(page))[self.cache.layout.record(self.home, head)]
     }
 }

@@ -6,10 +6,12 @@ mod config;
 #[doc(hidden)]
 pub mod internal;
 pub mod ipu;
+mod layers;
 mod page;
 mod pool;
 mod sequence;
 mod slots;
+mod table;
 
 pub use cache::KvCache;
 pub use config::{CacheConfig, Storage, Window};

@@ -1,6 +1,6 @@
 //! Where keys and values lie within a page.
 //!
-//! A page holds 64 tokens for every layer and head. Each head's record is:
+//! A page holds 64 tokens for every head of some layers. Each head's record is:
 //!
 //! 1. keys as `[head_dim][64 tokens]`, so that a vector of scores needs no horizontal sum;
 //! 2. values in panels of `[64 tokens][64 dims]`, the last one narrower and padded with zeros;
@@ -10,11 +10,12 @@
 
 use std::ops::Range;
 
+use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{Format, cast, cast_mut, element_count};
-use tilewise_dtypes::{Result, ensure};
 use tilewise_strided::{MatMut, MatRef, Placement, copy, quantize_row};
 use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
 
+use crate::layers::Home;
 use crate::{CacheConfig, Storage};
 
 /// The tokens in a page.
@@ -39,9 +40,9 @@ pub(crate) struct PageLayout {
 }
 
 impl PageLayout {
-    pub(crate) fn new(config: CacheConfig) -> Result<Self> {
-        let CacheConfig { layers, kv_heads, head_dim, value_dim, storage, .. } = config;
-        ensure!(layers > 0, Parameter, "layers is 0, but a cache needs at least 1");
+    /// For pages of so many `layers`.
+    pub(crate) fn new(config: CacheConfig, layers: usize) -> Result<Self> {
+        let CacheConfig { kv_heads, head_dim, value_dim, storage, .. } = config;
         let (format, scale_bytes) = match storage {
             Storage::F32 => (Format::F32, 0),
             Storage::F16 => (Format::F16, 0),
@@ -59,8 +60,8 @@ impl PageLayout {
 
     /// The bytes of one head's record within a page.
     #[inline]
-    pub(crate) fn record(&self, layer: usize, head: usize) -> Range<usize> {
-        let start = (layer * self.config.kv_heads + head) * self.record_bytes;
+    pub(crate) fn record(&self, home: Home, head: usize) -> Range<usize> {
+        let start = (home.within * self.config.kv_heads + head) * self.record_bytes;
         start..start + self.record_bytes
     }
 

@@ -2,6 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::select;
 use tilewise_kv_pack::{
     CacheConfig, ErrorKind, KvCache, SequenceId, Storage, View, ViewMut, Window, bf16, f16,
 };
@@ -9,7 +10,7 @@ use tilewise_testkit::{
     Rng, Tensor, assert_close, assert_successes, config, edge_len, tally, wild_size,
 };
 
-const LAYERS: usize = 2;
+const LAYERS: usize = 4;
 const HEADS: usize = 2;
 const STORAGES: [Storage; 4] = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8];
 
@@ -28,11 +29,22 @@ enum Action {
 struct Model {
     id: SequenceId,
     live: bool,
-    window: Option<(usize, usize)>,
+    /// The `left` and the margin that hold in each layer.
+    windows: [Option<(usize, usize)>; LAYERS],
     /// The longest that the sequence has been since it was last empty.
     peak: usize,
     /// For each token, the keys and values of each layer.
     tokens: Vec<Vec<[Vec<f64>; 2]>>,
+}
+
+/// Windows that make one table, two of two layers, or four of one.
+fn layer_windows() -> impl Strategy<Value = [Option<(usize, usize)>; LAYERS]> {
+    let [near, far] = [Some((10, 0)), Some((70, 5))];
+    select(vec![[None; _], [near; _], [near, None, near, None], [far, near, None, far]])
+}
+
+fn window((left, margin): (usize, usize)) -> Window {
+    Window::new(left).margin(margin)
 }
 
 fn action() -> impl Strategy<Value = Action> {
@@ -62,10 +74,12 @@ fn stored(storage: Storage, row: &[f32]) -> Vec<f64> {
 fn check_contents(cache: &KvCache, model: &Model, dims: [usize; 2], rng: &mut Rng) {
     let kept = cache.positions(model.id).unwrap();
     assert_eq!(kept.end, model.tokens.len());
-    let promised =
-        model.window.map_or(0, |(left, margin)| model.peak.saturating_sub(left + margin));
-    assert!(kept.start <= promised, "{kept:?} lacks {promised}");
+    let promised = model
+        .windows
+        .map(|w| w.map_or(0, |(left, margin)| model.peak.saturating_sub(left + margin)));
+    assert!(promised.iter().any(|&first| kept.start <= first), "{kept:?} lacks {promised:?}");
     for layer in 0..LAYERS {
+        let kept = promised[layer].min(kept.start)..kept.end;
         let [mut keys, mut values] =
             dims.map(|dim| Tensor::<f32>::poisoned(rng, &[kept.len(), HEADS, dim]));
         cache.export(model.id, layer, kept.start, keys.view_mut(), values.view_mut()).unwrap();
@@ -80,19 +94,22 @@ fn check_contents(cache: &KvCache, model: &Model, dims: [usize; 2], rng: &mut Rn
 }
 
 proptest! {
-    #![proptest_config(config(60))]
+    #![proptest_config(config(100))]
 
     #[test]
     fn a_cache_follows_its_model(
-        actions in vec((action(), 0..100_usize), 1..30), storage in 0..4_usize, pages in 3..14_usize,
+        actions in vec((action(), 0..100_usize), 1..30), storage in 0..4_usize, pages in 3..14_usize, own_windows in layer_windows(),
         dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70])], seed: u64,
     ) {
         let storage = STORAGES[storage];
         let rng = &mut Rng::with_seed(seed);
         let shape = CacheConfig::new(LAYERS, HEADS, dims[0]).value_dim(dims[1]).storage(storage);
         let capacity = pages * KvCache::new(shape)?.page_bytes();
-        let mut cache = KvCache::new(shape.capacity_bytes(capacity))?;
-        let fresh = |id, window| Model { id, live: true, window, peak: 0, tokens: Vec::new() };
+        let mut cache = KvCache::with_layer_windows(shape.capacity_bytes(capacity), &own_windows.map(|own| own.map(window)))?;
+        let fresh = |id, common: Option<(usize, usize)>| {
+            let windows = own_windows.map(|own| own.into_iter().chain(common).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))));
+            Model { id, live: true, windows, peak: 0, tokens: Vec::new() }
+        };
         let mut models = vec![fresh(cache.create()?, None), fresh(cache.create_windowed(Window::new(30).margin(3))?, Some((30, 3)))];
 
         for (action, pick) in actions {
@@ -129,8 +146,11 @@ proptest! {
                 Action::ReserveAll(count) => cache.reserve(&everyone.iter().map(|&id| (id, count)).collect::<Vec<_>>()),
                 Action::RollBack(count) => {
                     let target = len.saturating_sub(count);
-                    let first = cache.positions(id).map_or(0, |kept| kept.start);
-                    let reachable = target == 0 || model.window.is_none_or(|(left, _)| target.saturating_sub(left) >= first);
+                    let is_kept = |(layer, window): (usize, &Option<(usize, usize)>)| {
+                        let [keys, values] = dims.map(|dim| ViewMut::<f32>::new(&mut [], &[0, HEADS, dim]).unwrap());
+                        cache.export(id, layer, window.map_or(0, |(left, _)| target.saturating_sub(left)), keys, values).is_ok()
+                    };
+                    let reachable = target == 0 || model.windows.iter().enumerate().all(is_kept);
                     let outcome = cache.truncate(id, target).map(|()| model.tokens.truncate(target));
                     prop_assert_eq!(outcome.is_ok(), live && reachable);
                     model.peak = if model.tokens.is_empty() { 0 } else { model.peak };
@@ -189,6 +209,24 @@ fn a_full_cache_of_forks_takes_exactly_the_copies_that_it_needs() {
     let second = cache.fork(first).unwrap();
     cache.reserve(&[(first, 1), (second, 1)]).unwrap();
     assert_eq!(cache.used_bytes(), 2 * cache.page_bytes());
+}
+
+#[test]
+fn a_local_layer_holds_only_its_window() -> tilewise_kv_pack::Result<()> {
+    let local = Some(Window::new(63));
+    let config = CacheConfig::new(6, 1, 16);
+    let mut cache = KvCache::with_layer_windows(config, &[local, local, None, local, local, None])?;
+    assert_eq!(3 * cache.page_bytes(), KvCache::new(config)?.page_bytes());
+    let id = cache.create()?;
+    let tokens = View::new(&[1.0_f32], &[])?.broadcast(&[64, 1, 16])?;
+    for _ in 0..100 {
+        (0..6).try_for_each(|layer| cache.append(id, layer, tokens, tokens))?;
+    }
+    // The global table has every page, and the two local ones have the last step's and one more.
+    assert_eq!(cache.allocated_bytes(), (100 + 2 * 2) * cache.page_bytes());
+    assert_eq!(cache.positions(id)?, 98 * 64..100 * 64);
+    assert_eq!(KvCache::with_layer_windows(config, &[local]).unwrap_err().kind(), ErrorKind::Shape);
+    Ok(())
 }
 
 #[test]
