@@ -6,7 +6,8 @@ use crate::rows::InOut;
 
 /// A function of one float, computed in `f32`.
 ///
-/// Error bounds hold for all 2^32 inputs on every tier. *Mixed* means at most
+/// Error bounds hold for all 2^32 inputs on every tier. With FMA, which only the portable tier on
+/// x86 lacks, `Exp`, `Log` and `Tanh` are within 1 ULP. *Mixed* means at most
 /// `4e-7 * (|exact| + 1/4)`. NaN gives NaN, and the activations take their limits at the infinities.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

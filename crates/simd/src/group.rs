@@ -86,12 +86,12 @@ impl<S> crate::tiers::Sealed for Grouped<S> {}
 
 impl<S: Simd> Lanewise for Grouped<S> {
     const HAS_FMA: bool = S::HAS_FMA;
+    const HAS_TABLES: bool = S::HAS_TABLES;
     type F32 = Group<S::F32>;
     type I32 = Group<S::I32>;
     type Mask = Group<S::Mask>;
 
     forward! {
-
         max(a: F32, b: F32) -> F32;
         min(a: F32, b: F32) -> F32;
         scale(x: F32, n: F32) -> F32;
@@ -114,6 +114,11 @@ impl<S: Simd> Lanewise for Grouped<S> {
     fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32 {
         // Short of registers, the compiler would run the four chains one after another.
         each!(|i| self.0.settle(self.0.mul_add(a.0[i], b.0[i], c.0[i])))
+    }
+
+    #[inline(always)]
+    fn entries(self, table: &[f32; 32], indices: Self::I32) -> Self::F32 {
+        each!(|i| self.0.entries(table, indices.0[i]))
     }
 
     #[inline(always)]

@@ -8,6 +8,8 @@ use crate::tiers::Sealed;
 pub trait Lanewise: Copy + Sealed {
     /// Whether [`mul_add`](Self::mul_add) rounds once.
     const HAS_FMA: bool;
+    /// Whether the tier has [`entries`](Self::entries), as one instruction.
+    const HAS_TABLES: bool = false;
 
     /// A vector of `f32`.
     type F32: Copy
@@ -76,6 +78,13 @@ pub trait Lanewise: Copy + Sealed {
     fn scale(self, x: Self::F32, n: Self::F32) -> Self::F32 {
         let half = crate::math::round(self, n * self.splat(0.5));
         self.scale_normal(self.scale_normal(x, half), n - half)
+    }
+
+    /// The entries that the five low bits of each index choose. Only for a tier that
+    /// [has tables](Self::HAS_TABLES).
+    #[inline(always)]
+    fn entries(self, _table: &[f32; 32], _indices: Self::I32) -> Self::F32 {
+        unreachable!("the tier has no tables")
     }
 
     /// `value` in every lane.

@@ -10,6 +10,8 @@ const BATCH: u64 = 1024;
 #[derive(Clone, Copy, Debug)]
 enum Bound {
     Ulp(f64),
+    /// 1 ULP on a tier with FMA, and 2 on one without.
+    Faithful,
     /// `|error| <= factor * (|exact| + 1/4)`: relative for large results, absolute for small ones.
     Mixed(f64),
 }
@@ -17,7 +19,7 @@ enum Bound {
 /// What turns an absolute error at `exact` into the bound's unit.
 fn per_unit(bound: Bound, exact: f64) -> f64 {
     match bound {
-        Bound::Ulp(_) => {
+        Bound::Ulp(_) | Bound::Faithful => {
             let binade = f64::from_bits(exact.to_bits() & (0x7FF << 52));
             1.0 / (binade.max(f32::MIN_POSITIVE.into()) * f64::from(f32::EPSILON))
         }
@@ -33,6 +35,10 @@ fn error(got: f32, exact: f64, per_unit: f64) -> f64 {
         (got.is_infinite() & (got == exact as f32)) | (got.is_nan() & exact.is_nan());
     let error = if error.is_nan() { f64::INFINITY } else { error };
     if same_special { 0.0 } else { error }
+}
+
+fn has_fma<S: Simd>(_: S) -> bool {
+    S::HAS_FMA
 }
 
 fn sweep(name: &str, bound: Bound, exact: fn(f64) -> f64, ours: fn(Tier, &mut [f32])) {
@@ -57,7 +63,18 @@ fn sweep(name: &str, bound: Bound, exact: fn(f64) -> f64, ours: fn(Tier, &mut [f
     };
     let special = [0.0, 1.0, f32::INFINITY, f32::NAN, f32::MAX, f32::MIN_POSITIVE, 1e-45, 88.72284];
     let special = worst_of(special.iter().flat_map(|&x| [x, -x]).collect());
-    let (Bound::Ulp(limit) | Bound::Mixed(limit)) = bound;
+    let limit = |&tier: &Tier| match bound {
+        Bound::Ulp(limit) | Bound::Mixed(limit) => limit,
+        Bound::Faithful => {
+            if dispatch!(tier, |s| has_fma(s)) {
+                1.0
+            } else {
+                2.0
+            }
+        }
+    };
+    let are_within =
+        |errors: &[f64]| errors.iter().zip(&tiers).all(|(&error, tier)| error <= limit(tier));
     let worst = (0..(1_u64 << 32).div_ceil(BATCH * step))
         .into_par_iter()
         .map(|batch| {
@@ -66,17 +83,14 @@ fn sweep(name: &str, bound: Bound, exact: fn(f64) -> f64, ours: fn(Tier, &mut [f
             let worst = worst_of(
                 (0..BATCH as u32).map(|i| f32::from_bits(first.wrapping_add(i * step))).collect(),
             );
-            assert!(
-                worst.iter().all(|&error| error <= limit),
-                "{name} errs by {worst:?} after {first:#x}"
-            );
+            assert!(are_within(&worst), "{name} errs by {worst:?} after {first:#x}");
             worst
         })
         .reduce(|| special.clone(), |a, b| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect());
     for (tier, error) in tiers.iter().zip(&worst) {
         println!("{name} on {}: {error:.3e}, bound {bound:?}", tier.name());
     }
-    assert!(worst.iter().all(|&error| error <= limit));
+    assert!(are_within(&worst));
 }
 
 /// `x * gate`, with the limit of zero at -inf.
@@ -113,11 +127,11 @@ macro_rules! bounds {
 }
 
 bounds! {
-    exp: Bound::Ulp(2.0), f64::exp;
-    log: Bound::Ulp(2.0), f64::ln;
+    exp: Bound::Faithful, f64::exp;
+    log: Bound::Faithful, f64::ln;
     sin: Bound::Ulp(2.0), f64::sin;
     cos: Bound::Ulp(2.0), f64::cos;
-    tanh: Bound::Ulp(2.0), f64::tanh;
+    tanh: Bound::Faithful, f64::tanh;
     erf: Bound::Ulp(2.0), libm::erf;
     relu: Bound::Ulp(0.0), |x| if x < 0.0 { 0.0 } else { x };
     sigmoid: Bound::Mixed(4e-7), logistic;

@@ -1,34 +1,37 @@
 //! Weighted minimax polynomials with `f32` coefficients, by Lawson's reweighted least squares.
 
-use super::Fit;
-
 const NODES: usize = 300;
 const ROUNDS: usize = 150;
 /// The error is reported on a finer grid than the one that was fitted.
 const CHECK_NODES: usize = 20_000;
 
 /// The coefficients, from the constant term up, and the largest weighted error.
-pub(super) fn fit(fit: &Fit) -> (Vec<f32>, f64) {
-    let xs = nodes(fit.interval, NODES);
-    let weights: Vec<f64> = xs.iter().map(|&x| (fit.weight)(x)).collect();
+pub(super) fn fit(
+    interval: (f64, f64),
+    degree: usize,
+    target: impl Fn(f64) -> f64,
+    weight: impl Fn(f64) -> f64,
+) -> (Vec<f32>, f64) {
+    let xs = nodes(interval, NODES);
+    let weights: Vec<f64> = xs.iter().map(|&x| weight(x)).collect();
     let mut powers = vec![weights.clone()];
-    for power in 0..fit.degree {
+    for power in 0..degree {
         powers.push(powers[power].iter().zip(&xs).map(|(p, x)| p * x).collect());
     }
-    let mut rest: Vec<f64> = xs.iter().zip(&weights).map(|(&x, w)| w * (fit.target)(x)).collect();
+    let mut rest: Vec<f64> = xs.iter().zip(&weights).map(|(&x, w)| w * target(x)).collect();
 
     // Rounding one coefficient at a time lets the later ones make up for it.
     let mut coefficients = Vec::new();
-    for power in 0..=fit.degree {
+    for power in 0..=degree {
         let rounded = lawson(&powers[power..], &rest)[0] as f32;
         subtract(&mut rest, rounded.into(), &powers[power]);
         coefficients.push(rounded);
     }
     let error_at = |x: f64| {
         let value = coefficients.iter().rfold(0.0, |sum, &c| sum * x + f64::from(c));
-        (fit.weight)(x) * (value - (fit.target)(x)).abs()
+        weight(x) * (value - target(x)).abs()
     };
-    let error = nodes(fit.interval, CHECK_NODES).into_iter().map(error_at).fold(0.0, f64::max);
+    let error = nodes(interval, CHECK_NODES).into_iter().map(error_at).fold(0.0, f64::max);
     (coefficients, error)
 }
 

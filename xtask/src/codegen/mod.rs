@@ -1,6 +1,7 @@
 //! `cargo xtask codegen`: fits the polynomials of the vector maths.
 
 mod minimax;
+mod pieces;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_4, LN_2, SQRT_2};
 use std::fmt::Write;
@@ -51,8 +52,8 @@ const FITS: &[Fit] = &[
         name: "LOG",
         formula: "ln(1 + f) = f + f^2 p(f); relative error",
         interval: (FRAC_1_SQRT_2 - 1.0, SQRT_2 - 1.0),
-        degree: 7,
-        error_target: 4e-8,
+        degree: 8,
+        error_target: 1e-8,
         target: |f| (log1p(f) - f) / (f * f),
         weight: |f| f * f / log1p(f).abs(),
     },
@@ -77,9 +78,9 @@ const FITS: &[Fit] = &[
     Fit {
         name: "TANH",
         formula: "tanh x = x + x^3 p(x^2); relative error",
-        interval: (0.0, 0.625 * 0.625),
-        degree: 4,
-        error_target: 1e-8,
+        interval: (0.0, 0.90625 * 0.90625),
+        degree: 6,
+        error_target: 2e-9,
         target: |t| (tanh(sqrt(t)) / sqrt(t) - 1.0) / t,
         weight: |t| t * sqrt(t) / tanh(sqrt(t)),
     },
@@ -118,7 +119,7 @@ fn generate() -> Result<String> {
     );
     text.push_str("#![allow(clippy::approx_constant)]\n");
     for fit in FITS {
-        let (coefficients, error) = minimax::fit(fit);
+        let (coefficients, error) = minimax::fit(fit.interval, fit.degree, fit.target, fit.weight);
         let Fit { name, formula, interval: (low, high), error_target, .. } = fit;
         ensure!(error <= *error_target, "{name} reaches {error:.1e}, not {error_target:.1e}");
         writeln!(text, "\n/// {formula} {error:.1e} on {low:.3}..{high:.3}.")?;
@@ -127,6 +128,15 @@ fn generate() -> Result<String> {
             "pub(super) const {name}: [f32; {}] = {coefficients:?};",
             coefficients.len()
         )?;
+    }
+    for pieces in pieces::ALL {
+        let (tables, error) = pieces.tables();
+        let pieces::Pieces { name, formula, error_target, .. } = pieces;
+        ensure!(error <= *error_target, "{name} reaches {error:.1e}, not {error_target:.1e}");
+        writeln!(text, "\n/// {formula} {error:.1e}.")?;
+        writeln!(text, "pub(super) const {name}: [[f32; 32]; {}] = [", tables.len())?;
+        tables.iter().try_for_each(|table| writeln!(text, "    {table:?},"))?;
+        writeln!(text, "];")?;
     }
     Ok(text)
 }

@@ -1,9 +1,9 @@
 //! Saturating functions, and the activations made of them.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
-use super::exponential::{exp_parts, exp2};
-use super::{coefficients, polynomial};
+use super::exponential::exp2;
+use super::{ROUNDER, coefficients, piecewise, polynomial};
 use crate::Lanewise;
 
 /// `max(x, 0)`. NaN stays NaN.
@@ -12,21 +12,44 @@ pub fn relu<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     s.max(s.splat(0.0), x)
 }
 
-/// The hyperbolic tangent, within 2 ULP and never beyond ±1: an odd polynomial near zero, and
-/// `1 - 2 / (e^2x + 1)` elsewhere.
+/// The hyperbolic tangent, within 1 ULP with FMA and 2 without, and never beyond ±1.
 #[inline(always)]
 pub fn tanh<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     let a = s.min(s.splat(10.0), s.abs(x));
+    s.flip_sign(if S::HAS_TABLES { tanh_in_pieces(s, a) } else { tanh_by_exp(s, a) }, s.as_ints(x))
+}
+
+/// A polynomial for each quarter of an octave. It takes a third of the multiplications, and no division.
+#[inline(always)]
+fn tanh_in_pieces<S: Lanewise>(s: S, a: S::F32) -> S::F32 {
+    // The first piece reaches from 0 to here.
+    const FIRST_END: f32 = 5.0 / 64.0;
+    let [centres, values, slopes @ ..] = &coefficients::TANH_PIECES;
+    let piece = s.shr(s.as_ints(s.max(a, s.splat(FIRST_END.next_down()))), 21);
+    let r = a - s.entries(centres, piece);
+    let value = s.select(s.lt(a, s.splat(FIRST_END)), a, s.entries(values, piece));
+    s.mul_add(piecewise(s, r, piece, slopes), r, value)
+}
+
+/// An odd polynomial near zero, and `1 - 2 / (e^2a + 1)` elsewhere.
+#[inline(always)]
+fn tanh_by_exp<S: Lanewise>(s: S, a: S::F32) -> S::F32 {
     let square = a * a;
     let near = s.mul_add(polynomial(s, square, &coefficients::TANH) * square, a, a);
-    let is_near = s.lt(a, s.splat(0.625));
+    let is_near = s.lt(a, s.splat(0.90625));
     // Under a soft cap, nearly all scores are.
     if s.all(is_near) {
-        return s.flip_sign(near, s.as_ints(x));
+        return near;
     }
-    let (factor, n) = exp_parts(s, a + a);
-    let far = s.splat(1.0) - s.splat(2.0) / (s.scale_normal(factor, n) + s.splat(1.0));
-    s.flip_sign(s.select(is_near, near, far), s.as_ints(x))
+    // An error in `e^2a` shrinks as `n` grows, so ln 2 needs no second part.
+    let n = s.mul_add(a, s.splat(2.0 * LOG2_E), s.splat(ROUNDER)) - s.splat(ROUNDER);
+    let r = s.mul_add(n, s.splat(-LN_2), a + a);
+    let power = s.scale_normal(s.splat(1.0), n);
+    // The 1 joins the exponential before that is rounded.
+    let denominator =
+        s.mul_add(polynomial(s, r, &coefficients::EXP), r * power, power + s.splat(1.0));
+    let far = s.splat(1.0) - s.splat(2.0) / denominator;
+    s.select(is_near, near, far)
 }
 
 /// The error function, within 2 ULP: an odd polynomial below 1, and `1 - 2^p(x)` above.
@@ -41,6 +64,14 @@ pub fn erf<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
 /// `x * Φ(x)`, as `max(x, 0) - |x| * Φ(-|x|)`, which does not cancel for negative `x`.
 #[inline(always)]
 pub fn gelu<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
+    if S::HAS_TABLES {
+        // Five pieces to a unit, of which the last is 0.
+        let a = s.min(s.splat(31.0 / 5.0), s.abs(x));
+        let piece = s.mul_add(a, s.splat(5.0), s.splat(ROUNDER));
+        let r = s.mul_add(a, s.splat(5.0), s.splat(ROUNDER) - piece);
+        let tail = piecewise(s, r, s.as_ints(piece), &coefficients::NORMAL_TAIL_PIECES);
+        return s.mul_add(s.flip_sign(a, s.splat_int(i32::MIN)), tail, relu(s, x));
+    }
     const NEGLIGIBLE_FROM: f32 = 6.0;
     let a = s.min(s.splat(NEGLIGIBLE_FROM), s.abs(x));
     let tail = exp2(s, polynomial(s, a, &coefficients::LOG2_NORMAL_TAIL));

@@ -15,7 +15,7 @@ const VANISHING_POWER: u32 = 100;
 
 /// `e^x` as a factor near 1 and a power of two, for `|x| < 170`.
 #[inline(always)]
-pub(super) fn exp_parts<S: Lanewise>(s: S, x: S::F32) -> (S::F32, S::F32) {
+fn exp_parts<S: Lanewise>(s: S, x: S::F32) -> (S::F32, S::F32) {
     let n = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUNDER)) - s.splat(ROUNDER);
     let r = s.mul_add(n, s.splat(-LN_2_LOW), s.mul_add(n, s.splat(-LN_2_HIGH), x));
     (s.mul_add(polynomial(s, r, &coefficients::EXP), r, s.splat(1.0)), n)
@@ -69,7 +69,7 @@ const fn scaled<const N: usize>(mut values: [f32; N], factor: f32) -> [f32; N] {
     values
 }
 
-/// The natural logarithm, within 2 ULP: `e * ln(2) + ln(m)`, with `m` within √2 of 1.
+/// The natural logarithm, within 1 ULP with FMA and 2 without: `e * ln(2) + ln(m)`, with `m` within √2 of 1.
 #[inline(always)]
 pub fn log<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     // Adding the smallest normal's bits carries infinity and NaN into the sign.
@@ -80,21 +80,25 @@ pub fn log<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     // A subnormal's bits, read as an integer, are its value times 2^149.
     let subnormal = s.lt(x, s.splat(f32::MIN_POSITIVE));
     let normal = s.select(subnormal, s.to_float(s.as_ints(x)), x);
-    let excess = s.select(subnormal, s.as_floats(s.splat_int(149)), s.splat(0.0));
+    let excess = s.select(subnormal, s.as_floats(s.splat_int(149 << 23)), s.splat(0.0));
     let y =
         s.select(s.lt(x, s.splat(f32::INFINITY)), log_of_normal(s, normal, s.as_ints(excess)), x);
     let y = s.select(s.eq(x, s.splat(0.0)), s.splat(f32::NEG_INFINITY), y);
     s.select(s.lt(x, s.splat(0.0)), s.splat(f32::NAN), y)
 }
 
-/// `ln(x / 2^excess)`.
+/// `ln(x / 2^n)`, where `excess` has `n` in the place of a float's exponent.
 #[inline(always)]
 fn log_of_normal<S: Lanewise>(s: S, x: S::F32, excess: S::I32) -> S::F32 {
-    let lowest = s.as_ints(s.splat(FRAC_1_SQRT_2));
-    let above = s.as_ints(x) - lowest;
-    let e = s.to_float(s.shr(above, 23) - excess);
-    let f = s.as_floats((above & s.splat_int((1 << 23) - 1)) + lowest) - s.splat(1.0);
-    let small =
-        s.mul_add(polynomial(s, f, &coefficients::LOG) * f, f, s.mul_add(e, s.splat(LN_2_LOW), f));
-    s.mul_add(e, s.splat(LN_2_HIGH), small)
+    // The exponent stays in its place, and the constants make up for that.
+    const PLACE: f32 = (1 << 23) as f32;
+    let exponent = (s.as_ints(x) - s.as_ints(s.splat(FRAC_1_SQRT_2))) & s.splat_int(-1 << 23);
+    let e = s.to_float(exponent - excess);
+    let f = s.as_floats(s.as_ints(x) - exponent) - s.splat(1.0);
+    let slope = polynomial(s, f, &coefficients::LOG) * f;
+    if S::HAS_FMA {
+        return s.mul_add(e, s.splat(LN_2 / PLACE), s.mul_add(slope, f, f));
+    }
+    let small = s.mul_add(slope, f, s.mul_add(e, s.splat(LN_2_LOW / PLACE), f));
+    s.mul_add(e, s.splat(LN_2_HIGH / PLACE), small)
 }

@@ -40,6 +40,16 @@ fn polynomial<S: Lanewise, const N: usize>(s: S, x: S::F32, coefficients: &[f32;
     sum
 }
 
+/// The same, with each lane's coefficients from its own `piece` of the tables.
+#[inline(always)]
+fn piecewise<S: Lanewise>(s: S, x: S::F32, piece: S::I32, tables: &[[f32; 32]]) -> S::F32 {
+    let mut sum = s.entries(&tables[tables.len() - 1], piece);
+    for power in 2..tables.len() + 1 {
+        sum = s.mul_add(sum, x, s.entries(&tables[tables.len() - power], piece));
+    }
+    sum
+}
+
 /// The nearest bf16, with ties to even. NaN stays NaN.
 #[inline(always)]
 pub fn round_to_bf16<S: Lanewise>(s: S, x: S::F32) -> S::F32 {

@@ -25,6 +25,7 @@ vector!(I(__m512i): Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32,
 
 impl Lanewise for Avx512 {
     const HAS_FMA: bool = true;
+    const HAS_TABLES: bool = true;
     type F32 = F;
     type I32 = I;
     type Mask = __mmask16;
@@ -49,6 +50,10 @@ impl Lanewise for Avx512 {
         fn shl(self, x: I, count: i32) -> I { I(_mm512_sllv_epi32(x.0, _mm512_set1_epi32(count))) }
         fn shr(self, x: I, count: i32) -> I { I(_mm512_srav_epi32(x.0, _mm512_set1_epi32(count))) }
         fn scale(self, x: F, n: F) -> F { F(_mm512_scalef_ps(x.0, n.0)) }
+        fn entries(self, table: &[f32; 32], indices: I) -> F {
+            let [low, high] = transmute::<[f32; 32], [__m512; 2]>(*table);
+            F(_mm512_permutex2var_ps(low, indices.0, high))
+        }
     }
 }
 
