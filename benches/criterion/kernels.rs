@@ -184,6 +184,14 @@ fn rows(criterion: &mut Criterion) {
         "logits/sample",
         Sampler::new().temperature(0.01).top_p(0.9).sample(&x[..49_152], 0.5)
     );
+    // From a flat distribution, in which top-p keeps most tokens, to one in which it keeps a few.
+    for temperature in [10.0, 1.0, 0.1, 0.001] {
+        bench!(
+            criterion,
+            format!("logits/top-p of 150,000/{temperature}"),
+            Sampler::new().temperature(temperature).top_p(0.9).sample(&x[..150_000], 0.5)
+        );
+    }
 }
 
 fn reductions(criterion: &mut Criterion) {

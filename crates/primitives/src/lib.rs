@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod adjust;
 mod blocks;
 mod combine;
 mod copy;
@@ -11,11 +12,13 @@ mod map;
 mod norm;
 mod quantize;
 mod rotary;
+mod routing;
 mod rows;
 mod sampler;
 mod softmax;
 mod work;
 
+pub use adjust::{bias_logits, penalize_counts, penalize_repeats, soft_cap};
 pub use blocks::{dequantize_blocks, quantize_blocks};
 pub use combine::{Op, Operand, combine, combine_in_place};
 pub use copy::{convert, copy, gather_rows, transpose};
@@ -25,11 +28,12 @@ pub use gemm::{
     Gemm, IntegerGemm, Matrix, PackedMatrix, RoundedRows, Rounding, scaled_shift_compensation,
     shift_compensation,
 };
-pub use logits::{penalize_repeats, top_k};
+pub use logits::{top_k, top_k_rows};
 pub use map::{gated, map, map_in_place};
 pub use norm::Norm;
 pub use quantize::quantize_rows;
-pub use rotary::Rotary;
+pub use rotary::{Rotary, Yarn};
+pub use routing::Routing;
 pub use sampler::{Sampler, top_p};
 pub use softmax::Softmax;
 pub use tilewise_dtypes::{

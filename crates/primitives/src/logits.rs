@@ -1,48 +1,18 @@
-//! Adjusting and ranking logits.
+//! Ranking logits.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
 
-use tilewise_dtypes::internal::reserve;
-use tilewise_dtypes::{Float, Result, ensure};
+use tilewise_dtypes::internal::{reserve, same_len, same_shape};
+use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_simd::dispatch;
-use tilewise_strided::{Buffer, MatMut, MatRef, Ordered, Placement, RawMut, copy};
+use tilewise_strided::{MatRef, Ordered, Placement, Raw, RawMut};
 
-use crate::copy::check_ids;
-use crate::rows::widened;
+use crate::copy::matrix_shape;
+use crate::rows::{read_row, widened};
 use crate::work::pieces;
 
-/// Divides each positive logit in `previous` by `penalty`, and multiplies each negative one by it.
-/// A token that occurs several times is penalised once.
-///
-/// # Errors
-///
-/// If an id is out of range, or the penalty is not positive and finite.
-pub fn penalize_repeats<T: Float>(logits: &mut [T], previous: &[u32], penalty: f32) -> Result<()> {
-    penalize_raw(RawMut::slice(logits), previous, penalty)
-}
-
-fn penalize_raw(mut logits: RawMut<'_>, previous: &[u32], penalty: f32) -> Result<()> {
-    thread_local!(static BEFORE: Cell<Buffer> = Cell::default());
-    ensure!(
-        penalty > 0.0 && penalty.is_finite(),
-        Parameter,
-        "penalty is {penalty}, but it must be positive and finite"
-    );
-    check_ids("previous", previous, logits.layout().count())?;
-    tilewise_tasks::with_spare(&BEFORE, |before| {
-        // Reading them all first is what makes a repeated id harmless.
-        let before: &mut [f32] = before.at_least(previous.len())?;
-        for (value, &id) in before.chunks_exact_mut(1).zip(previous) {
-            copy(logits.own_matrix(Placement::line(id as usize, 1)).as_ref(), MatMut::row(value));
-        }
-        for (&value, &id) in before.iter().zip(previous) {
-            let penalised = if value < 0.0 { value * penalty } else { value / penalty };
-            copy(MatRef::row(&[penalised]), logits.own_matrix(Placement::line(id as usize, 1)));
-        }
-        Ok(())
-    })
-}
+thread_local!(static BEST: Cell<Vec<Candidate>> = Cell::default());
 
 /// Fills `ids` with the indices of the greatest logits, in descending order.
 ///
@@ -56,12 +26,47 @@ pub fn top_k<T: Float>(logits: &[T], ids: &mut [u32]) -> Result<()> {
 }
 
 fn top_k_raw(logits: MatRef<'_>, ids: &mut [u32]) -> Result<()> {
-    thread_local!(static BEST: Cell<Vec<Candidate>> = Cell::default());
     let len = logits.shape()[1];
     ensure!(ids.len() <= len, Shape, "ids has {} elements, but logits has only {len}", ids.len());
     tilewise_tasks::with_spare(&BEST, |best| {
-        select(logits, ids.len(), f32::NEG_INFINITY, best)?;
+        select(logits, ids.len(), best)?;
         ids.iter_mut().zip(best).for_each(|(id, candidate)| *id = candidate.id);
+        Ok(())
+    })
+}
+
+/// [`top_k`] for each row of `x`, as the router of a mixture of experts needs. `ids` and `values`
+/// are `[rows, k]`, and get the indices and the values of each row's `k` greatest.
+///
+/// # Errors
+///
+/// Unless the shapes fit, and `k` is at most the length of a row.
+pub fn top_k_rows<T: Float>(
+    x: View<'_, T>,
+    ids: &mut [u32],
+    values: ViewMut<'_, f32>,
+) -> Result<()> {
+    top_k_rows_raw(&Raw::new(x), ids, RawMut::new(values))
+}
+
+fn top_k_rows_raw(x: &Raw<'_>, ids: &mut [u32], mut values: RawMut<'_>) -> Result<()> {
+    let [rows, len] = matrix_shape("x", x.shape())?;
+    let [_, k] = matrix_shape("values", values.shape())?;
+    same_shape("values", values.shape(), &[rows, k])?;
+    same_len("ids", ids.len(), rows * k)?;
+    ensure!(k <= len, Shape, "values has {k} columns, but x has only {len}");
+    tilewise_tasks::with_spare(&BEST, |best| {
+        for (row, ids) in ids.chunks_exact_mut(k.max(1)).enumerate() {
+            // Only the first row can fail, as the others need no more memory.
+            select(read_row(x, row), k, best)?;
+            let placement = Placement::row_of(values.layout(), row);
+            let mut values = values.own_matrix(placement);
+            for (column, (id, candidate)) in ids.iter_mut().zip(&*best).enumerate() {
+                *id = candidate.id;
+                let mut cell = values.part(0..1, column..column + 1);
+                cell.as_row(0).expect("one element is a row")[0] = candidate.value();
+            }
+        }
         Ok(())
     })
 }
@@ -74,18 +79,19 @@ pub(crate) struct Candidate {
 }
 
 impl Candidate {
+    #[inline]
+    pub(crate) fn new(id: u32, value: f32) -> Self {
+        Self { rank: Reverse(f32::tied(value.key())), id }
+    }
+
+    #[inline]
     pub(crate) fn value(&self) -> f32 {
         f32::from_key(self.rank.0)
     }
 }
 
-/// Leaves in `best`, sorted, the `count` greatest values that are at least `floor`.
-pub(crate) fn select(
-    values: MatRef<'_>,
-    count: usize,
-    floor: f32,
-    best: &mut Vec<Candidate>,
-) -> Result<()> {
+/// Leaves in `best`, sorted, the `count` greatest values.
+pub(crate) fn select(values: MatRef<'_>, count: usize, best: &mut Vec<Candidate>) -> Result<()> {
     const GROUP: usize = 128;
     let len = values.shape()[1];
     ensure!(
@@ -97,7 +103,7 @@ pub(crate) fn select(
     let count = count.min(len);
     best.clear();
     reserve(best, 2 * count + GROUP)?;
-    let mut floor = i64::from(f32::tied(floor.key()));
+    let mut floor = i64::MIN;
     let mut scratch = [0.0; GROUP];
     for group in pieces(0..len, GROUP) {
         let values = widened(values.part(0..1, group.clone()), &mut scratch);
@@ -105,17 +111,18 @@ pub(crate) fn select(
         if i64::from(highest_rank(values)) < floor {
             continue;
         }
-        let ranked = group
-            .zip(values)
-            .map(|(id, x)| Candidate { rank: Reverse(f32::tied(x.key())), id: id as u32 });
+        let ranked = group.zip(values).map(|(id, x)| Candidate::new(id as u32, *x));
         best.extend(ranked.filter(|candidate| i64::from(candidate.rank.0) >= floor));
         if best.len() > 2 * count {
             floor = i64::from(best.select_nth_unstable(count).1.rank.0) + 1;
             best.truncate(count);
         }
     }
+    if best.len() > count {
+        best.select_nth_unstable(count);
+        best.truncate(count);
+    }
     best.sort_unstable();
-    best.truncate(count);
     Ok(())
 }
 

@@ -29,15 +29,22 @@ pub fn map_in_place<T: Float>(function: Function, x: &mut [T]) {
 }
 
 fn map_raw(function: Function, x: Option<MatRef<'_>>, out: RawMut<'_>) {
+    for_each_piece(x, out, &|data| function.apply(data));
+}
+
+/// Runs `kernel` on pieces of the slice `out` in `f32`, reading `x`, or `out` itself if there is none.
+pub(crate) fn for_each_piece(
+    x: Option<MatRef<'_>>,
+    out: RawMut<'_>,
+    kernel: &(dyn Fn(InOut<'_>) + Sync),
+) {
     let narrow = out.format() != Format::F32 || x.is_some_and(|x| x.format() != Format::F32);
     Batches::new(out.layout().count(), 1).run(&|batch| {
         let mut scratch = [0.0; PIECE];
         for piece in pieces(batch.clone(), if narrow { PIECE } else { batch.len() }) {
             // SAFETY: batches, and pieces of them, do not overlap.
             let output = unsafe { out.matrix(Placement::line(piece.start, piece.len())) };
-            through_f32(x.map(|x| x.part(0..1, piece)), output, &mut scratch, |data| {
-                function.apply(data)
-            });
+            through_f32(x.map(|x| x.part(0..1, piece)), output, &mut scratch, kernel);
         }
     });
 }

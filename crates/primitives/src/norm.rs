@@ -2,10 +2,10 @@
 
 use tilewise_dtypes::internal::same_len;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
-use tilewise_simd::{Simd, dispatch, each_vector};
+use tilewise_simd::{Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{MatRef, Raw, RawMut};
 
-use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
+use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of, sums_of};
 
 /// A normalisation along the last axis. A row's bits do not depend on the other rows.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +55,17 @@ impl<'a> Norm<'a> {
         self.run_raw(Some(&Raw::new(x)), RawMut::new(out))
     }
 
-    /// Replaces `x`.
+    /// Replaces `x`, which may be part of a tensor. This is Qwen3's norm of each query's heads:
+    ///
+    /// ```
+    /// # use tilewise_primitives::{Error, Norm, ViewMut};
+    /// // 3 tokens, with 4 heads of Q, 1 of K and 1 of V side by side.
+    /// let mut qkv = [5.0_f32; 3 * 6 * 8];
+    /// let queries = ViewMut::new(&mut qkv, &[3, 6, 8])?.narrowed(1, 0..4)?;
+    /// Norm::rms(&[2.0_f32; 8], 0.0).run_in_place(queries)?;
+    /// assert_eq!(qkv[31..33], [2.0, 5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -77,11 +87,11 @@ impl<'a> Norm<'a> {
         let companions =
             [Companion::Shared(self.weight), self.bias.map_or(Companion::None, Companion::Shared)];
         for_each_row(x, out, companions, &|_, data, [weight, bias]| {
-            if self.centred {
-                dispatch!(|s| self.row::<_, true>(s, data, weight, bias))
+            dispatch!(|s| if self.centred {
+                self.row::<_, true>(s, data, weight, bias)
             } else {
-                dispatch!(|s| self.row::<_, false>(s, data, weight, bias))
-            }
+                self.row::<_, false>(s, data, weight, bias)
+            })
         })
     }
 
@@ -89,13 +99,51 @@ impl<'a> Norm<'a> {
     fn row<S: Simd, const CENTRED: bool>(
         &self,
         s: S,
-        mut data: InOut<'_>,
+        data: InOut<'_>,
         weight: &[f32],
         bias: &[f32],
     ) {
-        let x = data.input();
         let len = data.len();
         let weight = &weight[..len];
+        let Moments { rough, rest, variance } = Moments::of::<S, CENTRED>(s, data.input());
+        let rough = s.splat(rough);
+        let rest = s.splat(rest);
+        let scale = s.splat(1.0 / (variance + self.epsilon).sqrt());
+        let offset = s.splat(self.weight_offset);
+        let mut done = 0;
+        for mut part in data.split_at_line() {
+            let own = done..done + part.len();
+            done = own.end;
+            let weight = &weight[own.clone()];
+            let bias = bias.get(own);
+            each_vector!(S, part.len(), |lanes| {
+                let x = &part.input()[lanes()];
+                // The next row most likely follows, and its sums would have to wait for it.
+                prefetch(x.as_ptr().wrapping_add(len));
+                let normal = ((s.load(x) - rough) - rest) * scale;
+                let factor = s.load(&weight[lanes()]) + offset;
+                let y = match bias {
+                    Some(bias) => s.mul_add(normal, factor, s.load(&bias[lanes()])),
+                    None => normal * factor,
+                };
+                s.store(&mut part.output()[lanes()], y);
+            });
+        }
+    }
+}
+
+/// A row's mean in two parts, and the mean square about it.
+struct Moments {
+    rough: f32,
+    rest: f32,
+    variance: f32,
+}
+
+impl Moments {
+    /// Unless `CENTRED`, the mean counts as 0.
+    #[inline(always)]
+    fn of<S: Simd, const CENTRED: bool>(s: S, x: &[f32]) -> Self {
+        let len = x.len();
         let per_element = 1.0 / len as f64;
         macro_rules! mean_of {
             (|$x:ident| $term:expr) => {
@@ -105,26 +153,26 @@ impl<'a> Norm<'a> {
                 }) * per_element) as f32
             };
         }
-        let mean = if CENTRED { mean_of!(|x| x) } else { 0.0 };
-        let rough = s.splat(mean);
-        let mut rest = s.splat(0.0);
-        let mut variance = mean_of!(|x| (x - rough) * (x - rough));
-        // The mean's rounding error would show beside a small spread, so it gets a second part.
-        if CENTRED && mean * mean > variance {
-            rest = s.splat(mean_of!(|x| x - rough));
-            variance = mean_of!(|x| ((x - rough) - rest) * ((x - rough) - rest));
+        if !CENTRED {
+            return Self { rough: 0.0, rest: 0.0, variance: mean_of!(|x| x * x) };
         }
-        let scale = s.splat(1.0 / (variance + self.epsilon).sqrt());
-        let offset = s.splat(self.weight_offset);
-        let bias = bias.get(..len);
-        each_vector!(S, len, |lanes| {
-            let normal = ((s.load(&data.input()[lanes()]) - rough) - rest) * scale;
-            let factor = s.load(&weight[lanes()]) + offset;
-            let y = match bias {
-                Some(bias) => s.mul_add(normal, factor, s.load(&bias[lanes()])),
-                None => normal * factor,
-            };
-            s.store(&mut data.output()[lanes()], y);
+        let [sum, squares] = sums_of!(s, len, 2, |lanes| {
+            let x = s.load(&x[lanes()]);
+            [x, x * x]
         });
+        let mean = sum * per_element;
+        let variance = squares * per_element - mean * mean;
+        let rough = mean as f32;
+        // A small mean cancels next to nothing, so one pass is enough.
+        if 4.0 * mean * mean <= variance && variance.is_finite() {
+            return Self { rough, rest: 0.0, variance: variance as f32 };
+        }
+        // The mean's rounding error would show beside a small spread, so it gets a second part.
+        let rest = mean_of!(|x| x - s.splat(rough));
+        let variance = mean_of!(|x| {
+            let deviation = (x - s.splat(rough)) - s.splat(rest);
+            deviation * deviation
+        });
+        Self { rough, rest, variance }
     }
 }

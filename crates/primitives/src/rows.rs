@@ -1,8 +1,9 @@
 //! Presenting the rows of any float view to a kernel as contiguous `f32`.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
-use tilewise_dtypes::internal::same_shape;
+use tilewise_dtypes::internal::{Layout, same_shape};
 use tilewise_dtypes::{Result, ensure};
 use tilewise_simd::{LINE, MAX_LANES};
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, RawMut, copy};
@@ -147,17 +148,41 @@ pub(crate) enum Companion<'a> {
     PerRow(&'a Raw<'a>),
 }
 
-impl<'a> Companion<'a> {
-    /// Unless `fresh`, `scratch` is as the call for the previous row left it.
+/// A companion, as one task reads it.
+enum Reader<'a> {
+    Fixed(&'a [f32]),
+    PerRow(&'a Raw<'a>, &'a mut [f32]),
+}
+
+impl<'a> Reader<'a> {
     #[inline]
-    fn row(self, row: usize, fresh: bool, scratch: &'a mut [f32]) -> &'a [f32] {
-        match self {
-            Self::None => &[],
-            Self::Shared(values) if fresh => widened(values, scratch),
-            Self::Shared(values) => values.as_row(0).unwrap_or(&scratch[..values.shape()[1]]),
-            Self::PerRow(view) => widened(read_row(view, row), scratch),
+    fn new(companion: Companion<'a>, scratch: &'a mut [f32]) -> Self {
+        match companion {
+            Companion::None => Self::Fixed(&[]),
+            Companion::Shared(values) => Self::Fixed(widened(values, scratch)),
+            Companion::PerRow(view) => Self::PerRow(view, scratch),
         }
     }
+
+    #[inline(always)]
+    fn row(&mut self, row: usize) -> &[f32] {
+        match self {
+            Self::Fixed(values) => values,
+            Self::PerRow(view, scratch) => widened(read_row(view, row), scratch),
+        }
+    }
+}
+
+/// The rows from the first of `rows` that are evenly spaced. Finding each alone would show beside
+/// the work on a short one.
+#[inline]
+fn spaced_rows(layout: &Layout, rows: Range<usize>) -> Placement {
+    let mut placement = Placement::row_of(layout, rows.start);
+    if let Some((extent, stride)) = layout.axes().nth_back(1) {
+        placement.shape[0] = rows.len().min(extent - rows.start % extent);
+        placement.strides[0] = stride;
+    }
+    placement
 }
 
 /// Runs `kernel` on each row of `out`, reading `x`, or `out` itself if there is none.
@@ -175,49 +200,71 @@ pub(crate) fn for_each_row(
     let padded = rows.len.next_multiple_of(MAX_LANES);
     Batches::new(rows.count, rows.len).run_with_scratch(
         padded.saturating_mul(3),
-        &|scratch, batch| {
+        &|scratch, mut batch| {
             let (scratch, spare) = scratch.split_at_mut(padded);
             let (first, second) = spare.split_at_mut(padded);
-            for row in batch.clone() {
-                let fresh = row == batch.start;
-                let beside =
-                    [companions[0].row(row, fresh, first), companions[1].row(row, fresh, second)];
+            let mut first = Reader::new(companions[0], first);
+            let mut second = Reader::new(companions[1], second);
+            while !batch.is_empty() {
+                let inputs = x.map(|x| x.matrix(spaced_rows(&x.layout, batch.clone())));
                 // SAFETY: each row is in one batch, and the view does not overlap itself.
-                let output = unsafe { write_row(&out, row) };
-                through_f32(x.map(|x| read_row(x, row)), output, scratch, |data| {
-                    kernel(row, data, beside)
-                });
+                let mut outputs = unsafe { out.matrix(spaced_rows(out.layout(), batch.clone())) };
+                for (index, row) in (0..outputs.as_ref().shape()[0]).zip(&mut batch) {
+                    let input = inputs.map(|inputs| inputs.part(index..index + 1, 0..rows.len));
+                    let output = outputs.part(index..index + 1, 0..rows.len);
+                    let beside = [first.row(row), second.row(row)];
+                    through_f32(input, output, scratch, |data| kernel(row, data, beside));
+                }
             }
         },
     )
 }
 
 /// Adds up the vectors that `term` makes for `0..len`, in blocks, as an `f64`. Lanes past the end
-/// are left out. Four sums run side by side to hide the latency of addition.
+/// are left out.
 macro_rules! sum_of {
-    ($s:ident, $len:expr, |$lanes:ident| $term:expr) => {{
+    ($s:ident, $len:expr, |$lanes:ident| $term:expr) => {
+        $crate::rows::sums_of!($s, $len, 1, |$lanes| [$term])[0]
+    };
+}
+pub(crate) use sum_of;
+
+/// [`sum_of`] for `count` terms in one pass. Four sums of each run side by side, to hide the
+/// latency of addition.
+macro_rules! sums_of {
+    ($s:ident, $len:expr, $count:literal, |$lanes:ident| $terms:expr) => {{
         let len = $len;
-        let mut total = 0.0_f64;
+        let mut totals = [0.0_f64; $count];
         let mut start = 0;
         while start < len {
-            let mut sums = [$s.splat(0.0); 4];
+            let mut sums = [[$s.splat(0.0); 4]; $count];
             for _ in 0..16.min((len - start) / (4 * S::LANES)) {
                 // One check for the four vectors lets the compiler drop theirs.
                 assert!(len >= 4 * S::LANES && start <= len - 4 * S::LANES);
                 for vector in 0..4 {
                     let $lanes = || start + vector * S::LANES..start + (vector + 1) * S::LANES;
-                    sums[vector] = sums[vector] + $term;
+                    let terms = $terms;
+                    for term in 0..$count {
+                        sums[term][vector] = sums[term][vector] + terms[term];
+                    }
                 }
                 start += 4 * S::LANES;
             }
             while start < len && len - start < 4 * S::LANES {
                 let $lanes = || start..len.min(start + S::LANES);
-                sums[0] = sums[0] + $s.select($s.first(len - start), $term, $s.splat(0.0));
+                let terms = $terms;
+                for term in 0..$count {
+                    let kept = $s.select($s.first(len - start), terms[term], $s.splat(0.0));
+                    sums[term][0] = sums[term][0] + kept;
+                }
                 start += S::LANES;
             }
-            total += f64::from($s.sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])));
+            for term in 0..$count {
+                let [a, b, c, d] = sums[term];
+                totals[term] += f64::from($s.sum_lanes((a + b) + (c + d)));
+            }
         }
-        total
+        totals
     }};
 }
-pub(crate) use sum_of;
+pub(crate) use sums_of;

@@ -3,7 +3,7 @@
 use tilewise_dtypes::internal::same_len;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_simd::math::softmax_weight;
-use tilewise_simd::{GROUP, Group, Grouped, Simd, dispatch, each_vector};
+use tilewise_simd::{GROUP, Group, Grouped, LINE, Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{Raw, RawMut};
 
 use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
@@ -94,26 +94,46 @@ fn on_lanes<S: Simd>(s: S, mut data: InOut<'_>, log: bool) {
         });
         return;
     }
+    let inverse = s.splat(1.0 / weigh(s, data.reborrow(), max) as f32);
+    for mut part in data.split_at_line() {
+        let out = part.output();
+        each_vector!(S, out.len(), |lanes| {
+            let y = s.load(&out[lanes()]) * inverse;
+            s.store(&mut out[lanes()], y);
+        });
+    }
+}
+
+/// Writes the weights, and returns their sum, which is added up in blocks.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, mut data: InOut<'_>, max: S::F32) -> f64 {
+    const BLOCK_GROUPS: usize = 16;
     let g = Grouped(s);
-    let mut rest = data.reborrow();
-    while rest.len() >= Grouped::<S>::LANES {
-        let weights = softmax_weight(g, g.load(rest.input()) - Group([max; GROUP]));
-        g.store(rest.output(), weights);
-        rest.skip(Grouped::<S>::LANES);
+    let len = data.len();
+    let mut total = 0.0;
+    while data.len() >= Grouped::<S>::LANES {
+        let mut sums = s.splat(0.0);
+        for _ in 0..BLOCK_GROUPS.min(data.len() / Grouped::<S>::LANES) {
+            // The next row most likely follows, and its maximum would have to wait for it.
+            for lane in (0..Grouped::<S>::LANES).step_by(LINE / size_of::<f32>()) {
+                prefetch(data.input().as_ptr().wrapping_add(len + lane));
+            }
+            let weights = softmax_weight(g, g.load(data.input()) - Group([max; GROUP]));
+            g.store(data.output(), weights);
+            let Group([a, b, c, d]) = weights;
+            sums = sums + ((a + b) + (c + d));
+            data.skip(Grouped::<S>::LANES);
+        }
+        total += f64::from(s.sum_lanes(sums));
     }
-    while rest.len() > 0 {
-        let weights = softmax_weight(s, s.load(rest.input()) - max);
-        s.store(rest.output(), weights);
-        rest.skip(S::LANES);
+    let mut sums = s.splat(0.0);
+    while data.len() > 0 {
+        let weights = softmax_weight(s, s.load(data.input()) - max);
+        s.store(data.output(), weights);
+        sums = sums + s.select(s.first(data.len()), weights, s.splat(0.0));
+        data.skip(S::LANES);
     }
-    let weights = data.output();
-    let sum = sum_of!(s, weights.len(), |lanes| s.load(&weights[lanes()]));
-    let inverse = s.splat(1.0 / sum as f32);
-    let out = data.output();
-    each_vector!(S, out.len(), |lanes| {
-        let y = s.load(&out[lanes()]) * inverse;
-        s.store(&mut out[lanes()], y);
-    });
+    total + f64::from(s.sum_lanes(sums))
 }
 
 /// A NaN may be lost here, but not in the exponentials.

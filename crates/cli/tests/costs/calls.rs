@@ -21,7 +21,7 @@ struct Buffers {
 }
 
 type Calls = fn(&mut Buffers) -> Result<()>;
-const ALL: [Calls; 5] = [reductions, rows, products, blocks, cached_attention];
+const ALL: [Calls; 6] = [reductions, rows, products, blocks, experts, cached_attention];
 
 impl Buffers {
     fn new() -> Self {
@@ -62,6 +62,9 @@ fn rows(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
     Norm::layer(&input[..SIDE], 1e-5).run(x, ViewMut::new(out, &shape)?)?;
     Rotary::new(SIDE, 1e4)?.run_in_place(ViewMut::new(out, &[1, SIDE, SIDE])?, &[9])?;
     penalize_repeats(out, &[3], 1.1)?;
+    penalize_counts(out, &[3, 4], 0.1, 0.1)?;
+    soft_cap(out, 30.0)?;
+    Sampler::new().top_p(0.9).probabilities(input, out)?;
     top_p(out, 0.9)?;
     Sampler::new().top_k(40).sample(input, 0.5).map(drop)
 }
@@ -105,10 +108,31 @@ fn blocks(Buffers { input, out, bytes, .. }: &mut Buffers) -> Result<()> {
     Ok(())
 }
 
+fn experts(Buffers { out, bytes, .. }: &mut Buffers) -> Result<()> {
+    let mut ids = [0; 20 * 2];
+    top_k_rows(ones(&[20, 4]), &mut ids, ViewMut::new(&mut out[..40], &[20, 2])?)?;
+    let mut routing = Routing::new();
+    routing.assign(&ids, 2, 4)?;
+    let blocks = &bytes[..BlockFormat::Q4_K.size_bytes(SIDE * SIDE)?];
+    for (b, rounding) in [
+        (PackedMatrix::from_blocks(BlockFormat::Q4_K, blocks, [SIDE; 2])?, Rounding::I8),
+        (PackedMatrix::quantized(ones(&[SIDE; 2]))?, Rounding::I16),
+    ] {
+        for gemm in [Gemm::new(), Gemm::new().rounding(rounding)] {
+            let c = ViewMut::new(&mut out[..40 * 64], &[40, 64])?;
+            gemm.run_routed(ones(&[20, SIDE]), &routing, &b, c)?;
+        }
+    }
+    routing.scatter_add(ones(&[40, 8]), &[0.5; 40], ViewMut::new(&mut out[..160], &[20, 8])?)
+}
+
 fn cached_attention(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
-    let mut cache = KvCache::new(CacheConfig::new(1, 1, 64).storage(Storage::Int8))?;
+    let config = CacheConfig::new(2, 1, 64).storage(Storage::Int8);
+    let mut cache = KvCache::with_layer_windows(config, &[None, Some(Window::new(70))])?;
     let first = cache.create_windowed(Window::new(900))?;
-    cache.append(first, 0, ones(&[600, 1, 64]), ones(&[600, 1, 64]))?;
+    for layer in 0..2 {
+        cache.append(first, layer, ones(&[600, 1, 64]), ones(&[600, 1, 64]))?;
+    }
     let second = [cache.fork(first)?];
     cache.reserve(&[(first, 100), (second[0], 100)])?;
     cache.free(first)?;

@@ -71,6 +71,9 @@ fn primitives_return_at_once() -> Result<()> {
     Rotary::new(2, 1e4)?.run_in_place(floats(&[0, VAST, 2]), &[])?;
     quantize_rows(ones(&[0, VAST]), nothing(&[0, VAST]), &mut [])?;
     PackedMatrix::quantized(ones(&[VAST, 0]))?.gather_columns(&[], floats(&[0, VAST]))?;
+    top_k_rows(ones(&[VAST, 1]), &mut [], floats(&[VAST, 0]))?;
+    Routing::new().assign(&[], VAST, VAST)?;
+    Routing::new().scatter_add(ones(&[0, VAST]), &[], floats(&[0, VAST]))?;
     RoundedRows::new().round(ones(&[VAST, 0]))?;
     Reduction::over(&[0]).sum(ones(&[VAST, 0]), floats(&[0]))?;
     Reduction::over(&[1]).argmax(ones(&[0, VAST]), nothing(&[0]))?;

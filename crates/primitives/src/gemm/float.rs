@@ -1,8 +1,6 @@
 //! Products with float results.
 
-use std::cell::Cell;
-
-use tilewise_dtypes::internal::{Format, error, same_len, same_shape};
+use tilewise_dtypes::internal::{error, same_len, same_shape};
 use tilewise_dtypes::{ErrorKind, Float, Result, View, ViewMut, ensure};
 use tilewise_strided::{MatRef, Raw, RawMut};
 use tilewise_tile::bf16::Bf16Pairs;
@@ -32,8 +30,8 @@ use crate::Function;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Gemm<'a> {
-    epilogue: FloatEpilogue<'a>,
-    rounding: Rounding,
+    pub(super) epilogue: FloatEpilogue<'a>,
+    pub(super) rounding: Rounding,
 }
 
 impl Default for Gemm<'_> {
@@ -146,15 +144,11 @@ impl<'a> Gemm<'a> {
     }
 
     fn on_blocks(&self, mut a: Raw<'_>, b: &PackedBlocks, c: RawMut<'_>) -> Result<()> {
-        thread_local!(static ROUNDED: Cell<RoundedRows> = Cell::default());
         let epilogue = self.epilogue_for_blocks(a.shape(), b, c.shape())?;
         broadcast("a", &mut a.layout, c.shape())?;
         match self.rounding {
             _ if c.layout().count() == 0 => Ok(()),
-            Rounding::I8 => tilewise_tasks::with_spare(&ROUNDED, |rounded| {
-                rounded.round_raw(&a)?;
-                blocks::run_rounded(rounded, b, c, &epilogue)
-            }),
+            Rounding::I8 => blocks::with_rounded(&a, |a| blocks::run_rounded(a, b, c, &epilogue)),
             _ => blocks::run_floats(&a, b, c, &epilogue),
         }
     }
@@ -180,6 +174,13 @@ impl<'a> Gemm<'a> {
         b: &PackedBlocks,
         c: &[usize],
     ) -> Result<FloatEpilogue<'a>> {
+        self.check_blocks(b)?;
+        sizes(a, b.shape, c)?;
+        self.epilogue.fitted_to(c)
+    }
+
+    /// Checks that the rounding suits `b`.
+    pub(super) fn check_blocks(&self, b: &PackedBlocks) -> Result<()> {
         let format = b.format;
         ensure!(
             matches!(self.rounding, Rounding::None | Rounding::I8),
@@ -187,8 +188,25 @@ impl<'a> Gemm<'a> {
             "rounding is {:?}, but b holds {format}, which takes None or I8",
             self.rounding
         );
-        sizes(a, b.shape, c)?;
-        self.epilogue.fitted_to(c)
+        Ok(())
+    }
+
+    /// The same, for a depth of `k`. A is quantised already if it `has_scales`.
+    pub(super) fn check_elements(&self, b: Form<'_>, k: usize, has_scales: bool) -> Result<()> {
+        check_float_weights(b.format(), b.scales())?;
+        if self.rounding == Rounding::I8 {
+            return Err(needs_blocks(b));
+        }
+        if has_scales || self.rounding == Rounding::I16 {
+            ensure!(
+                b.scales().is_some(),
+                Parameter,
+                "b holds {}, but quantised weights are expected",
+                b.format().name()
+            );
+            check_depth(k, [128; 2])?;
+        }
+        Ok(())
     }
 
     fn on_elements(
@@ -198,24 +216,12 @@ impl<'a> Gemm<'a> {
         b: Form<'_>,
         c: RawMut<'_>,
     ) -> Result<()> {
-        check_float_weights(b.format(), b.scales())?;
-        if self.rounding == Rounding::I8 {
-            return Err(needs_blocks(b));
-        }
         let product = Product::new(a, b, c)?;
+        self.check_elements(b, product.k, a_scales.is_some())?;
         let epilogue = FloatEpilogue {
             column_scales: b.scales(),
             ..self.epilogue.fitted_to(product.c.shape())?
         };
-        if a_scales.is_some() || self.rounding == Rounding::I16 {
-            ensure!(
-                b.scales().is_some(),
-                Parameter,
-                "b holds {}, but quantised weights are expected",
-                b.format().name()
-            );
-            check_depth(product.k, [128; 2])?;
-        }
         if let Some(scales) = a_scales {
             same_shape("a", a.shape(), product.a.shape())?;
             same_len("a_scales", scales.len(), product.batches * product.m)?;
@@ -233,7 +239,7 @@ impl<'a> Gemm<'a> {
                 })
             }
             None if self.rounding == Rounding::Bf16 => {
-                if b.format() == Format::Bf16 && Bf16Pairs::is_available() {
+                if rounding::multiplies_pairs(b.format()) {
                     driver::run::<Bf16Pairs>(product, None, &epilogue)
                 } else {
                     driver::run::<Floats>(product, Some(&rounding::pack_as_bf16), &epilogue)

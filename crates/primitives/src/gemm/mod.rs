@@ -7,6 +7,7 @@ mod driver;
 mod elements;
 mod epilogue;
 mod float;
+mod grouped;
 mod integer;
 mod matrix;
 mod overflow;

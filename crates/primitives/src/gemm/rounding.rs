@@ -3,11 +3,12 @@
 use std::cell::Cell;
 
 use tilewise_dtypes::Result;
+use tilewise_dtypes::internal::Format;
 use tilewise_simd::math::round_to_int;
 use tilewise_simd::{Simd, dispatch, each_vector};
 use tilewise_strided::{Buffer, MatMut, MatRef, Raw, RawMut, copy, largest_magnitude};
 use tilewise_tile::Arithmetic;
-use tilewise_tile::bf16::round_floats;
+use tilewise_tile::bf16::{Bf16Pairs, round_floats};
 use tilewise_tile::pairs::Pairs;
 
 use crate::rows::{RowShape, read_row, sum_of, widened};
@@ -39,6 +40,11 @@ pub enum Rounding {
 /// The most that a row's magnitudes add up to before rounding. Rounding adds at most 2^16 at the
 /// greatest depth, and 127 times the total still fits in an `i32`.
 const BUDGET: f64 = (1 << 24) as f64;
+
+/// Whether rows that are rounded to bf16 meet weights of this format in an instruction for pairs.
+pub(super) fn multiplies_pairs(weights: Format) -> bool {
+    weights == Format::Bf16 && Bf16Pairs::is_available()
+}
 
 /// Packs `rows` as floats that bf16 holds. Each has an equal part of `packed`.
 pub(super) fn pack_as_bf16(rows: MatRef<'_>, _first: usize, packed: &mut [f32]) {

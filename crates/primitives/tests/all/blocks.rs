@@ -10,7 +10,7 @@ use tilewise_testkit::{
 const ROUNDINGS: [Rounding; 2] = [Rounding::None, Rounding::I8];
 
 /// Random bits, except that the scales are finite and about 2^-10.
-fn random_blocks(rng: &mut Rng, format: BlockFormat, weights: usize) -> Vec<u8> {
+pub(crate) fn random_blocks(rng: &mut Rng, format: BlockFormat, weights: usize) -> Vec<u8> {
     let scales: &[usize] = match format {
         Q4_1 | Q5_1 | Q4_K | Q5_K => &[1, 3],
         Q2_K => &[81, 83],

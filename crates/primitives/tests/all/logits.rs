@@ -39,6 +39,70 @@ proptest! {
     }
 
     #[test]
+    fn draws_fall_in_the_final_distribution(
+        seed: u64, len in 1..3000_usize, spread in prop_oneof![Just(0.0), 0.0..0.1_f32, 0.0..20.0_f32], k in 1..4000_usize,
+        p in prop_oneof![Just(1.0), 0.01..1.0_f32], least in prop_oneof![Just(0.0), 0.0..1.0_f32], uniform in 0.0..1.0_f32,
+    ) {
+        // Few bits make many ties.
+        let logits = Vec::from_iter(random::<f32>(seed, len).iter().map(|x| bf16::from_f32(x * spread + 0.0).to_f32()));
+        let sampler = Sampler::new().top_k(k).top_p(p).min_p(least);
+        let mut got = Guarded::filled(f32::NAN, len);
+        sampler.probabilities(&logits, &mut got)?;
+
+        let weights = probabilities(&logits, 1.0, k);
+        let mut order = Vec::from_iter(0..len);
+        order.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
+        let survivors = |slack: f64| {
+            let floor = f64::from(least) * weights[order[0]] * (1.0 - slack) + if slack < 0.0 { 1e-29 } else { 0.0 };
+            let mut before = 0.0;
+            order.iter().take_while(|&&id| {
+                before += weights[id];
+                weights[id] >= floor && before - weights[id] < f64::from(p) + slack
+            }).count()
+        };
+        let kept = got.iter().filter(|&&probability| probability > 0.0).count();
+        prop_assert!((survivors(-1e-5)..=survivors(1e-5)).contains(&kept));
+        let mass: f64 = order[..kept].iter().map(|&id| weights[id]).sum();
+        for &id in &order[..kept] {
+            prop_assert!((f64::from(got[id]) * mass / weights[id] - 1.0).abs() < 1e-4);
+        }
+
+        // Top-p lays the shares out from the likeliest down.
+        if p == 1.0 {
+            order.sort_unstable();
+        }
+        let id = sampler.sample(&logits, uniform)? as usize;
+        let before: f64 = order.iter().take_while(|&&other| other != id).map(|&other| f64::from(got[other])).sum();
+        prop_assert!(got[id] > 0.0 && (-1e-5..f64::from(got[id]) + 1e-5).contains(&(f64::from(uniform) - before)));
+    }
+
+    #[test]
+    fn counts_and_biases_move_their_tokens(seed: u64, previous in vec(0..50_u32, 0..80), biases in vec((0..50_u32, -9.0..9.0_f32), 0..9)) {
+        let logits = random::<f32>(seed, 50);
+        let mut got = Guarded::new(&logits);
+        penalize_counts(&mut got, &previous, 0.25, -0.5)?;
+        bias_logits(&mut got, &biases)?;
+        let want = (0..).zip(logits).map(|(id, logit)| {
+            let count = previous.iter().filter(|&&other| other == id).count() as f64;
+            let bias: f64 = biases.iter().filter(|bias| bias.0 == id).map(|bias| f64::from(bias.1)).sum();
+            f64::from(logit) - 0.25 * count + 0.5 * count.min(1.0) + bias
+        });
+        assert_close(&got, &Vec::from_iter(want), 1e-5);
+    }
+
+    #[test]
+    fn a_soft_cap_is_a_scaled_tanh(seed: u64, len in 0..1200_usize, cap in 0.1..50.0_f32) {
+        let logits = Vec::from_iter(random::<f32>(seed, len).iter().map(|x| x * 40.0));
+        let want = Vec::from_iter(logits.iter().map(|&x| (f64::from(x) / f64::from(cap)).tanh() * f64::from(cap)));
+        let mut wide = Guarded::new(&logits);
+        soft_cap(&mut wide, cap)?;
+        assert_close(&wide, &want, 4e-7);
+        let mut narrow = Guarded::new(&Vec::from_iter(logits.iter().map(|&x| f16::from_f32(x))));
+        soft_cap(&mut narrow, cap)?;
+        assert_close(&narrow, &want, 1e-3);
+    }
+
+    #[test]
     fn only_earlier_tokens_are_penalised(seed: u64, previous in vec(0..50_u32, 0..40), penalty in 0.5..2.0_f32) {
         let logits = random::<bf16>(seed, 50);
         let mut got = Guarded::new(&logits);
@@ -79,6 +143,7 @@ fn draws_follow_the_distribution() {
     assert_eq!(counts(Sampler::new().temperature(0.5)), [33, 534, 0, 133, 300]);
     assert_eq!(counts(Sampler::new().top_k(2)), [0, 571, 0, 0, 429]);
     assert_eq!(counts(Sampler::new().top_p(0.75)), [0, 444, 0, 222, 334]);
+    assert_eq!(counts(Sampler::new().min_p(0.6)), [0, 571, 0, 0, 429]);
     assert_eq!(counts(Sampler::new().top_k(2).top_p(0.5)), [0, 1000, 0, 0, 0]);
 }
 
@@ -96,4 +161,31 @@ fn a_repeated_token_is_penalised_once() -> Result<()> {
     penalize_repeats(&mut logits, &[1, 2, 2, 3], 1.2)?;
     assert_close(&logits, &[0.3, 0.5 / 1.2, -1.56, 0.0], 1e-7);
     Ok(())
+}
+
+#[test]
+fn a_greedy_sampler_is_certain() -> Result<()> {
+    let mut got = [f32::NAN; 3];
+    Sampler::new().temperature(0.0).probabilities(&[1.0_f32, 2.0, 2.0], &mut got)?;
+    assert_eq!(got, [0.0, 1.0, 0.0]);
+    Ok(())
+}
+
+#[test]
+fn bad_adjustments_are_named_and_change_nothing() {
+    let mut logits = [1.0_f32, 2.0];
+    for (result, cause) in [
+        (bias_logits(&mut logits, &[(0, 1.0), (2, 1.0)]), "biases[1] is for token 2"),
+        (bias_logits(&mut logits, &[(0, 1.0), (1, f32::NAN)]), "biases[1] is NaN"),
+        (penalize_counts(&mut logits, &[0, 2], 1.0, 1.0), "previous[1] is 2"),
+        (penalize_counts(&mut logits, &[0], 1.0, f32::INFINITY), "presence penalty is inf"),
+        (soft_cap(&mut logits, 0.0), "cap is 0"),
+        (Sampler::new().min_p(1.5).probabilities(&[0.0_f32; 2], &mut logits), "min_p is 1.5"),
+        (Sampler::new().probabilities(&[0.0_f32; 3], &mut logits), "out has 2"),
+        (Sampler::new().probabilities(&[0.0, f32::NAN], &mut logits), "is NaN"),
+    ] {
+        let message = result.unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+    assert_eq!(logits, [1.0, 2.0]);
 }

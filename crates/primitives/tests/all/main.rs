@@ -3,7 +3,9 @@
 mod blocks;
 mod elementwise;
 mod errors;
+mod experts;
 mod gemm;
 mod logits;
 mod rows;
+mod scaling;
 mod wild;

@@ -1,5 +1,7 @@
 //! Rounding activations to bytes, with a scale for each group.
 
+use std::slice;
+
 use tilewise_simd::math::round;
 use tilewise_simd::{Simd, dispatch};
 
@@ -7,6 +9,7 @@ use super::{GROUP, GROUPS};
 
 /// Up to 256 activations of one row.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
 pub struct RoundedChunk(pub(super) [RoundedGroup; GROUPS]);
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,7 +25,24 @@ pub(super) struct RoundedGroup {
     pub(super) half_sums: [i16; 2],
 }
 
+// A group has no padding, and the alignment of a word.
+const _: () = assert!(size_of::<RoundedGroup>() == GROUP + 12 && align_of::<RoundedGroup>() == 4);
+
 impl RoundedChunk {
+    /// The whole chunks in some scratch.
+    pub fn in_words(words: &[f32]) -> &[Self] {
+        let len = size_of_val(words) / size_of::<Self>();
+        // SAFETY: the length rounds down, the alignment is asserted above, and any bits are a chunk.
+        unsafe { slice::from_raw_parts(words.as_ptr().cast(), len) }
+    }
+
+    /// The same, to be written.
+    pub fn in_words_mut(words: &mut [f32]) -> &mut [Self] {
+        let len = size_of_val(words) / size_of::<Self>();
+        // SAFETY: as above, and the assertion shows that a chunk leaves no byte unset.
+        unsafe { slice::from_raw_parts_mut(words.as_mut_ptr().cast(), len) }
+    }
+
     /// Rounds whole groups, to nearest even.
     pub fn round(&mut self, activations: &[f32]) {
         dispatch!(|s| {

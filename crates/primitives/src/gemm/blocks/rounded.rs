@@ -1,9 +1,11 @@
 //! Activations that are rounded once.
 
+use std::cell::Cell;
 use std::fmt;
 
 use tilewise_dtypes::internal::{Layout, element_count, reserve};
 use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_simd::{LINE, prefetch};
 use tilewise_strided::Raw;
 use tilewise_tile::blocks::{CHUNK, GROUP, RoundedChunk};
 
@@ -16,7 +18,7 @@ use crate::work::Batches;
 #[derive(Clone, Default)]
 pub struct RoundedRows {
     /// As `[chunk][row]`, so that a tile's rows are adjacent.
-    pub(super) chunks: Vec<RoundedChunk>,
+    pub(in crate::gemm) chunks: Vec<RoundedChunk>,
     layout: Option<Layout>,
 }
 
@@ -40,7 +42,7 @@ impl RoundedRows {
         self.layout.as_ref().map_or(&[], Layout::shape)
     }
 
-    pub(crate) fn round_raw(&mut self, a: &Raw<'_>) -> Result<()> {
+    fn round_raw(&mut self, a: &Raw<'_>) -> Result<()> {
         let RowShape { count: rows, len: k } = RowShape::new("a", a.shape())?;
         ensure!(
             k.is_multiple_of(GROUP),
@@ -53,16 +55,35 @@ impl RoundedRows {
             self.chunks.resize(count, RoundedChunk::default());
         }
         self.layout = Some(a.layout);
+        let row_stride = a.layout.strides().iter().nth_back(1).copied().unwrap_or(0);
+        let row_bytes = row_stride.wrapping_mul(a.format.size());
         Batches::new(count, CHUNK).fill(&mut self.chunks[..count], &|first, chunks| {
             let mut wide = [0.0; CHUNK];
             for (index, chunk) in (first..).zip(chunks) {
                 let start = index / rows * CHUNK;
                 let piece = read_row(a, index % rows).part(0..1, start..k.min(start + CHUNK));
+                // Pieces are too short, and too far apart, for the hardware to follow.
+                let later = piece.as_ptr().wrapping_add(row_bytes.wrapping_mul(2));
+                for line in (0..CHUNK * a.format.size()).step_by(LINE) {
+                    prefetch(later.wrapping_add(line));
+                }
                 chunk.round(widened(piece, &mut wide));
             }
         });
         Ok(())
     }
+}
+
+/// Lends `job` the rounded rows of `a`, in memory that this thread keeps.
+pub(crate) fn with_rounded(
+    a: &Raw<'_>,
+    job: impl FnOnce(&RoundedRows) -> Result<()>,
+) -> Result<()> {
+    thread_local!(static ROUNDED: Cell<RoundedRows> = Cell::default());
+    tilewise_tasks::with_spare(&ROUNDED, |rounded| {
+        rounded.round_raw(a)?;
+        job(rounded)
+    })
 }
 
 impl fmt::Debug for RoundedRows {

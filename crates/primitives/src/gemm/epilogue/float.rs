@@ -1,5 +1,7 @@
 //! Finishing sums as floats.
 
+use std::ops::Range;
+
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{cast_mut, same_len};
 use tilewise_simd::{LINE, dispatch, prefetch};
@@ -36,13 +38,27 @@ impl FloatEpilogue<'_> {
 
     /// Checks the bias and the residual against the shape of C.
     #[inline]
-    pub(crate) fn fitted_to(mut self, c: &[usize]) -> Result<Self> {
-        let n = c[c.len() - 1];
+    pub(crate) fn fitted_to(self, c: &[usize]) -> Result<Self> {
+        self.with_columns(c[c.len() - 1], c)
+    }
+
+    /// The same, where B has `n` columns, of which each row of C meets only some.
+    #[inline]
+    pub(crate) fn with_columns(mut self, n: usize, c: &[usize]) -> Result<Self> {
         same_len("bias", self.bias.map_or(n, |bias| bias.shape()[1]), n)?;
         if let Some(residual) = &mut self.residual {
             residual.layout = residual.layout.broadcast("residual", c)?;
         }
         Ok(self)
+    }
+
+    /// For a product with only these columns of B.
+    pub(crate) fn of_columns(&self, columns: Range<usize>) -> Self {
+        Self {
+            column_scales: self.column_scales.map(|scales| &scales[columns.clone()]),
+            bias: self.bias.map(|bias| bias.part(0..1, columns)),
+            ..*self
+        }
     }
 
     pub(crate) fn is_a_copy(&self) -> bool {
@@ -126,16 +142,20 @@ impl Epilogue<i32> for RowScaled<'_> {
         staging: &mut [f32],
     ) {
         let scales = &self.scales[batch * self.rows_per_batch + corner[0]..];
-        // Each float takes the place of its integer.
-        dispatch!(|_s| {
-            for (row, &scale) in sums.as_chunks_mut::<PANEL>().0.iter_mut().zip(scales) {
-                for sum in row {
-                    *sum = (*sum as f32 * scale).to_bits().cast_signed();
-                }
-            }
-        });
+        scale_rows(sums, scales.iter().copied());
         self.then.finish_block(cast_mut(sums), c, batch, corner, staging);
     }
+}
+
+/// Scales each row of integers. The bits of each float take the place of its integer.
+pub(crate) fn scale_rows(sums: &mut [i32], scales: impl Iterator<Item = f32>) {
+    dispatch!(|_s| {
+        for (row, scale) in sums.as_chunks_mut::<PANEL>().0.iter_mut().zip(scales) {
+            for sum in row {
+                *sum = (*sum as f32 * scale).to_bits().cast_signed();
+            }
+        }
+    });
 }
 
 fn scale_and_shift(sums: &mut [Row], &factors: &Row, &bias: &Row) {

@@ -3,7 +3,7 @@
 mod float;
 mod integer;
 
-pub(super) use float::{FloatEpilogue, RowScaled};
+pub(super) use float::{FloatEpilogue, RowScaled, scale_rows};
 pub(super) use integer::{IntegerEpilogue, round_wrapping};
 use tilewise_strided::MatMut;
 use tilewise_tile::PANEL;

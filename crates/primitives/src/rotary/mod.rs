@@ -1,5 +1,8 @@
 //! Rotary position embeddings.
 
+mod scaling;
+
+pub use scaling::Yarn;
 use tilewise_dtypes::internal::{reserve, same_len};
 use tilewise_dtypes::{Float, Result, ViewMut, ensure};
 use tilewise_simd::math::sin_cos_of_product;
@@ -20,6 +23,7 @@ const MAX_ANGLE: f64 = (1_u64 << 34) as f64;
 pub struct Rotary {
     frequencies: Vec<f64>,
     interleaved: bool,
+    magnitude: f32,
 }
 
 impl Rotary {
@@ -42,7 +46,7 @@ impl Rotary {
         Self::from_frequencies(frequencies)
     }
 
-    /// Rotates one pair for each frequency, in radians a position. This is how to scale a context.
+    /// Rotates one pair for each frequency, in radians a position. Any scaling can be made so.
     ///
     /// # Errors
     ///
@@ -55,12 +59,32 @@ impl Rotary {
                 "frequencies[{pair}] is {frequency}, but it must be finite"
             );
         }
-        Ok(Self { frequencies, interleaved: false })
+        Ok(Self { frequencies, interleaved: false, magnitude: 1.0 })
     }
 
     /// Makes pair `i` the neighbours `(2i, 2i + 1)`, as in GPT-J.
     pub fn interleaved(self) -> Self {
         Self { interleaved: true, ..self }
+    }
+
+    /// Multiplies the rotated dimensions by `magnitude`, in place of any that a scaling chose.
+    ///
+    /// # Errors
+    ///
+    /// Unless it is positive and finite.
+    pub fn with_magnitude(self, magnitude: f64) -> Result<Self> {
+        let narrow = magnitude as f32;
+        ensure!(
+            narrow > 0.0 && narrow.is_finite(),
+            Parameter,
+            "magnitude is {magnitude}, but it must be positive and finite"
+        );
+        Ok(Self { magnitude: narrow, ..self })
+    }
+
+    /// The factor on the rotated dimensions.
+    pub fn magnitude(&self) -> f64 {
+        self.magnitude.into()
     }
 
     /// The frequency of each pair.
@@ -133,8 +157,8 @@ impl Rotary {
             let mut padded = [0.0; MAX_LANES];
             padded[..frequencies.len()].copy_from_slice(frequencies);
             let (sine, cosine) = sin_cos_of_product(s, position as f64, &padded);
-            s.store(&mut sines[vector * S::LANES..], sine);
-            s.store(&mut cosines[vector * S::LANES..], cosine);
+            s.store(&mut sines[vector * S::LANES..], sine * s.splat(self.magnitude));
+            s.store(&mut cosines[vector * S::LANES..], cosine * s.splat(self.magnitude));
         }
     }
 
