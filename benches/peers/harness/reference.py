@@ -51,16 +51,26 @@ def prepare(workload: Workload) -> np.ndarray:
         x.tofile(Path(workload.folder, f"{name}.f32"))
         return x
 
+    def write_blocks(n: int, k: int) -> np.ndarray:
+        blocks = quantized(rng.standard_normal((n, k), np.float32) / np.float32(50), workload.dtype)
+        blocks.tofile(Path(workload.folder, "b.blocks"))
+        return dequantize(blocks, GGMLQuantizationType[workload.dtype])
+
     if workload.suite in MODEL_SUITES:
         return models.reference(workload)
     if workload.suite == "gemm":
         m, n, k = workload.shape
         return write("a", m, k) @ write("b", n, k, dtype=workload.dtype).T
+    if workload.op == "experts":
+        m, n, k, choices, experts = workload.shape
+        b, a = write_blocks(experts * n, k), write("a", m, k)
+        ids = rng.random((m, experts)).argsort(1).reshape(m, -1, choices).swapaxes(0, 1)
+        ids.astype(np.float32).tofile(Path(workload.folder, "ids.f32"))
+        return np.take_along_axis((a @ b.T).reshape(m, experts, n), ids[0][..., None], 1)
     if workload.suite == "blocks":
         m, n, k = workload.shape
-        blocks = quantized(rng.standard_normal((n, k), np.float32) / np.float32(50), workload.dtype)
-        blocks.tofile(Path(workload.folder, "b.blocks"))
-        return write("a", m, k) @ dequantize(blocks, GGMLQuantizationType[workload.dtype]).T
+        b = write_blocks(n, k)
+        return write("a", m, k) @ b.T
     if workload.suite == "maths":
         y = FUNCTIONS[workload.op](
             write("x", *workload.shape, positive=workload.op == "log").astype(np.float64)

@@ -22,7 +22,7 @@ def shim() -> Any:
         "attention_free": (None, [c_void_p]),
         "blocks_quantize": (None, [c_int, c_void_p, c_void_p, c_int, c_int]),
         "product_new": (c_void_p, [c_void_p] * 3 + [c_int] * 3),
-        "product_run": (floats, [c_void_p]),
+        "product_run": (floats, [c_void_p, c_void_p]),
         "product_free": (None, [c_void_p]),
         "model_quantize": (c_int, [c_char_p, c_char_p, c_int]),
         "model_new": (c_void_p, [c_char_p] + [c_int] * 6),

@@ -114,6 +114,27 @@ def block_products(format_name: str) -> list[Workload]:
     return [workload.streaming(size) if workload.shape[0] <= 128 else workload for workload in counted]
 
 
+def expert_products() -> list[Workload]:
+    """A layer of Qwen3-30B-A3B's experts, with half as many. The shape ends with the choices and the experts."""
+    n, k, choices, experts = 768, 2048, 8, 64
+    size = n * k // 256 * BLOCK_SIZES["Q4_K"]
+    # Each copy of the weights serves as many routings as it takes one token to visit every expert.
+    copies = ceil(ROTATION_BYTES / (experts * size)) * experts // choices
+    return [
+        Workload(
+            "blocks",
+            f"{m}x{n}x{k}-Q4_K-{choices}-of-{experts}",
+            (m, n, k, choices, experts),
+            "experts",
+            "Q4_K",
+            flops=2 * m * choices * n * k,
+            bytes=min(m * choices, experts) * size,
+            copies=copies,
+        )
+        for m in (1, 512)
+    ]
+
+
 def reduction(op: str, dtype: str, axis: int, rows: int, columns: int) -> Workload:
     size = rows * columns * SIZES[dtype]
     name = f"{op}-{dtype}-{rows}x{columns}-axis{axis}"
@@ -191,7 +212,8 @@ SUITES: dict[str, list[Workload]] = {
         ]
     ]
     + [Workload("model", "embed-32-texts", (32,), "embed")],
-    "blocks": [workload for name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0") for workload in block_products(name)],
+    "blocks": [workload for name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0") for workload in block_products(name)]
+    + expert_products(),
     "gguf": gguf_generation("Q4_K_M", 1_054_000_000)
     + gguf_generation("Q4_0", 989_000_000)
     + gguf_generation("Q8_0", 1_819_000_000),

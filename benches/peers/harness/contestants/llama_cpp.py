@@ -88,15 +88,18 @@ def attention(workload: Workload, dtype: str, flash: bool, fold: bool) -> Varian
 
 
 def product(workload: Workload, repack: int) -> Variant:
-    m, n, k = workload.shape
+    shape = m, n, k, choices, experts = (*workload.shape, 1, 1)[:5]
     blocks = np.fromfile(Path(workload.folder, "b.blocks"), np.uint8)
-    arrays = [np.array(workload.shape, np.int64), read_input(workload, "a", m, k), blocks]
+    arrays = [np.array(shape, np.int64), read_input(workload, "a", m, k), blocks]
     arguments = [array.ctypes.data for array in arrays] + [GGMLQuantizationType[workload.dtype], repack]
-    graphs = [shim().product_new(*arguments, workload.threads) for _ in range(workload.copies)]
+    routings = [b""]
+    if experts > 1:
+        routings = [ids.astype(np.int32).tobytes() for ids in read_input(workload, "ids", -1, m, choices)]
+    graphs = [shim().product_new(*arguments, workload.threads) for _ in range(workload.copies // len(routings))]
     if not all(graphs):
         raise RuntimeError(f"ggml does not repack {workload.dtype} on this CPU")
-    run = shim().product_run
-    variant = Variant(lambda copy: run(graphs[copy]), lambda out: np.ctypeslib.as_array(out, (m, n)))
+    run, calls = shim().product_run, [(graph, ids or None) for graph in graphs for ids in routings]
+    variant = Variant(lambda copy: run(*calls[copy]), lambda out: np.ctypeslib.as_array(out, (m, choices, n)))
     return owning(variant, shim().product_free, *graphs)
 
 

@@ -23,6 +23,7 @@ struct Product {
     ggml_backend_buffer_t weights;
     ggml_context* context;
     ggml_cgraph* graph;
+    ggml_tensor* ids;
     ggml_tensor* out;
     ggml_cplan plan;
     std::vector<uint8_t> work;
@@ -91,9 +92,10 @@ void product_free(Product* product) {
     delete product;
 }
 
-// `shape` is m, n and k. With `repack`, the result is null unless ggml repacks this type on this CPU.
+// `shape` is m, n, k, and the choices and the experts, which are 1 in a plain product.
+// With `repack`, the result is null unless ggml repacks this type on this CPU.
 Product* product_new(const int64_t* shape, const float* a, const void* blocks, int type, int repack, int threads) {
-    const int64_t m = shape[0], n = shape[1], k = shape[2];
+    const int64_t m = shape[0], n = shape[1], k = shape[2], choices = shape[3], experts = shape[4];
     start_quietly();
     ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     void* extras = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts");
@@ -105,10 +107,15 @@ Product* product_new(const int64_t* shape, const float* a, const void* blocks, i
 
     auto* made = new Product{};
     made->weights_context = ggml_init({ggml_tensor_overhead(), nullptr, true});
-    ggml_tensor* b = ggml_new_tensor_2d(made->weights_context, ggml_type(type), k, n);
+    ggml_tensor* b = ggml_new_tensor_3d(made->weights_context, ggml_type(type), k, n, experts);
     made->weights = ggml_backend_alloc_ctx_tensors_from_buft(made->weights_context, memory);
-    made->context = ggml_init({size_t(4 * m * (n + k) + (1 << 20)), nullptr, false});
-    made->out = ggml_mul_mat(made->context, b, tensor(made->context, GGML_TYPE_F32, a, k, m, 1, 1));
+    made->context = ggml_init({size_t(4 * m * (choices * (n + 1) + k) + (1 << 20)), nullptr, false});
+    if (experts > 1) {
+        made->ids = ggml_new_tensor_2d(made->context, GGML_TYPE_I32, choices, m);
+        made->out = ggml_mul_mat_id(made->context, b, tensor(made->context, GGML_TYPE_F32, a, k, 1, m, 1), made->ids);
+    } else {
+        made->out = ggml_mul_mat(made->context, b, tensor(made->context, GGML_TYPE_F32, a, k, m, 1, 1));
+    }
     if (!ggml_backend_dev_supports_op(cpu, made->out)) {
         product_free(made);
         return nullptr;
@@ -122,7 +129,8 @@ Product* product_new(const int64_t* shape, const float* a, const void* blocks, i
     return made;
 }
 
-void* product_run(Product* product) {
+void* product_run(Product* product, const int32_t* ids) {
+    if (ids) std::memcpy(product->ids->data, ids, ggml_nbytes(product->ids));
     ggml_graph_compute(product->graph, &product->plan);
     return product->out->data;
 }

@@ -1,7 +1,7 @@
 use anyhow::{Result, bail};
 use protocol::{Call, Variants, Workload};
 use tilewise_primitives::{
-    Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Softmax, View, ViewMut, bf16, f16, map,
+    Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Routing, Softmax, View, ViewMut, bf16, f16, map,
 };
 use tilewise_reduce::{Reducible, Reduction, argmax};
 
@@ -50,6 +50,36 @@ pub fn blocks(workload: &Workload) -> Result<Variants> {
         let gemm = Gemm::new().rounding(Rounding::I8);
         gemm.run(View::new(&a, &[m, k])?, &packed[copy], ViewMut::new(&mut c, &[m, n])?)?;
         Ok(answer.then(|| c.clone()))
+    });
+    Ok(vec![("default", call)])
+}
+
+pub fn experts(workload: &Workload) -> Result<Variants> {
+    let [m, n, k, choices, experts] = workload.dims()?;
+    let a = workload.input("a")?;
+    let all_ids = converted(&workload.input("ids")?, |id| id as u32);
+    let blocks = workload.blocks()?;
+    let format = workload.dtype.parse()?;
+    let slots = m * choices;
+    let routings = all_ids.len() / slots;
+    let pack = |_| PackedMatrix::from_blocks(format, &blocks, [k, experts * n]);
+    let packed = (0..workload.copies / routings).map(pack).collect::<Result<Vec<_>, _>>()?;
+    let mut routing = Routing::new();
+    let mut c = vec![0.0; slots * n];
+    let call: Call = Box::new(move |copy, answer| {
+        let ids = &all_ids[copy % routings * slots..][..slots];
+        routing.assign(ids, choices, experts)?;
+        let out = ViewMut::new(&mut c, &[slots, n])?;
+        let gemm = Gemm::new().rounding(Rounding::I8);
+        gemm.run_routed(View::new(&a, &[m, k])?, &routing, &packed[copy / routings], out)?;
+        // The answer is in the order of the choices, and slots are in that of the experts.
+        Ok(answer.then(|| {
+            let mut order = Vec::from_iter(0..slots);
+            order.sort_by_key(|&choice| ids[choice]);
+            let mut rows = Vec::from_iter(order.into_iter().zip(c.chunks(n)));
+            rows.sort_by_key(|&(choice, _)| choice);
+            rows.into_iter().flat_map(|(_, row)| row).copied().collect()
+        }))
     });
     Ok(vec![("default", call)])
 }

@@ -15,6 +15,7 @@ fn main() -> Result<()> {
         "prefill" => attention::prefill(workload),
         "decode" => attention::decode(workload),
         "gemm" => kernels::gemm(workload),
+        "blocks" if workload.op == "experts" => kernels::experts(workload),
         "blocks" => kernels::blocks(workload),
         "maths" => kernels::maths(workload),
         "reduce" => kernels::reduce(workload),

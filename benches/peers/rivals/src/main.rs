@@ -28,6 +28,9 @@ fn candle_blocks(workload: &Workload) -> Result<Variants> {
     use candle_core::Module;
     use candle_core::quantized::GgmlDType::*;
     use candle_core::quantized::{QMatMul, ggml_file::qtensor_from_ggml};
+    if workload.op == "experts" {
+        bail!("candle has no grouped product on a CPU");
+    }
     let [m, n, k] = workload.dims()?;
     let formats = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K];
     let name = workload.dtype.replace("_K", "K");
