@@ -1,10 +1,11 @@
 //! `tilewise embed`.
 
-use std::io::{self, Write};
-use std::time::Instant;
+use std::io::{self, BufWriter, Write};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use tilewise_primitives::{View, simd_tier};
 
@@ -17,7 +18,7 @@ const BATCH_TOKENS: usize = 512;
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The texts; - reads all of standard input as one
+    /// The texts; - reads standard input, which without --lines is one text
     #[arg(value_name = "TEXT", default_value = "-")]
     texts: Vec<String>,
     /// A Hugging Face model id, or a folder
@@ -26,6 +27,9 @@ pub(crate) struct Options {
     /// A branch, tag or commit of a model on the Hub [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
+    /// Embed each line of the input, and print the embeddings as they come
+    #[arg(long)]
+    lines: bool,
     /// Print a JSON object a line instead of plain numbers
     #[arg(long)]
     json: bool,
@@ -44,58 +48,129 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
     let pipeline = Pipeline::load(&files)?;
     drop(files);
-    let model = &pipeline.encoder;
-    let mut texts = Vec::new();
-    for (number, argument) in (1..).zip(&options.texts) {
-        let mut text = text::of_argument(argument)?;
-        if argument == text::STDIN {
-            // Some tokenizers would make a token of the last line's end.
-            text.truncate(text.trim_end_matches(['\r', '\n']).len());
+    let mut embedder = Embedder::new(&pipeline);
+    if options.lines {
+        options
+            .texts
+            .iter()
+            .try_for_each(|input| embed_lines(&mut embedder, input, options.json))?;
+    } else {
+        // Nothing is printed unless every text is sound.
+        for argument in &options.texts {
+            let mut text = text::of_argument(argument)?;
+            if argument == text::STDIN {
+                // Some tokenizers would make a token of the last line's end.
+                text.truncate(text.trim_end_matches(['\r', '\n']).len());
+            }
+            if let Some(len) = embedder.push(text)? {
+                note(format_args!("text {} is cut to the model's {len} tokens", embedder.texts));
+            }
         }
-        let (ids, is_cut) =
-            pipeline.tokens(text).with_context(|| format!("cannot embed text {number}"))?;
-        if is_cut {
-            note(format_args!("text {number} is cut to the model's {} tokens", ids.len()));
-        }
-        texts.push(ids);
+        embedder.run_batch()?;
+        embedder.print(options.json)?;
     }
-
-    let texts = Vec::from_iter(texts.iter().map(Vec::as_slice));
-    let started = Instant::now();
-    let mut embeddings = Vec::new();
-    for batch in batches(&texts) {
-        let states = model.encode(batch)?;
-        let mut done = 0;
-        let states = View::new(&states, &[states.len() / model.hidden, model.hidden])?;
-        for text in batch {
-            embeddings.push(pipeline.embedding(states.narrowed(0, done..done + text.len())?)?);
-            done += text.len();
-        }
+    let Embedder { tokens, time, cut, texts, .. } = embedder;
+    if options.lines && cut > 0 {
+        note(format_args!(
+            "{cut} of {texts} lines are cut to the most tokens that the model takes"
+        ));
     }
-    let tokens: usize = texts.iter().map(|text| text.len()).sum();
-    let rate = tokens as f64 / started.elapsed().as_secs_f64();
-    ensure!(embeddings.iter().flatten().all(|x| x.is_finite()), "the model's output is not finite");
-
-    let mut stdout = io::stdout().lock();
-    for embedding in embeddings {
-        let line = if options.json {
-            serde_json::to_string(&Line { embedding })?
-        } else {
-            embedding.iter().map(f32::to_string).collect::<Vec<_>>().join(" ")
-        };
-        writeln!(stdout, "{line}")?;
-    }
+    let rate = tokens as f64 / time.as_secs_f64().max(1e-9);
     note(format_args!("{tokens} tokens at {rate:.0}/s, on {}", simd_tier()));
     Ok(())
 }
 
-/// Runs of texts with at least [`BATCH_TOKENS`] between them, and then the rest.
-fn batches<'a>(texts: &'a [&'a [u32]]) -> impl Iterator<Item = &'a [&'a [u32]]> {
-    let mut tokens = 0;
-    texts.chunk_by(move |text, _| {
-        tokens += text.len();
-        let has_room = tokens < BATCH_TOKENS;
-        tokens = if has_room { tokens } else { 0 };
-        has_room
-    })
+/// Prints an embedding for each line, blank ones too, up to any that is bad.
+fn embed_lines(embedder: &mut Embedder<'_>, input: &str, as_json: bool) -> Result<()> {
+    let (source, size): (Box<dyn io::Read>, _) = if input == text::STDIN {
+        // The size is known only if standard input is a file.
+        (Box::new(io::stdin()), std::fs::metadata("/dev/stdin").map_or(0, |file| file.len()))
+    } else {
+        (Box::new(input.as_bytes()), input.len() as u64)
+    };
+    let template =
+        if size > 0 { "{wide_bar} {msg} lines, {eta} left" } else { "{spinner} {msg} lines" };
+    let bar = ProgressBar::new(size).with_style(ProgressStyle::with_template(template)?);
+    let bar = bar.with_finish(ProgressFinish::AndClear);
+    let outcome = text::lines(bar.wrap_read(source)).try_for_each(|line| {
+        embedder.push(line?)?;
+        if !embedder.done.is_empty() {
+            bar.set_message(embedder.texts.to_string());
+            bar.suspend(|| embedder.print(as_json))?;
+        }
+        Ok(())
+    });
+    bar.finish_and_clear();
+    embedder.run_batch()?;
+    embedder.print(as_json).and(outcome)
+}
+
+/// Takes texts one by one, and embeds them in batches.
+struct Embedder<'a> {
+    pipeline: &'a Pipeline,
+    batch: Vec<Vec<u32>>,
+    /// Embeddings that are not printed yet.
+    done: Vec<Vec<f32>>,
+    texts: usize,
+    cut: usize,
+    tokens: usize,
+    time: Duration,
+}
+
+impl<'a> Embedder<'a> {
+    fn new(pipeline: &'a Pipeline) -> Self {
+        let time = Duration::ZERO;
+        Self { pipeline, batch: Vec::new(), done: Vec::new(), texts: 0, cut: 0, tokens: 0, time }
+    }
+
+    /// Returns the tokens that are left of a text, if it had to be cut.
+    fn push(&mut self, text: String) -> Result<Option<usize>> {
+        self.texts += 1;
+        let (ids, is_cut) = self
+            .pipeline
+            .tokens(text)
+            .with_context(|| format!("cannot embed text {}", self.texts))?;
+        let len = ids.len();
+        self.cut += usize::from(is_cut);
+        self.batch.push(ids);
+        if self.batch.iter().map(Vec::len).sum::<usize>() >= BATCH_TOKENS {
+            self.run_batch()?;
+        }
+        Ok(is_cut.then_some(len))
+    }
+
+    fn run_batch(&mut self) -> Result<()> {
+        let batch = std::mem::take(&mut self.batch);
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let started = Instant::now();
+        let model = &self.pipeline.encoder;
+        let states = model.encode(&Vec::from_iter(batch.iter().map(Vec::as_slice)))?;
+        let states = View::new(&states, &[states.len() / model.hidden, model.hidden])?;
+        let mut first = 0;
+        for text in batch {
+            let embedding =
+                self.pipeline.embedding(states.narrowed(0, first..first + text.len())?)?;
+            ensure!(embedding.iter().all(|x| x.is_finite()), "the model's output is not finite");
+            self.done.push(embedding);
+            first += text.len();
+        }
+        self.tokens += first;
+        self.time += started.elapsed();
+        Ok(())
+    }
+
+    fn print(&mut self, as_json: bool) -> Result<()> {
+        let mut stdout = BufWriter::new(io::stdout().lock());
+        for embedding in self.done.drain(..) {
+            let line = if as_json {
+                serde_json::to_string(&Line { embedding })?
+            } else {
+                Vec::from_iter(embedding.iter().map(f32::to_string)).join(" ")
+            };
+            writeln!(stdout, "{line}")?;
+        }
+        Ok(stdout.flush()?)
+    }
 }

@@ -3,12 +3,13 @@
 #![forbid(unsafe_code)]
 
 mod bert;
+mod chat;
+mod decoder;
 mod embed;
 mod files;
 mod generate;
 mod ipu;
 mod linear;
-mod llama;
 mod text;
 mod tokenize;
 mod vocabulary;
@@ -36,8 +37,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Complete plain text with a Llama-architecture model
-    Generate(generate::Options),
+    /// Complete a text, or answer it with --chat
+    Generate(generate::Arguments),
+    /// Hold a conversation, in which each line of standard input is a turn
+    Chat(generate::Options),
     /// Print the tokens of a text, with no special tokens added
     Tokenize(tokenize::Options),
     /// Embed texts with a BERT encoder, as sentence-transformers does
@@ -83,7 +86,8 @@ fn run(arguments: Arguments) -> Result<()> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
     // Staying inside the pool saves entering it for every kernel.
     pool.build().context("cannot start the threads")?.install(|| match &arguments.command {
-        Command::Generate(options) => generate::run(options),
+        Command::Generate(arguments) => generate::run(arguments),
+        Command::Chat(options) => chat::run(options),
         Command::Tokenize(options) => tokenize::run(options),
         Command::Embed(options) => embed::run(options),
         Command::Ipu(options) => ipu::run(options),

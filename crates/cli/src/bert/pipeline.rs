@@ -34,7 +34,10 @@ struct Module {
 impl Pipeline {
     /// A plain BERT, with no `modules.json`, is pooled by its mean and not normalised.
     pub(crate) fn load(files: &ModelFiles) -> Result<Self> {
-        ensure!(files.gguf_metadata().is_none(), "only generate and tokenize read GGUF files");
+        ensure!(
+            files.gguf_metadata().is_none(),
+            "only generate, chat and tokenize read GGUF files"
+        );
         let listed = files.optional_config("modules.json")?;
         let modules: Vec<Module> = listed.map_or(Ok(Vec::new()), |list| list.whole())?;
         let mut encoder_files = files.subfolder("")?;

@@ -36,6 +36,25 @@ impl Config {
         read.with_context(|| format!("{key} in {} is not as expected", self.name))
     }
 
+    /// For a setting whose default holds only while it is absent, and that a null turns off.
+    pub(crate) fn get_or<T: DeserializeOwned>(
+        &self,
+        key: &str,
+        default: Option<T>,
+    ) -> Result<Option<T>> {
+        if self.value.get(key).is_some() { self.get(key) } else { Ok(default) }
+    }
+
+    /// These settings, with those of `changes` added or in their place.
+    pub(crate) fn updated_by(mut self, changes: Option<Self>) -> Self {
+        match (&mut self.value, changes) {
+            (Value::Object(own), Some(Self { value: Value::Object(new), .. })) => own.extend(new),
+            (_, Some(changes)) => return changes,
+            (_, None) => {}
+        }
+        self
+    }
+
     pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.with_context(|| format!("{} has no {key}", self.name))
     }

@@ -175,29 +175,33 @@ impl ModelFiles {
     }
 
     pub(crate) fn config(&self, file: &str) -> Result<Config> {
-        self.parse(file, &self.require(file)?)
+        self.parse(file, &read_text(&self.require(file)?)?)
     }
 
     pub(crate) fn optional_config(&self, file: &str) -> Result<Option<Config>> {
-        self.find(file)?.map(|path| self.parse(file, &path)).transpose()
+        self.find(file)?.map(|path| self.parse(file, &read_text(&path)?)).transpose()
     }
 
-    fn parse(&self, file: &str, path: &Path) -> Result<Config> {
-        Config::parse(&(self.prefix.clone() + file), &read_text(path)?)
+    fn parse(&self, file: &str, text: &str) -> Result<Config> {
+        Config::parse(&(self.prefix.clone() + file), text)
     }
 
     /// A file that many models lack. If the Hub may not be asked, it is taken to be absent, as
     /// transformers takes it.
-    pub(crate) fn nearby_config(&self, file: &str) -> Result<Option<Config>> {
-        let config = self.optional_config(file);
-        if config.is_err() && hub::is_offline() && !self.has_locally(file) {
+    pub(crate) fn nearby_text(&self, file: &str) -> Result<Option<String>> {
+        let path = self.find(file);
+        if path.is_err() && hub::is_offline() && !self.has_locally(file) {
             note(format_args!(
                 "{}{file} is not in the cache, so the model runs without it",
                 self.prefix
             ));
             return Ok(None);
         }
-        config
+        path?.map(|path| read_text(&path)).transpose()
+    }
+
+    pub(crate) fn nearby_config(&self, file: &str) -> Result<Option<Config>> {
+        self.nearby_text(file)?.map(|text| self.parse(file, &text)).transpose()
     }
 
     /// The tokenizer, which does not pad, and what `tokenizer_config.json` says.

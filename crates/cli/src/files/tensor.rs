@@ -36,6 +36,7 @@ impl Tensor {
         Ok(match (self, other) {
             (Self::F16(first), Self::F16(second)) => Self::F16(joined(first, &second)?),
             (Self::Bf16(first), Self::Bf16(second)) => Self::Bf16(joined(first, &second)?),
+            (Self::F32(first), second) => Self::F32(joined(first, &second.to_f32()?)?),
             (first, second) => Self::F32(joined(first.to_f32()?, &second.to_f32()?)?),
         })
     }

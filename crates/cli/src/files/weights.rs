@@ -81,7 +81,7 @@ impl Weights {
     /// Reads the bytes of some tensors, end to end, into the start of `buffer`, which grows if need be.
     pub(crate) fn read_blocks<'b>(
         &self,
-        tensors: &[(String, [usize; 2])],
+        tensors: &[(String, Vec<usize>)],
         buffer: &'b mut Vec<u8>,
     ) -> Result<&'b [u8]> {
         let sizes = tensors.iter().map(|(name, shape)| self.entry(name, shape)?.size_bytes());

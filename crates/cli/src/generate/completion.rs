@@ -1,90 +1,117 @@
 //! The loop that feeds a prompt, and then chooses tokens.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tilewise_flash_core::{Storage, simd_tier};
-use tilewise_primitives::{Sampler, abs_max, top_k};
+use tilewise_primitives::{abs_max, top_k};
 
+use super::Options;
 use super::rules::Rules;
-use crate::llama::{Llama, Session};
+use crate::decoder::Session;
 
 pub(super) struct Completion<'a> {
-    pub(super) model: &'a Llama,
-    pub(super) storage: Storage,
-    /// Prompt tokens a step.
-    pub(super) chunk: usize,
-    pub(super) rules: Rules,
-    pub(super) sampler: Sampler,
-    pub(super) rng: fastrand::Rng,
+    pub(super) options: &'a Options,
+    pub(super) rules: &'a Rules,
+    pub(super) rng: &'a mut fastrand::Rng,
     pub(super) max_tokens: usize,
 }
 
 #[derive(Serialize)]
-pub(super) struct Report {
-    pub(super) prompt_ids: Vec<u32>,
+pub(crate) struct Report {
+    prompt_ids: Vec<u32>,
+    /// How many of those were in the cache already.
+    cached_tokens: usize,
     pub(super) ids: Vec<u32>,
-    pub(super) text: String,
-    pub(super) first_top_ids: Vec<u32>,
-    pub(super) first_top_logits: Vec<f64>,
-    pub(super) prefill_tokens_per_s: f64,
-    pub(super) decode_tokens_per_s: f64,
-    pub(super) tier: &'static str,
+    pub(crate) text: String,
+    pub(super) finish_reason: Finish,
+    first_top_ids: Vec<u32>,
+    first_top_logits: Vec<f64>,
+    prefill_tokens_per_s: f64,
+    decode_tokens_per_s: f64,
+    tier: &'static str,
+}
+
+/// Why a text ended, in the words of OpenAI's API.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Finish {
+    /// At an end token, or at a stop text.
+    Stop,
+    /// At the most tokens, or at the model's last position.
+    Length,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { prefill_tokens_per_s: prefill, decode_tokens_per_s: decode, tier, .. } = self;
+        let fed = self.prompt_ids.len() - self.cached_tokens;
+        let new = self.ids.len();
+        write!(
+            f,
+            "{fed} prompt tokens at {prefill:.0}/s, {new} new tokens at {decode:.1}/s, on {tier}"
+        )
+    }
 }
 
 impl Completion<'_> {
-    /// Hands each new token to `emit`. The report has no text yet.
+    /// Hands each new token to `emit`, which says whether to stop. The report has no text yet.
     pub(super) fn run(
-        mut self,
+        self,
+        session: &mut Session<'_>,
         prompt_ids: Vec<u32>,
-        mut emit: impl FnMut(u32) -> Result<()>,
+        mut emit: impl FnMut(u32) -> Result<bool>,
     ) -> Result<Report> {
         let given = prompt_ids.len();
         // The last new token is never fed, so it needs no position.
-        let wanted = self.max_tokens.min(self.model.settings.max_positions - given + 1);
-        let chunk = self.chunk.min(given);
-        let positions = given + wanted.saturating_sub(1);
-        let mut session = Session::new(self.model, self.storage, positions, chunk)?;
+        let wanted = self.max_tokens.min(session.model.settings.max_positions - given + 1);
+        let unfed = session.rewind(&prompt_ids)?;
 
         let started = Instant::now();
-        prompt_ids.chunks(chunk).try_for_each(|chunk| session.feed(chunk))?;
+        unfed.chunks(self.options.chunk.get()).try_for_each(|chunk| session.feed(chunk))?;
         let mut logits = self.finite(session.logits()?)?;
-        let prefill_tokens_per_s = rate(given, started.elapsed());
+        let prefill_tokens_per_s = rate(unfed.len(), started.elapsed());
         let mut first_top_ids = vec![0; logits.len().min(5)];
         top_k(logits, &mut first_top_ids)?;
         let first_top_logits = first_top_ids.iter().map(|&id| logits[id as usize].into()).collect();
 
+        let sampler = self.options.sampler();
         let mut history = prompt_ids.clone();
+        let mut finish_reason = Finish::Length;
         let started = Instant::now();
         for count in 1..=wanted {
             self.rules.apply(logits, &history, given)?;
-            let id =
-                self.sampler.sample(logits, self.rng.f32()).context("no token can be chosen")?;
+            self.options.adjust(logits, &history[given..])?;
+            let id = sampler.sample(logits, self.rng.f32()).context("no token can be chosen")?;
             history.push(id);
-            emit(id)?;
-            if count == wanted || self.rules.stop_ids.contains(&id) {
+            if emit(id)? || self.rules.stop_ids.contains(&id) {
+                finish_reason = Finish::Stop;
                 break;
             }
-            session.feed(&[id])?;
-            logits = self.finite(session.logits()?)?;
+            if count < wanted {
+                session.feed(&[id])?;
+                logits = self.finite(session.logits()?)?;
+            }
         }
         let ids = history.split_off(given);
-        let decode_tokens_per_s = rate(ids.len().saturating_sub(1), started.elapsed());
         Ok(Report {
+            decode_tokens_per_s: rate(ids.len().saturating_sub(1), started.elapsed()),
+            cached_tokens: given - unfed.len(),
+            text: String::new(),
+            tier: simd_tier(),
             prompt_ids,
             ids,
+            finish_reason,
             first_top_ids,
             first_top_logits,
             prefill_tokens_per_s,
-            decode_tokens_per_s,
-            tier: simd_tier(),
-            text: String::new(),
         })
     }
 
     fn finite<'l>(&self, logits: &'l mut [f32]) -> Result<&'l mut [f32]> {
-        let advice = match self.storage {
+        let advice = match self.options.storage() {
             Storage::F16 => ": an f16 cache overflows above 65504, so try --kv bf16 or --kv f32",
             _ => "",
         };

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 use tilewise_primitives::penalize_repeats;
 
@@ -10,6 +11,7 @@ use crate::files::{Config, ModelFiles};
 #[derive(Default)]
 pub(super) struct Rules {
     pub(super) stop_ids: Vec<u32>,
+    pub(super) stop_texts: Vec<String>,
     pub(super) repetition_penalty: Option<f32>,
     /// The settings for sampling or searching, which only flags turn on.
     pub(super) not_applied: Vec<&'static str>,
@@ -42,10 +44,18 @@ impl Length {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a token id or a list of them")]
-enum Ids {
-    One(u32),
-    Many(Vec<u32>),
+#[serde(untagged, expecting = "one value, or a list of them")]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+fn listed<T: DeserializeOwned>(config: &Config, key: &str) -> Result<Vec<T>> {
+    Ok(match config.get(key)? {
+        Some(OneOrMany::One(value)) => vec![value],
+        Some(OneOrMany::Many(values)) => values,
+        None => Vec::new(),
+    })
 }
 
 impl Rules {
@@ -72,7 +82,6 @@ impl Rules {
             ("forced_eos_token_id", &[]),
             ("max_time", &[]),
             ("sequence_bias", &[]),
-            ("stop_strings", &[]),
             ("watermarking_config", &[]),
         ] {
             config.only(key, neutral)?;
@@ -87,11 +96,9 @@ impl Rules {
         let searches = searches
             .into_iter()
             .filter(|(key, off)| config.only(key, std::slice::from_ref(off)).is_err());
-        let stop_ids = match config.get("eos_token_id")? {
-            Some(Ids::One(id)) => vec![id],
-            Some(Ids::Many(ids)) => ids,
-            None => Vec::new(),
-        };
+        let stop_ids = listed(config, "eos_token_id")?;
+        let stop_texts: Vec<String> = listed(config, "stop_strings")?;
+        ensure!(!stop_texts.contains(&String::new()), "stop_strings has an empty text");
         let mut forbidden: Vec<Vec<u32>> = config.get("bad_words_ids")?.unwrap_or_default();
         forbidden.retain(|word| !matches!(word[..], [id] if stop_ids.contains(&id)));
         forbidden.extend(each_alone(config, "suppress_tokens")?);
@@ -103,6 +110,7 @@ impl Rules {
             min_length: Length::read(config, "min")?,
             max_length: Length::read(config, "max")?,
             stop_ids,
+            stop_texts,
             forbidden,
         })
     }

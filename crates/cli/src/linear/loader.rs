@@ -61,15 +61,15 @@ pub(crate) enum Biases {
 
 /// How to read linear layers.
 pub(crate) struct Loader<'a> {
-    weights: &'a Weights,
+    pub(crate) weights: &'a Weights,
     precision: Precision,
     activations: Activations,
     /// Blocks on their way to a matrix. New memory for each would take as long as reading them.
     blocks: RefCell<Vec<u8>>,
 }
 
-/// A tensor's name without `.weight`, and its outputs.
-type Named = (String, usize);
+/// A tensor's name without `.weight`, and its shape, which ends with its inputs.
+type Named = (String, Vec<usize>);
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(
@@ -88,7 +88,32 @@ impl<'a> Loader<'a> {
         inputs: usize,
         biases: Biases,
     ) -> Result<Linear> {
-        let layers = Vec::from_iter(layers.iter().map(|&(name, n)| (format!("{prefix}{name}"), n)));
+        let named =
+            |&(name, outputs): &(&str, usize)| (format!("{prefix}{name}"), vec![outputs, inputs]);
+        self.side_by_side(&Vec::from_iter(layers.iter().map(named)), inputs, biases)
+    }
+
+    /// One layer of every expert, as `[experts, outputs, inputs]`. A `*` in `name` stands for an
+    /// expert's number.
+    pub(crate) fn load_experts(
+        &self,
+        prefix: &str,
+        name: &str,
+        shape: [usize; 3],
+    ) -> Result<Linear> {
+        let tensors = match name.split_once('*') {
+            Some((before, after)) => Vec::from_iter(
+                (0..shape[0])
+                    .map(|expert| (format!("{prefix}{before}{expert}{after}"), shape[1..].into())),
+            ),
+            None => vec![(format!("{prefix}{name}"), shape.into())],
+        };
+        let layer = self.side_by_side(&tensors, shape[2], Biases::None)?;
+        ensure!(layer.parts.len() == 1, "the experts of {prefix}{name} differ in their formats");
+        Ok(layer)
+    }
+
+    fn side_by_side(&self, layers: &[Named], inputs: usize, biases: Biases) -> Result<Linear> {
         let has_bias = |(name, _): &Named| match biases {
             Biases::WherePresent => self.weights.contains(&format!("{name}.bias")),
             _ => biases == Biases::All,
@@ -122,7 +147,9 @@ impl<'a> Loader<'a> {
     }
 
     fn bias(&self, layers: &[Named]) -> Result<Vec<f32>> {
-        let each = layers.iter().map(|(name, n)| self.weights.vector(&format!("{name}.bias"), *n));
+        let each = layers
+            .iter()
+            .map(|(name, shape)| self.weights.vector(&format!("{name}.bias"), shape[0]));
         Ok(each.collect::<Result<Vec<_>>>()?.concat())
     }
 
@@ -137,15 +164,15 @@ impl<'a> Loader<'a> {
             "{}.weight is already {format}, so --weights can only be stored",
             layers[0].0
         );
-        let tensors = layers.iter().map(|(name, n)| (format!("{name}.weight"), [*n, inputs]));
+        let tensors = layers.iter().map(|(name, shape)| (format!("{name}.weight"), shape.clone()));
         let buffer = &mut *self.blocks.borrow_mut();
         let blocks = self.weights.read_blocks(&Vec::from_iter(tensors), buffer)?;
-        let outputs = layers.iter().map(|(_, outputs)| outputs).sum();
+        let outputs = blocks.len() / format.size_bytes(inputs)?;
         Ok(PackedMatrix::from_blocks(format, blocks, [inputs, outputs])?)
     }
 
     fn stored_floats(&self, layers: &[Named], inputs: usize) -> Result<PackedMatrix> {
-        let read = |(name, n): &Named| self.weights.read(&format!("{name}.weight"), &[*n, inputs]);
+        let read = |(name, shape): &Named| self.weights.read(&format!("{name}.weight"), shape);
         let joined =
             layers[1..].iter().try_fold(read(&layers[0])?, |all, next| all.join(read(next)?))?;
         let name = &layers[0].0;

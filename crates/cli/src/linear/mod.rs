@@ -19,6 +19,10 @@ struct Part {
 }
 
 impl Linear {
+    pub(crate) fn inputs(&self) -> usize {
+        self.parts[0].matrix.shape()[0]
+    }
+
     pub(crate) fn outputs(&self) -> usize {
         self.parts.iter().map(|part| part.matrix.shape()[1]).sum()
     }
@@ -26,6 +30,11 @@ impl Linear {
     /// Reads the layer as an embedding.
     pub(crate) fn gather(&self, ids: &[u32], out: ViewMut<'_, f32>) -> Result<()> {
         Ok(self.parts[0].matrix.gather_columns(ids, out)?)
+    }
+
+    /// The options and the weights of a layer that [`Loader::load_experts`] read.
+    pub(crate) fn experts(&self) -> (Gemm<'static>, &PackedMatrix) {
+        (Gemm::new().rounding(self.parts[0].rounding), &self.parts[0].matrix)
     }
 
     /// Multiplies the rows of `x` into `out`, with whatever else `gemm` fuses.
@@ -41,7 +50,7 @@ impl Linear {
         x: &[f32],
         out: &mut [f32],
     ) -> Result<()> {
-        let inputs = self.parts[0].matrix.shape()[0];
+        let inputs = self.inputs();
         let rows = x.len() / inputs;
         let x = View::new(x, &[rows, inputs])?;
         let mut out = ViewMut::new(out, &[rows, self.outputs()])?;

@@ -4,10 +4,12 @@ mod gguf;
 mod pieces;
 mod stream;
 
+use std::collections::HashMap;
+
 use anyhow::{Error, Result};
 use pieces::Pieces;
 pub(crate) use stream::TextStream;
-use tokenizers::{NormalizerWrapper, OffsetType, Tokenizer};
+use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer, Token, Tokenizer};
 
 use crate::files::ModelFiles;
 
@@ -39,6 +41,64 @@ impl Vocabulary {
         let [start, end] = self.ends;
         let ids = self.ids(text, true).map_err(Error::from_boxed)?;
         Ok(start.into_iter().chain(ids).chain(end).collect())
+    }
+
+    /// The tokens of a rendered chat template, with the start token if the model needs one that the
+    /// template lacks. Once the added tokens are found, each stand-in gives way to its original.
+    pub(crate) fn encode_chat(
+        &self,
+        text: &str,
+        originals: &HashMap<char, char>,
+    ) -> Result<Vec<u32>> {
+        let ids = self.chat_ids(text, originals).map_err(Error::from_boxed)?;
+        let start = self.ends[0].filter(|start| ids.first() != Some(start));
+        Ok(start.into_iter().chain(ids).collect())
+    }
+
+    fn chat_ids(
+        &self,
+        text: &str,
+        originals: &HashMap<char, char>,
+    ) -> tokenizers::Result<Vec<u32>> {
+        let tokenizer = &self.tokenizer;
+        let added = tokenizer.get_added_vocabulary();
+        let mut parts = added.extract_and_normalize(tokenizer.get_normalizer(), text);
+        parts.normalize(|part| {
+            part.map(|character| originals.get(&character).copied().unwrap_or(character));
+            Ok(())
+        })?;
+        if let Some(splits) = tokenizer.get_pre_tokenizer() {
+            splits.pre_tokenize(&mut parts)?;
+        }
+        parts.tokenize(|part| self.ordinary_tokens(part.get()))?;
+        Ok(parts.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+
+    /// The tokens of a word. If merging reaches a special token, its characters are taken one by one.
+    fn ordinary_tokens(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let model = self.tokenizer.get_model();
+        let tokens = match &self.pieces {
+            Some(pieces) => pieces.tokenize(word)?,
+            None => model.tokenize(word)?,
+        };
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        let mut ordinary = Vec::new();
+        for token in tokens {
+            // The token for what the vocabulary lacks is special too, but is not spelt.
+            let Some(special) =
+                added.get(&token.id).filter(|t| t.special && word.contains(&t.content))
+            else {
+                ordinary.push(token);
+                continue;
+            };
+            for character in special.content.chars().map(String::from) {
+                ordinary.extend(match &self.pieces {
+                    Some(pieces) => pieces.tokens_of(&character)?,
+                    None => model.tokenize(&character)?,
+                });
+            }
+        }
+        Ok(ordinary)
     }
 
     fn ids(&self, text: &str, is_prompt: bool) -> tokenizers::Result<Vec<u32>> {

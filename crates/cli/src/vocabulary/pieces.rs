@@ -41,8 +41,12 @@ impl Pieces {
 
     pub(super) fn tokenize(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
         let prefix = if self.adds_space && !text.is_empty() { SPACE } else { "" };
-        let text = prefix.to_owned() + &text.replace(' ', SPACE);
-        let ends = self.join(&text);
+        self.tokens_of(&(prefix.to_owned() + &text.replace(' ', SPACE)))
+    }
+
+    /// The same, for text whose spaces are spelt as in tokens.
+    pub(super) fn tokens_of(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+        let ends = self.join(text);
         let mut ids = Vec::new();
         let mut start = 0;
         while let Some(end) = ends[start] {

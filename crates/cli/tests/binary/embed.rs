@@ -158,3 +158,24 @@ fn a_text_is_cut_normalised_and_independent_of_its_batch() {
     write_modules(&folder, &[("2_Dense", "Dense")]);
     assert_refused(&mut folder.command(&["embed", "q"]), "Dense, which is not implemented");
 }
+
+#[test]
+fn each_line_gets_the_embedding_that_it_gets_alone() {
+    let folder = folder();
+    let texts = ["a b", "c", "d e f g h i j"];
+    let alone = json_lines(folder.command(&["embed"]).args(texts));
+    let many = texts.repeat(200).join("\r\n");
+    let in_utf_16 =
+        Vec::from_iter(format!("\u{FEFF}{many}\n").encode_utf16().flat_map(u16::to_le_bytes));
+    for saved in [many.as_bytes(), &in_utf_16] {
+        let lines = json_lines(piped(&folder, "embed", saved).arg("--lines"));
+        assert!(lines.len() == 600 && lines.chunks(3).all(|three| three == alone));
+    }
+    assert!(json_lines(piped(&folder, "embed", "").arg("--lines")).is_empty());
+
+    let output = piped(&folder, "embed", b"a\nb\ncaf\xE9\nd").arg("--lines").output().unwrap();
+    let [printed, message] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(!output.status.success() && printed.lines().count() == 2, "{printed}");
+    assert!(message.contains("line 3") && message.contains("UTF-8"), "{message}");
+}

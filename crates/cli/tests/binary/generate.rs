@@ -122,7 +122,7 @@ fn what_cannot_run_gets_one_clear_message() {
     for (change, cause) in [
         (json!({"model_type": "gpt2"}), "\"gpt2\", which is not implemented"),
         (json!({"hidden_act": "gelu"}), "hidden_act"),
-        (json!({"rope_scaling": {"rope_type": "yarn"}}), "yarn"),
+        (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"is_causal": false}), "is_causal"),
         (json!({"sliding_window": 4}), "sliding_window"),
         (json!({"attention_bias": true}), "no tensor model.layers.0.self_attn.q_proj.bias"),

@@ -78,7 +78,7 @@ fn writer(changes: Value, tensors: std::ops::Range<usize>, formats: Formats) -> 
     file
 }
 
-fn whole(changes: Value) -> GgufWriter {
+pub(crate) fn whole(changes: Value) -> GgufWriter {
     writer(changes, 0..TENSORS.len(), |_| None)
 }
 
@@ -232,7 +232,7 @@ fn bad_files_are_refused_by_their_cause() {
         ("general.architecture", json!("mamba")),
         ("general.alignment", json!(24)),
         ("llama.expert_count", json!(8)),
-        ("llama.rope.scaling.type", json!("yarn")),
+        ("llama.rope.scaling.type", json!("longrope")),
         ("llama.attention.sliding_window", json!(16)),
         ("llama.block_count", json!(null)),
         ("tokenizer.ggml.model", json!("t5")),

@@ -1,6 +1,8 @@
 //! The `tilewise` binary, on tiny models that are made here.
 
+mod chat;
 mod embed;
+mod families;
 mod folder;
 mod generate;
 mod gguf;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tilewise_flash_core::Storage;
 use tilewise_primitives::{Softmax, ViewMut};
 
-use super::{Llama, Session, Settings};
+use super::{Decoder, Session, Settings};
 use crate::files::ModelFiles;
 use crate::generate::DEFAULT_MODEL;
 use crate::linear::{Activations, Precision};
@@ -16,12 +16,12 @@ const TOKENS: usize = 512;
 /// The factor by which a figure may differ from the documented one, as the tiers round differently.
 const SLACK: f64 = 1.25;
 
-fn load(files: &ModelFiles, precision: Precision, activations: Activations) -> Result<Llama> {
-    Llama::load(Settings::read(files)?, files.weights()?, precision, activations)
+fn load(files: &ModelFiles, precision: Precision, activations: Activations) -> Result<Decoder> {
+    Decoder::load(Settings::read(files)?, files.weights()?, precision, activations)
 }
 
-fn log_probabilities(model: &Llama, storage: Storage, ids: &[u32]) -> Result<Vec<f32>> {
-    let mut session = Session::new(model, storage, ids.len(), ids.len())?;
+fn log_probabilities(model: &Decoder, storage: Storage, ids: &[u32]) -> Result<Vec<f32>> {
+    let mut session = Session::new(model, storage)?;
     session.feed_keeping(ids, ids.len())?;
     let logits = session.logits()?;
     let rows = ViewMut::new(logits, &[ids.len(), model.settings.vocabulary])?;
@@ -32,7 +32,7 @@ fn log_probabilities(model: &Llama, storage: Storage, ids: &[u32]) -> Result<Vec
 /// The divergence at each token of the `texts`, in nats.
 fn divergences(
     exact: &[f32],
-    model: &Llama,
+    model: &Decoder,
     storage: Storage,
     texts: &[Vec<u32>],
 ) -> Result<Vec<f64>> {

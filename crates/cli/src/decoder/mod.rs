@@ -1,0 +1,127 @@
+//! The decoder that every family of models configures, and its weights.
+
+mod attention;
+mod buffer;
+#[cfg(test)]
+mod divergence;
+mod feed_forward;
+mod names;
+mod session;
+mod settings;
+
+use anyhow::Result;
+use feed_forward::FeedForward;
+use names::Names;
+pub(crate) use session::Session;
+pub(crate) use settings::Settings;
+use tilewise_flash_core::Scoring;
+
+use crate::files::Weights;
+use crate::linear::{Activations, Biases, Linear, Loader, Precision};
+
+pub(crate) struct Decoder {
+    pub(crate) settings: Settings,
+    embedding: Linear,
+    layers: Vec<Layer>,
+    final_norm: Vec<f32>,
+    /// `None` if it is the embedding.
+    head: Option<Linear>,
+    scoring: Scoring<'static>,
+}
+
+struct Layer {
+    attention_norms: Norms,
+    qkv: Linear,
+    /// The weights of a norm over each head of Q, and of K.
+    head_norms: Option<[Vec<f32>; 2]>,
+    attention_out: Linear,
+    feed_forward_norms: Norms,
+    feed_forward: FeedForward,
+}
+
+/// The weights of the norms round one branch off the residual stream.
+struct Norms {
+    input: Vec<f32>,
+    output: Option<Vec<f32>>,
+}
+
+impl Decoder {
+    pub(crate) fn load(
+        settings: Settings,
+        weights: &Weights,
+        precision: Precision,
+        activations: Activations,
+    ) -> Result<Self> {
+        let Settings { names, hidden, .. } = settings;
+        // The largest tensors come first, while there is room to hold them twice.
+        let of_vocabulary = |name| {
+            let loader = Loader::new(weights, precision.of_vocabulary(), activations);
+            loader.load("", &[(name, settings.vocabulary)], hidden, Biases::None)
+        };
+        let [embedding, head] = vocabulary_tensors(names, settings.tied, weights)?;
+        let head = (head != embedding).then(|| of_vocabulary(head)).transpose()?;
+        let embedding = of_vocabulary(embedding)?;
+
+        let loader = Loader::new(weights, precision, activations);
+        let layers = (0..settings.layers).map(|index| Layer::load(&settings, &loader, index));
+        let layers = layers.collect::<Result<_>>()?;
+        let final_norm = weights.vector(&format!("{}.weight", names.final_norm), hidden)?;
+        weights.check_all_read()?;
+
+        let mut scoring = Scoring::new();
+        if let Some(scale) = settings.score_scale {
+            scoring = scoring.scale(scale);
+        }
+        if let Some(cap) = settings.score_cap {
+            scoring = scoring.soft_cap(cap);
+        }
+        if activations == Activations::Bf16 {
+            scoring = scoring.round_to_bf16();
+        }
+        Ok(Self { settings, embedding, layers, final_norm, head, scoring })
+    }
+}
+
+impl Layer {
+    fn load(settings: &Settings, loader: &Loader<'_>, index: usize) -> Result<Self> {
+        let Settings { family, names, hidden, heads, kv_heads, head_dim, .. } = *settings;
+        let prefix = &format!("{}.{index}.", names.layers);
+        let vector = |name, len| loader.weights.vector(&format!("{prefix}{name}.weight"), len);
+        let norms = |[input, output]: [&'static str; 2]| -> Result<_> {
+            let output = family.has_output_norms().then(|| vector(output, hidden)).transpose()?;
+            Ok(Norms { input: vector(input, hidden)?, output })
+        };
+        let head_norms = |[q, k]: [&'static str; 2]| -> Result<_> {
+            Ok([vector(q, head_dim)?, vector(k, head_dim)?])
+        };
+        let queries = heads * head_dim;
+        let keys = kv_heads * head_dim;
+        let [q, k, v] = names.qkv;
+        let qkv = [(q, queries), (k, keys), (v, keys)];
+        let out = [(names.attention_out, hidden)];
+        Ok(Self {
+            attention_norms: norms(names.attention_norms)?,
+            qkv: loader.load(prefix, &qkv, hidden, settings.qkv_biases)?,
+            head_norms: family
+                .has_head_norms()
+                .then(|| head_norms(names.head_norms))
+                .transpose()?,
+            attention_out: loader.load(prefix, &out, queries, settings.attention_out_biases)?,
+            feed_forward_norms: norms(names.feed_forward_norms)?,
+            feed_forward: FeedForward::load(settings, loader, prefix, index)?,
+        })
+    }
+}
+
+/// The tensors that serve as the embedding and as the output layer. As in transformers, either of
+/// two tied ones stands for the other, and two that differ are not tied.
+fn vocabulary_tensors(names: &Names, tied: bool, weights: &Weights) -> Result<[&'static str; 2]> {
+    let [embedding, head] = [names.embedding, names.head].map(|name| format!("{name}.weight"));
+    Ok(if tied && (!weights.contains(&head) || weights.are_same([&embedding, &head])?) {
+        [names.embedding; 2]
+    } else if tied && !weights.contains(&embedding) {
+        [names.head; 2]
+    } else {
+        [names.embedding, names.head]
+    })
+}

@@ -1,0 +1,130 @@
+//! The flags that `generate` and `chat` share.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use tilewise_flash_core::Storage;
+use tilewise_primitives::{Sampler, bias_logits, penalize_counts, penalize_repeats};
+
+use super::DEFAULT_MODEL;
+use crate::files::ModelFiles;
+use crate::linear::{Activations, Precision};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct Options {
+    /// A Hugging Face model id, a folder, a GGUF file, or OWNER/REPO/FILE.gguf
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
+    model: String,
+    /// A branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
+    /// The system message of a chat. It implies --chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) system: Option<String>,
+    /// The most new tokens [default: 64, or 1024 in a chat, or the model's own limit if that is lower]
+    #[arg(long, value_name = "N")]
+    pub(super) max_tokens: Option<usize>,
+    /// Stop before this text. It may be given several times
+    #[arg(long = "stop", value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) stops: Vec<String>,
+    /// The type of the KV cache [default: f16, or bf16 with --activations bf16]
+    #[arg(long)]
+    kv: Option<Kv>,
+    /// The type of the weights
+    #[arg(long, default_value = "stored", ignore_case = true)]
+    pub(super) weights: Precision,
+    /// The type of the activations in products
+    #[arg(long, default_value = "auto")]
+    pub(super) activations: Activations,
+    /// Prompt tokens a step
+    #[arg(long, value_name = "N", default_value = "512")]
+    pub(super) chunk: NonZeroUsize,
+    /// Sample at this temperature [default: 0, which is greedy; 1 with --top-k, --top-p or --min-p]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+    /// Sample from the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Sample from the likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Sample from the tokens that are at least P times as likely as the likeliest
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Above 1, makes tokens that have occurred less likely [default: the model's, or 1]
+    #[arg(long, value_name = "R")]
+    pub(super) repetition_penalty: Option<f32>,
+    /// Comes off a token's logit for each time that it has been generated
+    #[arg(long, value_name = "F", default_value = "0")]
+    frequency_penalty: f32,
+    /// Comes off a token's logit once it has been generated
+    #[arg(long, value_name = "P", default_value = "0")]
+    presence_penalty: f32,
+    /// Adds to a token's logit; -inf forbids the token. It may be given several times
+    #[arg(long = "logit-bias", value_name = "ID=BIAS", value_parser = parse_bias)]
+    logit_biases: Vec<(u32, f32)>,
+    /// Makes sampling repeatable [default: random]
+    #[arg(long, value_name = "N")]
+    pub(super) seed: Option<u64>,
+    /// Print one JSON object for each completion instead of streaming text
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kv {
+    F32,
+    F16,
+    Bf16,
+    Int8,
+}
+
+fn parse_bias(text: &str) -> Result<(u32, f32)> {
+    let (id, bias) = text.split_once('=').context("a token's id, = and a number are expected")?;
+    Ok((id.parse()?, bias.parse()?))
+}
+
+impl Options {
+    pub(super) fn files(&self) -> Result<ModelFiles> {
+        ModelFiles::open(&self.model, self.revision.as_deref())
+    }
+
+    pub(crate) fn storage(&self) -> Storage {
+        let default = if self.activations == Activations::Bf16 { Kv::Bf16 } else { Kv::F16 };
+        match self.kv.unwrap_or(default) {
+            Kv::F32 => Storage::F32,
+            Kv::F16 => Storage::F16,
+            Kv::Bf16 => Storage::Bf16,
+            Kv::Int8 => Storage::Int8,
+        }
+    }
+
+    pub(super) fn sampler(&self) -> Sampler {
+        let is_cut = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        Sampler::new()
+            .temperature(self.temperature.unwrap_or(if is_cut { 1.0 } else { 0.0 }))
+            .top_k(self.top_k.unwrap_or(usize::MAX))
+            .top_p(self.top_p.unwrap_or(1.0))
+            .min_p(self.min_p.unwrap_or(0.0))
+    }
+
+    /// A trial on one logit finds a bad option before the model is loaded.
+    pub(super) fn check(&self) -> Result<()> {
+        let logits = &mut [0.0_f32];
+        self.sampler().sample(logits, 0.0)?;
+        penalize_repeats(logits, &[], self.repetition_penalty.unwrap_or(1.0))?;
+        penalize_counts(logits, &[], self.frequency_penalty, self.presence_penalty)?;
+        ensure!(self.stops.iter().all(|stop| !stop.is_empty()), "--stop is empty");
+        Ok(())
+    }
+
+    /// Applies the biases, and the penalties for the tokens that were `generated`.
+    pub(super) fn adjust(&self, logits: &mut [f32], generated: &[u32]) -> Result<()> {
+        if self.frequency_penalty != 0.0 || self.presence_penalty != 0.0 {
+            penalize_counts(logits, generated, self.frequency_penalty, self.presence_penalty)?;
+        }
+        bias_logits(logits, &self.logit_biases).context("--logit-bias does not fit the model")
+    }
+}
