@@ -47,13 +47,19 @@ def tokenizer_of(model_folder: str) -> Tokenizer:
 
 
 @cache
-def ranks(model_folder: str, prompt: tuple[int, ...], new: tuple[int, ...]) -> list[int]:
-    """How many tokens transformers prefers to each new one, when it is fed those before."""
-    import torch
+def judge(model_folder: str, is_large: bool) -> Any:
+    """A large model stays in its stored type: only quantised ones are checked against it."""
     from transformers import AutoModelForCausalLM
 
+    return AutoModelForCausalLM.from_pretrained(model_folder, dtype="auto" if is_large else "float32")
+
+
+@cache
+def ranks(model: Any, prompt: tuple[int, ...], new: tuple[int, ...]) -> list[int]:
+    """How many tokens transformers prefers to each new one, when it is fed those before."""
+    import torch
+
     with torch.inference_mode():
-        model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
         logits = model(torch.tensor([prompt + new[:-1]]), logits_to_keep=len(new)).logits[0]
         return (logits > logits.gather(1, torch.tensor(new)[:, None])).sum(1).tolist()
 
@@ -61,7 +67,8 @@ def ranks(model_folder: str, prompt: tuple[int, ...], new: tuple[int, ...]) -> l
 def unlikely_token(workload: Workload, new: tuple[int, ...]) -> str | None:
     """Why a generator's tokens are wrong, if they are. Quantised weights move the logits more."""
     first, later = (3, 10) if workload.dtype == "bf16" else (20, 100)
-    for place, rank in enumerate(ranks(folder(workload), tuple(inputs(workload)[1][0]), new)):
+    model = judge(folder(workload), workload.suite == "gguf")
+    for place, rank in enumerate(ranks(model, tuple(inputs(workload)[1][0]), new)):
         if rank >= (later if place else first):
             return f"transformers prefers {rank} others to its new token {place}"
     return None

@@ -95,7 +95,9 @@ def product(workload: Workload, repack: int) -> Variant:
     routings = [b""]
     if experts > 1:
         routings = [ids.astype(np.int32).tobytes() for ids in read_input(workload, "ids", -1, m, choices)]
-    graphs = [shim().product_new(*arguments, workload.threads) for _ in range(workload.copies // len(routings))]
+    graphs = [
+        shim().product_new(*arguments, workload.threads) for _ in range(workload.copies // len(routings))
+    ]
     if not all(graphs):
         raise RuntimeError(f"ggml does not repack {workload.dtype} on this CPU")
     run, calls = shim().product_run, [(graph, ids or None) for graph in graphs for ids in routings]
