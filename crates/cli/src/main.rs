@@ -20,6 +20,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
+use tilewise_primitives::{Team, with_executor};
 
 /// Above any machine's cores. Far more threads take minutes to start.
 const MAX_THREADS: usize = 1024;
@@ -83,9 +84,11 @@ fn run(arguments: Arguments) -> Result<()> {
         threads <= MAX_THREADS,
         "{threads} threads are asked for, but the limit is {MAX_THREADS}"
     );
+    // Kernels run on the team. The pool reads files, and sleeps after that.
+    let team = Team::new(threads).context("cannot start the threads")?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
-    // Staying inside the pool saves entering it for every kernel.
-    pool.build().context("cannot start the threads")?.install(|| match &arguments.command {
+    pool.use_current_thread().build_global().context("cannot start the threads")?;
+    with_executor(&team, || match &arguments.command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Chat(options) => chat::run(options),
         Command::Tokenize(options) => tokenize::run(options),

@@ -28,4 +28,5 @@ pub use tilewise_dtypes::{
     Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
 };
 pub use tilewise_kv_pack::{CacheConfig, KvCache, SequenceId, Storage, Window};
+pub use tilewise_tasks::{Executor, Team, with_executor};
 pub use visibility::Visibility;

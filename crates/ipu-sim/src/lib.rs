@@ -31,6 +31,7 @@ pub use target::Target;
 pub use tensor::Tensor;
 pub use tilewise_dtypes::{Element, Error, ErrorKind, View, ViewMut, f16};
 pub use tilewise_kv_pack::ipu::{SequenceAxis, ShiftShape};
+pub use tilewise_tasks::{Executor, Team, with_executor};
 pub use value::{Scalar, Value};
 pub use vertex::{Field, Vertex, Workers};
 pub use worker::Worker;

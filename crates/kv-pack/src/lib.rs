@@ -17,3 +17,4 @@ pub use cache::KvCache;
 pub use config::{CacheConfig, Storage, Window};
 pub use slots::SequenceId;
 pub use tilewise_dtypes::{Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16};
+pub use tilewise_tasks::{Executor, Team, with_executor};

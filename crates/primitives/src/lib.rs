@@ -40,3 +40,4 @@ pub use tilewise_dtypes::{
     BlockFormat, Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
 };
 pub use tilewise_reduce::{Reducible, abs_max, argmax, log_sum_exp, max, mean, sum};
+pub use tilewise_tasks::{Executor, Team, with_executor};

@@ -7,7 +7,7 @@ use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
 use tilewise_simd::MAX_LANES;
 use tilewise_strided::Buffer;
-use tilewise_tasks::{Indices, WorkerScratch};
+use tilewise_tasks::{Drawn, WorkerScratch};
 
 /// The elements that make another thread worth waking for a pass over memory.
 pub(crate) const GRAIN: usize = 1 << 15;
@@ -19,17 +19,15 @@ pub(crate) fn with_scratch(
     len: usize,
     task: &(dyn Fn(&mut [f32], usize) + Sync),
 ) -> Result<()> {
-    with_workers(workers, count, len, &|scratch, indices| {
-        indices.for_each(|index| task(scratch, index))
-    })
+    with_drawn(workers, count, len, &|scratch, drawn| task(scratch, drawn.index))
 }
 
-/// Like [`with_scratch`], for a worker that carries something over from task to task.
-pub(crate) fn with_workers(
+/// Like [`with_scratch`], for tasks that can use what the previous one left there.
+pub(crate) fn with_drawn(
     workers: usize,
     count: usize,
     len: usize,
-    work: &(dyn Fn(&mut [f32], Indices<'_>) + Sync),
+    task: &(dyn Fn(&mut [f32], Drawn) + Sync),
 ) -> Result<()> {
     thread_local!(static OWN_SCRATCH: Cell<Buffer> = Cell::default());
     static SCRATCH: WorkerScratch<Buffer> = WorkerScratch::new(&OWN_SCRATCH);
@@ -38,7 +36,7 @@ pub(crate) fn with_workers(
     }
     SCRATCH.lend(workers, |scratch, workers| {
         let total = element_count("scratch", &[workers, len.div_ceil(MAX_LANES), MAX_LANES])?;
-        tilewise_tasks::run_workers(workers, count, scratch.at_least(total)?, work);
+        tilewise_tasks::run_drawn(workers, count, scratch.at_least(total)?, task);
         Ok(())
     })
 }

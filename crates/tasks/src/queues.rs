@@ -1,9 +1,9 @@
 //! Dealing out the indices of tasks.
 
-use std::iter::repeat_with;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// More workers than this share queues, so that the queues fit on the stack.
+/// More workers than this share queues, so that the last tasks are quick to find.
 const MAX_QUEUES: usize = 16;
 
 /// Each worker starts on its own run of indices, and then helps with the others. Neighbouring tasks
@@ -37,12 +37,21 @@ impl Queues {
         Self { queues, len }
     }
 
-    /// Indices that no other worker gets, until none is left.
-    pub(crate) fn draw(&self, worker: usize) -> impl Iterator<Item = usize> {
-        let (before, own_and_after) = self.queues[..self.len].split_at(worker % self.len);
-        own_and_after.iter().chain(before).flat_map(|queue| {
-            repeat_with(|| queue.next.fetch_add(1, Ordering::Relaxed))
-                .take_while(|&index| index < queue.end)
-        })
+    /// An index that no other worker gets, if any is left. `emptied` counts the queues that this
+    /// worker has found empty.
+    #[inline]
+    pub(crate) fn draw(&self, worker: usize, emptied: &mut usize) -> Option<usize> {
+        while *emptied < self.len {
+            let queue = &self.queues[(worker + *emptied) % self.len];
+            // Workers can share the line of an empty queue as long as they only read it.
+            if queue.next.load(Relaxed) < queue.end
+                && let index = queue.next.fetch_add(1, Relaxed)
+                && index < queue.end
+            {
+                return Some(index);
+            }
+            *emptied += 1;
+        }
+        None
     }
 }

@@ -6,7 +6,7 @@ use std::thread::{LocalKey, available_parallelism};
 
 /// Lends `job` this thread's spare value, such as a scratch buffer, and keeps it for the next call.
 ///
-/// The value is moved out, not borrowed: while `job` waits in rayon this thread may run another
+/// The value is moved out, not borrowed: while `job` waits in an executor this thread may run another
 /// call, which then starts from the default.
 pub fn with_spare<T: Default, R>(
     spare: &'static LocalKey<Cell<T>>,
@@ -46,7 +46,7 @@ impl<T: Default> WorkerScratch<T> {
             LazyLock::new(|| available_parallelism().map_or(1, usize::from));
         let cores = if wanted > 1 { CORES.max(crate::threads()) } else { 1 };
         for (place, calls) in self.shared.iter().zip(1..=cores / 2) {
-            // No call waits for a place, so holding one inside rayon cannot deadlock.
+            // No call waits for a place, so holding one inside an executor cannot deadlock.
             let mut scratch = match place.try_lock() {
                 Ok(scratch) => scratch,
                 Err(TryLockError::Poisoned(scratch)) => scratch.into_inner(),

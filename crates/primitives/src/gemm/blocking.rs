@@ -117,6 +117,10 @@ impl Blocking {
         }
     }
 
+    pub(super) fn share_a_strip(&self, task: usize, other: usize) -> bool {
+        task / self.tasks_per_strip == other / self.tasks_per_strip
+    }
+
     /// Tasks that follow each other share their rows of A, or go on to the next ones.
     pub(super) fn task(&self, product: &Product<'_>, index: usize) -> Task {
         if self.strips * self.tasks_per_strip == 1 {

@@ -13,7 +13,7 @@ use super::blocking::{Blocking, Task};
 use super::epilogue::Epilogue;
 use super::product::Product;
 use super::slabs::{PackedA, Packer, Slab};
-use crate::work::{pieces, with_workers};
+use crate::work::{pieces, with_drawn};
 
 pub(super) fn run<T: Arithmetic>(
     product: Product<'_>,
@@ -26,15 +26,16 @@ pub(super) fn run<T: Arithmetic>(
     let blocking = Blocking::new(&product, T::DEPTH);
     let a_words = PackedA::<T>::words(&blocking);
     let scratch_len = 2 * STAGING + a_words + blocking.panels * blocking.rows * PANEL;
-    with_workers(blocking.workers, blocking.tasks, scratch_len, &|scratch, indices| {
+    with_drawn(blocking.workers, blocking.tasks, scratch_len, &|scratch, drawn| {
         let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
         let (a, sums) = scratch.split_at_mut(a_words);
-        let a = PackedA::<T>::new(&blocking, product.k, packer, cast_mut(a));
+        let task = blocking.task(&product, drawn.index);
+        let a = PackedA::<T>::new(&blocking, &product, &task, packer, cast_mut(a));
+        let is_packed = a.holds_all
+            && drawn.previous.is_some_and(|index| blocking.share_a_strip(index, drawn.index));
         let mut worker = Worker { product: &product, epilogue, staging, a };
-        for index in indices {
-            // SAFETY: this function owns C, tasks partition it, and each index is drawn once.
-            unsafe { worker.run(&blocking.task(&product, index), cast_mut(sums)) };
-        }
+        // SAFETY: this function owns C, tasks partition it, and each index is drawn once.
+        unsafe { worker.run(&task, is_packed, cast_mut(sums)) };
     })
 }
 
@@ -49,10 +50,10 @@ impl<T: Arithmetic> Worker<'_, T> {
     /// # Safety
     ///
     /// Nothing else touches the task's part of C meanwhile.
-    unsafe fn run(&mut self, task: &Task, sums: &mut [T::Sum]) {
+    unsafe fn run(&mut self, task: &Task, is_packed: bool, sums: &mut [T::Sum]) {
         let product = self.product;
-        let Product { m, n, k, .. } = *product;
-        let unpacked = self.a.select(task, m).then(|| product.strip_of_a(task.batch, &task.rows));
+        let Product { n, k, .. } = *product;
+        let unpacked = (!is_packed).then(|| product.strip_of_a(task.batch, &task.rows));
         if let Some(a) = unpacked {
             self.a.pack(0, self.a.slab_of(a, 0), 0);
         }

@@ -6,6 +6,7 @@ use tilewise_strided::{MatMut, MatRef, copy};
 use tilewise_tile::Arithmetic;
 
 use super::blocking::{Blocking, Task};
+use super::product::Product;
 use crate::work::pieces;
 
 /// The columns of A that are packed together.
@@ -24,7 +25,7 @@ pub(super) struct PackedA<'a, T: Arithmetic> {
     memory: &'a mut [T::A],
     packer: Option<Packer<'a, T::A>>,
     slab_depth: usize,
-    holds_all: bool,
+    pub(super) holds_all: bool,
     /// The strip's first row, counted through all the batches.
     origin: usize,
     height: usize,
@@ -38,13 +39,15 @@ impl<'a, T: Arithmetic> PackedA<'a, T> {
 
     pub(super) fn new(
         blocking: &Blocking,
-        k: usize,
+        product: &Product<'_>,
+        task: &Task,
         packer: Option<Packer<'a, T::A>>,
         memory: &'a mut [T::A],
     ) -> Self {
         let slab_depth = blocking.slab_blocks * T::DEPTH;
-        let holds_all = blocking.slabs * slab_depth >= k;
-        Self { memory, packer, slab_depth, holds_all, origin: usize::MAX, height: 0 }
+        let holds_all = blocking.slabs * slab_depth >= product.k;
+        let origin = task.batch * product.m + task.rows.start;
+        Self { memory, packer, slab_depth, holds_all, origin, height: task.rows.len() }
     }
 
     /// The slabs of `k` columns. With no columns there is an empty one.
@@ -60,14 +63,6 @@ impl<'a, T: Arithmetic> PackedA<'a, T> {
     pub(super) fn slab_of<'m>(&self, a: MatRef<'m>, start: usize) -> MatRef<'m> {
         let [rows, k] = a.shape();
         a.part(0..rows, start..k.min(start + self.slab_depth))
-    }
-
-    /// Moves to the strip of `task`, and says whether it has yet to be packed.
-    #[inline]
-    pub(super) fn select(&mut self, task: &Task, m: usize) -> bool {
-        let origin = task.batch * m + task.rows.start;
-        self.height = task.rows.len();
-        std::mem::replace(&mut self.origin, origin) != origin || !self.holds_all
     }
 
     /// The block of `slab` that starts at A's column `first`.

@@ -14,20 +14,20 @@ use crate::gemm::blocking::{GRAIN, work};
 use crate::gemm::epilogue::{Epilogue, FloatEpilogue};
 use crate::routing::Strip;
 use crate::rows::read_row;
-use crate::work::with_workers;
+use crate::work::with_drawn;
 
 /// Enough for any kind of weights.
 const KERNEL_SCRATCH: usize = blocks::SCRATCH + STAGING;
 
 /// The rows of A, by slot.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
+pub(super) struct SlotRows<'a> {
     pub(super) view: Raw<'a>,
     /// The row in each slot, unless there is one for each.
     pub(super) sources: Option<&'a [usize]>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> SlotRows<'a> {
     #[inline]
     pub(super) fn source(&self, slot: usize) -> usize {
         self.sources.map_or(slot, |sources| sources[slot])
@@ -77,36 +77,40 @@ impl Output<'_> {
         let workers = tilewise_tasks::workers(total, 2 * GRAIN);
         let tasks = strips.len() * panels;
 
-        with_workers(workers, tasks, KERNEL_SCRATCH + strip_words, &|scratch, tasks| {
+        let columns_of = |task: usize| {
+            let first = strips[task / panels].expert * n;
+            let panel = first / PANEL + task % panels;
+            first.max(panel * PANEL)..(first + n).min((panel + 1) * PANEL)
+        };
+
+        with_drawn(workers, tasks, KERNEL_SCRATCH + strip_words, &|scratch, drawn| {
+            let columns = columns_of(drawn.index);
+            if columns.is_empty() {
+                return;
+            }
+            let Strip { expert, ref slots } = strips[drawn.index / panels];
             let (scratch, rest) = scratch.split_at_mut(KERNEL_SCRATCH);
             let (sums, packed) = rest.split_at_mut(tallest * PANEL);
-            let mut held = None;
-            for task in tasks {
-                let Strip { expert, ref slots } = strips[task / panels];
-                let own = expert * n..(expert + 1) * n;
-                let panel = own.start / PANEL + task % panels;
-                let columns = own.start.max(panel * PANEL)..own.end.min((panel + 1) * PANEL);
-                if columns.is_empty() {
-                    continue;
-                }
-                let packed = &mut packed[..slots.len() * kind.row_words()];
-                if held.replace(slots.start) != Some(slots.start) {
-                    kind.pack(slots.clone(), packed);
-                }
-                let sums = &mut sums[..slots.len() * PANEL];
-                kind.multiply(Packed { slots: slots.clone(), words: packed }, panel, sums, scratch);
-                if !columns.start.is_multiple_of(PANEL) {
-                    sums.copy_within(columns.start % PANEL.., 0);
-                }
-
-                let within = columns.start - own.start..columns.end - own.start;
-                let corner = [slots.start, within.start];
-                let placement =
-                    Placement::matrix_of(self.c.layout(), 0).part(slots.clone(), within);
-                // SAFETY: this function owns C, tasks partition it, and it does not overlap itself.
-                let c = unsafe { self.c.matrix(placement) };
-                self.epilogue.of_columns(own).finish(sums, c, 0, corner, scratch);
+            let packed = &mut packed[..slots.len() * kind.row_words()];
+            let has_packed =
+                |task: usize| task / panels == drawn.index / panels && !columns_of(task).is_empty();
+            if !drawn.previous.is_some_and(has_packed) {
+                kind.pack(slots.clone(), packed);
             }
+            let sums = &mut sums[..slots.len() * PANEL];
+            let strip = Packed { slots: slots.clone(), words: packed };
+            kind.multiply(strip, columns.start / PANEL, sums, scratch);
+            if !columns.start.is_multiple_of(PANEL) {
+                sums.copy_within(columns.start % PANEL.., 0);
+            }
+
+            let own = expert * n..(expert + 1) * n;
+            let within = columns.start - own.start..columns.end - own.start;
+            let corner = [slots.start, within.start];
+            let placement = Placement::matrix_of(self.c.layout(), 0).part(slots.clone(), within);
+            // SAFETY: this function owns C, tasks partition it, and it does not overlap itself.
+            let c = unsafe { self.c.matrix(placement) };
+            self.epilogue.of_columns(own).finish(sums, c, 0, corner, scratch);
         })
     }
 }

@@ -12,7 +12,7 @@ use tilewise_tile::floats::Floats;
 use tilewise_tile::pairs::Pairs;
 use tilewise_tile::{Arithmetic, Lookahead, PANEL};
 
-use super::driver::{Kind, Output, Packed, Rows};
+use super::driver::{Kind, Output, Packed, SlotRows};
 use crate::gemm::blocks::{PackedBlocks, with_rounded};
 use crate::gemm::elements::PackedElements;
 use crate::gemm::epilogue::scale_rows;
@@ -20,7 +20,12 @@ use crate::gemm::rounding::{self, Rounding};
 use crate::gemm::slabs::Packer;
 use crate::work::pieces;
 
-pub(super) fn on_blocks(a: Rows<'_>, b: &PackedBlocks, how: Rounding, c: Output<'_>) -> Result<()> {
+pub(super) fn on_blocks(
+    a: SlotRows<'_>,
+    b: &PackedBlocks,
+    how: Rounding,
+    c: Output<'_>,
+) -> Result<()> {
     if how != Rounding::I8 {
         return c.fill(&FloatsOnBlocks { a, b });
     }
@@ -28,7 +33,7 @@ pub(super) fn on_blocks(a: Rows<'_>, b: &PackedBlocks, how: Rounding, c: Output<
 }
 
 pub(super) fn on_elements(
-    a: Rows<'_>,
+    a: SlotRows<'_>,
     b: &PackedElements,
     how: Rounding,
     c: Output<'_>,
@@ -53,7 +58,7 @@ pub(super) fn on_elements(
 
 /// Packs the rows of some slots as `[block][slot][T::DEPTH]`.
 fn gather<T: Arithmetic>(
-    a: Rows<'_>,
+    a: SlotRows<'_>,
     packer: Option<Packer<'_, T::A>>,
     slots: Range<usize>,
     packed: &mut [T::A],
@@ -72,7 +77,7 @@ fn gather<T: Arithmetic>(
 }
 
 struct OnElements<'a, T: Arithmetic> {
-    a: Rows<'a>,
+    a: SlotRows<'a>,
     b: &'a PackedElements,
     packer: Option<Packer<'a, T::A>>,
     /// A scale for each row of A, if the sums are integers.
@@ -108,7 +113,7 @@ impl<T: Arithmetic> Kind for OnElements<'_, T> {
 }
 
 struct FloatsOnBlocks<'a> {
-    a: Rows<'a>,
+    a: SlotRows<'a>,
     b: &'a PackedBlocks,
 }
 
@@ -130,7 +135,7 @@ impl Kind for FloatsOnBlocks<'_> {
 
 /// A token is rounded once, however many experts it chose.
 struct RoundedOnBlocks<'a> {
-    a: Rows<'a>,
+    a: SlotRows<'a>,
     /// All of A, as `[chunk][row]`.
     chunks: &'a [RoundedChunk],
     b: &'a PackedBlocks,

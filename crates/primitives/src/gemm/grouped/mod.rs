@@ -3,7 +3,7 @@
 mod driver;
 mod kinds;
 
-use driver::{Output, Rows};
+use driver::{Output, SlotRows};
 use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_strided::{Raw, RawMut};
@@ -81,7 +81,7 @@ impl Gemm<'_> {
         if slots * n == 0 {
             return Ok(());
         }
-        let a = Rows { view: a, sources };
+        let a = SlotRows { view: a, sources };
         let c = Output { c, strips: &routing.strips, epilogue, k };
         match &b.0 {
             Packing::Blocks(b) => kinds::on_blocks(a, b, self.rounding, c),

@@ -1,0 +1,87 @@
+//! Choosing where tasks run.
+
+use std::cell::Cell;
+use std::mem::transmute;
+use std::ptr::NonNull;
+
+#[cfg(feature = "rayon")]
+use crate::pool::CurrentPool as Unchosen;
+#[cfg(not(feature = "rayon"))]
+use Inline as Unchosen;
+
+/// The most workers in a job, so that what they keep between tasks fits on the stack.
+pub(crate) const MAX_WORKERS: usize = 256;
+
+/// Threads that kernels can run on. No result depends on which executor runs a kernel, or how.
+///
+/// ```
+/// use tilewise_tasks::Executor;
+///
+/// struct NewThreads(usize);
+///
+/// impl Executor for NewThreads {
+///     fn threads(&self) -> usize {
+///         self.0
+///     }
+///
+///     fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
+///         std::thread::scope(|scope| {
+///             for worker in 0..workers {
+///                 scope.spawn(move || while step(worker) {});
+///             }
+///         });
+///     }
+/// }
+/// ```
+pub trait Executor {
+    /// How many workers are worth having at once. A kernel uses at most 256.
+    fn threads(&self) -> usize;
+
+    /// Has each worker below `workers` call `step` with its index until that returns false.
+    ///
+    /// A step runs one task, or says that none is left. Any worker can take any task, so one that
+    /// has yet to start when another is told so may be left out.
+    fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync));
+}
+
+thread_local!(static CHOSEN: Cell<Option<NonNull<dyn Executor>>> = const { Cell::new(None) });
+
+/// Runs `job` on this thread. The kernels that it calls there run on `executor`.
+///
+/// Elsewhere they run on the current rayon pool, or on their caller without the `rayon` feature.
+pub fn with_executor<R>(executor: &dyn Executor, job: impl FnOnce() -> R) -> R {
+    struct Restore(Option<NonNull<dyn Executor>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CHOSEN.set(self.0);
+        }
+    }
+    // SAFETY: only the lifetime changes, and `Restore` withdraws the pointer before that ends.
+    let executor = unsafe { transmute::<&dyn Executor, NonNull<dyn Executor>>(executor) };
+    let _outer = Restore(CHOSEN.replace(Some(executor)));
+    job()
+}
+
+#[inline]
+pub(crate) fn with_current<R>(task: impl FnOnce(&dyn Executor) -> R) -> R {
+    // SAFETY: a pointer is set only while this thread is inside the `with_executor` that borrows it.
+    task(CHOSEN.get().map_or(&Unchosen, |chosen| unsafe { chosen.as_ref() }))
+}
+
+/// The threads of the current executor.
+pub fn threads() -> usize {
+    with_current(|executor| executor.threads()).clamp(1, MAX_WORKERS)
+}
+
+/// The calling thread alone.
+pub(crate) struct Inline;
+
+impl Executor for Inline {
+    fn threads(&self) -> usize {
+        1
+    }
+
+    fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
+        while workers > 0 && step(0) {}
+    }
+}

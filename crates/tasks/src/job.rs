@@ -1,0 +1,133 @@
+//! Running a job's tasks on the current executor.
+
+use std::sync::{Mutex, PoisonError};
+
+use crate::executor::{MAX_WORKERS, threads, with_current};
+use crate::queues::Queues;
+
+/// How many workers a job is worth, if each should get at least `grain` of its `work`.
+///
+/// A small job does not touch the executor, so it never starts rayon's global pool.
+#[inline]
+pub fn workers(work: usize, grain: usize) -> usize {
+    if work / 2 < grain { 1 } else { threads().min(work / grain) }
+}
+
+/// Calls `task` once for each index below `count`, on up to `workers` threads.
+pub fn run(workers: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    run_drawn::<()>(workers, count, &mut [], &|_, drawn| task(drawn.index));
+}
+
+/// Like [`run`], lending each worker an equal part of `scratch`.
+pub fn run_with_scratch<T: Send>(
+    workers: usize,
+    count: usize,
+    scratch: &mut [T],
+    task: &(dyn Fn(&mut [T], usize) + Sync),
+) {
+    run_drawn(workers, count, scratch, &|scratch, drawn| task(scratch, drawn.index));
+}
+
+/// A task that a worker has drawn. Most follow on from the one before.
+#[derive(Clone, Copy, Debug)]
+pub struct Drawn {
+    /// The task's index.
+    pub index: usize,
+    /// That of the task that last had this worker's scratch.
+    pub previous: Option<usize>,
+}
+
+/// Like [`run_with_scratch`], for tasks that can use what the previous one left there.
+pub fn run_drawn<T: Send>(
+    workers: usize,
+    count: usize,
+    scratch: &mut [T],
+    task: &(dyn Fn(&mut [T], Drawn) + Sync),
+) {
+    let per_worker = scratch.len() / workers.max(1);
+    let workers = workers.min(count).min(MAX_WORKERS);
+    let job = Job { workers, count, per_worker, task };
+    match workers {
+        0 | 1 => (0..count).for_each(|index| {
+            task(&mut scratch[..per_worker], Drawn { index, previous: index.checked_sub(1) })
+        }),
+        2..=8 => job.share::<8>(scratch),
+        9..=64 => job.share::<64>(scratch),
+        _ => job.share::<MAX_WORKERS>(scratch),
+    }
+}
+
+/// Calls `task` on each item, with its index, on every thread.
+pub fn for_each<T: Send>(items: &mut [T], task: impl Fn(usize, &mut T) + Sync) {
+    for_each_piece(workers(items.len(), 1), items, 1, &|index, item| task(index, &mut item[0]));
+}
+
+/// Calls `task` on each piece of `len` items, with the index of its first, on up to `workers` threads.
+pub fn for_each_piece<T: Send>(
+    workers: usize,
+    items: &mut [T],
+    len: usize,
+    task: &(dyn Fn(usize, &mut [T]) + Sync),
+) {
+    let pieces = items.chunks_mut(len).enumerate();
+    for_each_of(workers, pieces.len(), pieces, &|(index, piece)| task(index * len, piece));
+}
+
+/// Calls `task` on each of the first `count` items, on up to `workers` threads.
+pub fn for_each_of<I: Iterator + Send>(
+    workers: usize,
+    count: usize,
+    items: I,
+    task: &(dyn Fn(I::Item) + Sync),
+) {
+    let items = Mutex::new(items);
+    run(workers, count, &|_| {
+        let next = items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        if let Some(item) = next {
+            task(item);
+        }
+    });
+}
+
+struct Job<'a, T> {
+    workers: usize,
+    count: usize,
+    per_worker: usize,
+    task: &'a (dyn Fn(&mut [T], Drawn) + Sync),
+}
+
+/// What a worker keeps from one task to the next.
+struct Worker<'a, T> {
+    scratch: &'a mut [T],
+    previous: Option<usize>,
+    emptied_queues: usize,
+}
+
+#[repr(align(64))]
+struct OwnLine<T>(T);
+
+impl<T: Send> Job<'_, T> {
+    /// Each task runs once whatever the executor does, since `unsafe` code counts on that.
+    #[inline(never)]
+    fn share<const ROOM: usize>(&self, mut scratch: &mut [T]) {
+        let queues = Queues::new(self.workers, self.count);
+        let workers: [_; ROOM] = std::array::from_fn(|_| {
+            let scratch = scratch.split_off_mut(..self.per_worker).unwrap_or_default();
+            OwnLine(Mutex::new(Worker { scratch, previous: None, emptied_queues: 0 }))
+        });
+        let step = |index: usize| {
+            // A lock that is held or poisoned is an executor's slip, or a task's panic.
+            let Some(Ok(mut worker)) = workers[..self.workers].get(index).map(|w| w.0.try_lock())
+            else {
+                return false;
+            };
+            let Some(index) = queues.draw(index, &mut worker.emptied_queues) else { return false };
+            let previous = worker.previous.replace(index);
+            (self.task)(worker.scratch, Drawn { index, previous });
+            true
+        };
+        with_current(|executor| executor.run(self.workers, &step));
+        assert!(!workers[..self.workers].iter().any(|w| w.0.is_poisoned()), "a task panicked");
+        while step(0) {}
+    }
+}
