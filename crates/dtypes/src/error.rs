@@ -44,6 +44,10 @@ pub enum ErrorKind {
     StaleHandle,
     /// A key that a windowed sequence has dropped would be needed.
     DroppedKeys,
+    /// A reader or a writer failed.
+    Io,
+    /// Saved data is cut short, damaged, or not in a format that this release knows.
+    Format,
 }
 
 impl Error {

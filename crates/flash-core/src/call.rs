@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use tilewise_dtypes::internal::{reserve, same_len};
 use tilewise_dtypes::{Float, Result, View, ensure};
-use tilewise_kv_pack::internal::{Pages, dims};
+use tilewise_kv_pack::internal::Pages;
 use tilewise_strided::{Buffer, Raw};
 use tilewise_tasks::WorkerScratch;
 
@@ -18,7 +18,7 @@ use crate::{Context, Heads, Output, Scoring, Segment, Visibility};
 /// Attention for one sequence, or for a batch with the same number of queries in each.
 ///
 /// `queries` is `[tokens, heads, head_dim]` or `[sequences, tokens, heads, head_dim]`, with any
-/// strides. Every key of the context counts, and cached sequences may differ in length. For a
+/// strides. Every key of the context counts, and cached or paged sequences may differ in length. For a
 /// ragged batch, or to check and allocate only once for all layers, use a [`Plan`](crate::Plan).
 ///
 /// # Errors
@@ -63,10 +63,14 @@ fn plan_and_run(
     let mut segments = Vec::new();
     reserve(&mut segments, sequences)?;
     segments.resize(sequences, longest);
-    if let Origin::Cached { cache, layer, sequences: handles } = context.0 {
-        for (segment, &handle) in segments.iter_mut().zip(handles) {
-            segment.keys = Pages::new(cache, handle, layer)?.kept.end;
-        }
+    for (index, segment) in segments.iter_mut().enumerate() {
+        segment.keys = match context.0 {
+            Origin::Tensors(_) => most_keys,
+            Origin::Paged(ref paged) => paged.lens[index],
+            Origin::Cached { cache, layer, sequences } => {
+                Pages::new(cache, sequences[index], layer)?.kept.end
+            }
+        };
     }
     Schedule::check(heads, &segments)?;
     tilewise_tasks::with_spare(&SCHEDULE, |schedule| {
@@ -84,7 +88,7 @@ fn plan_and_run(
 /// The KV heads, the head size of values, and the most keys in a sequence.
 fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[usize; 3]> {
     match *context {
-        Origin::Tensors { ref keys, ref values } => {
+        Origin::Tensors([ref keys, ref values]) => {
             let [key_sequences, keys, kv_heads, _] = batch_shape("keys", keys.shape())?;
             ensure!(
                 key_sequences == sequences,
@@ -93,14 +97,18 @@ fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[usize; 3]> {
             );
             Ok([kv_heads, batch_shape("values", values.shape())?[3], keys])
         }
+        Origin::Paged(ref paged) => {
+            same_len("lens", paged.lens.len(), sequences)?;
+            let [kv_heads, value_dim] = paged.head_shape()?;
+            Ok([kv_heads, value_dim, paged.lens.iter().copied().max().unwrap_or(0)])
+        }
         Origin::Cached { cache, layer, sequences: handles } => {
             same_len("sequences", handles.len(), sequences)?;
             let mut most_keys = 0;
             for &handle in handles {
                 most_keys = most_keys.max(Pages::new(cache, handle, layer)?.kept.end);
             }
-            let [kv_heads, _, value_dim] = dims(cache);
-            Ok([kv_heads, value_dim, most_keys])
+            Ok([cache.kv_heads(), cache.value_dim(), most_keys])
         }
     }
 }

@@ -4,15 +4,22 @@ use tilewise_dtypes::{Float, View};
 use tilewise_kv_pack::{KvCache, SequenceId};
 use tilewise_strided::Raw;
 
+use crate::paged::Paged;
+
 /// The keys and values that queries attend to.
 #[derive(Clone, Copy, Debug)]
 pub struct Context<'a>(pub(crate) Origin<'a>);
 
 #[derive(Clone, Copy, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a box would allocate in every call")]
 pub(crate) enum Origin<'a> {
-    Tensors { keys: Raw<'a>, values: Raw<'a> },
-    Cached { cache: &'a KvCache, layer: usize, sequences: &'a [SequenceId] },
+    /// Keys and values.
+    Tensors([Raw<'a>; 2]),
+    Paged(Paged<'a>),
+    Cached {
+        cache: &'a KvCache,
+        layer: usize,
+        sequences: &'a [SequenceId],
+    },
 }
 
 impl<'a> Context<'a> {
@@ -21,10 +28,26 @@ impl<'a> Context<'a> {
     /// Each is `[tokens, kv_heads, dim]` with the sequences end to end, or
     /// `[sequences, tokens, kv_heads, dim]` with each sequence padded to the same length.
     pub fn tensors<K: Float, V: Float>(keys: View<'a, K>, values: View<'a, V>) -> Self {
-        Self(Origin::Tensors { keys: Raw::new(keys), values: Raw::new(values) })
+        Self(Origin::Tensors([Raw::new(keys), Raw::new(values)]))
     }
 
-    /// One layer of a paged cache, with one handle for each sequence of the batch.
+    /// The caller's own pages, in vLLM's layout: each is `[pages, page_tokens, kv_heads, dim]`, with
+    /// any strides. The result has the bits of a [`KvCache`] that holds the same values.
+    ///
+    /// `block_table` is `[sequences, entries]`, and lists each sequence's pages in order. `lens` has
+    /// each sequence's tokens. Entries before the first key that a query of the sequence sees, and
+    /// after the last, may be anything.
+    pub fn paged<K: Float, V: Float>(
+        keys: View<'a, K>,
+        values: View<'a, V>,
+        block_table: View<'a, i32>,
+        lens: &'a [usize],
+    ) -> Self {
+        let tensors = [Raw::new(keys), Raw::new(values)];
+        Self(Origin::Paged(Paged { tensors, block_table: Raw::new(block_table), lens }))
+    }
+
+    /// One layer of our own cache, with one handle for each sequence of the batch.
     pub fn cached(cache: &'a KvCache, layer: usize, sequences: &'a [SequenceId]) -> Self {
         Self(Origin::Cached { cache, layer, sequences })
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use tilewise_dtypes::{Result, ensure};
+use tilewise_kv_pack::Storage;
 use tilewise_kv_pack::internal::Pages;
 use tilewise_strided::Raw;
 
@@ -36,26 +37,50 @@ impl<'a> Job<'a> {
             keys: Tokens::of(segments.iter().map(|segment| segment.keys.len())),
         };
         sizes.check_tensors(queries, &context.0, &out)?;
-        if let Origin::Cached { cache, layer, sequences } = context.0 {
-            for (index, (&handle, SegmentPlan { keys, seen, .. })) in
-                sequences.iter().zip(segments).enumerate()
-            {
-                let Range { start, end } = Pages::new(cache, handle, layer)?.kept;
-                ensure!(
-                    keys.len() <= end,
-                    Shape,
-                    "segment {index} has {} keys, but layer {layer} of its sequence has {end}",
-                    keys.len()
-                );
-                ensure!(
-                    seen.is_empty() || seen.start >= start,
-                    DroppedKeys,
-                    "segment {index} sees key {}, but keys before {start} are dropped",
-                    seen.start
-                );
-            }
+        for (index, segment) in segments.iter().enumerate() {
+            check_keys(&context.0, index, segment)?;
         }
         let scoring = sizes.resolve(scoring)?;
         Ok(Self { schedule, queries, context: &context.0, out, scoring })
+    }
+
+    /// The element type of the context, if that is our cache.
+    #[inline]
+    pub(crate) fn storage(&self) -> Option<Storage> {
+        match self.context {
+            Origin::Cached { cache, .. } => Some(cache.storage()),
+            _ => None,
+        }
+    }
+
+    /// Whether keys and values are rotated, and are multiplied eight at a time.
+    #[inline]
+    pub(crate) fn has_nibbles(&self) -> bool {
+        self.storage() == Some(Storage::Int4)
+    }
+}
+
+/// Checks that the context holds every key that a segment reads.
+fn check_keys(context: &Origin<'_>, index: usize, segment: &SegmentPlan) -> Result<()> {
+    let SegmentPlan { keys, seen, .. } = segment;
+    match *context {
+        Origin::Tensors(_) => Ok(()),
+        Origin::Paged(ref paged) => paged.check_sequence(index, keys.len(), seen),
+        Origin::Cached { cache, layer, sequences } => {
+            let Range { start, end } = Pages::new(cache, sequences[index], layer)?.kept;
+            ensure!(
+                keys.len() <= end,
+                Shape,
+                "segment {index} has {} keys, but layer {layer} of its sequence has {end}",
+                keys.len()
+            );
+            ensure!(
+                seen.is_empty() || seen.start >= start,
+                DroppedKeys,
+                "segment {index} sees key {}, but keys before {start} are dropped",
+                seen.start
+            );
+            Ok(())
+        }
     }
 }

@@ -8,11 +8,13 @@ mod kernel;
 mod merge;
 mod online;
 mod output;
+mod paged;
 mod plan;
 mod schedule;
 mod scoring;
 mod shapes;
 mod strip;
+mod tree;
 mod visibility;
 
 pub use batch::{Heads, Segment};

@@ -12,6 +12,7 @@ use tilewise_dtypes::{Result, ensure};
 use tilewise_tile::{PANEL, TILE_ROWS};
 
 use crate::batch::{Heads, Segment};
+use crate::tree::{self, Node, Tree};
 
 /// The keys in one softmax step. Changing this changes the bits of results.
 pub(crate) const STEP_KEYS: usize = 256;
@@ -38,6 +39,9 @@ pub(crate) struct SegmentPlan {
     pub(crate) first_position: i128,
     /// The span of the keys that any query sees.
     pub(crate) seen: Range<usize>,
+    /// Its tree among all the batch's nodes, and the first step in which the branches differ.
+    pub(crate) nodes: Range<usize>,
+    pub(crate) forking_step: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -64,6 +68,7 @@ pub(crate) struct Schedule {
     pub(crate) segments: Vec<SegmentPlan>,
     /// The keys that each query of the batch sees.
     pub(crate) ranges: Vec<Range<usize>>,
+    pub(crate) nodes: Vec<Node>,
     pub(crate) strips: Vec<StripPlan>,
     pub(crate) tasks: Vec<Task>,
     pub(crate) slots: usize,
@@ -78,6 +83,7 @@ impl Default for Schedule {
             heads,
             segments: Vec::new(),
             ranges: Vec::new(),
+            nodes: Vec::new(),
             strips: Vec::new(),
             tasks: Vec::new(),
             slots: 0,
@@ -130,17 +136,34 @@ impl Schedule {
     fn lay_out_segments(&mut self, segments: &[Segment<'_>]) -> Result<()> {
         self.segments.clear();
         self.ranges.clear();
+        self.nodes.clear();
         reserve(&mut self.segments, segments.len())?;
         reserve(&mut self.ranges, segments.iter().map(|segment| segment.queries).sum())?;
         let mut first_key = 0;
         for &Segment { queries, keys, visibility } in segments {
+            let nodes = self.nodes.len()..self.nodes.len() + visibility.parents.len();
+            reserve(&mut self.nodes, nodes.end)?;
+            tree::extend(&mut self.nodes, visibility.parents);
+            let tree = Tree::new(&self.nodes[nodes.clone()], keys);
+            let forking_step = tree.first_fork().map(|position| position / STEP_KEYS);
+
             let first_query = self.ranges.len();
-            self.ranges.extend((0..queries).map(|query| visibility.keys_of(query, queries, keys)));
+            let first_position = visibility.first_position(queries, keys);
+            self.ranges.extend((0..queries).map(|query| {
+                visibility.keys_of(query, tree.position(first_position + query as i128), keys)
+            }));
+            let mut seen = span(&self.ranges[first_query..]);
+            if forking_step.is_some() && !seen.is_empty() {
+                // The last query's own key lies beyond its position.
+                seen.end = keys;
+            }
             self.segments.push(SegmentPlan {
                 queries: first_query..first_query + queries,
                 keys: first_key..first_key + keys,
-                first_position: visibility.first_position(queries, keys),
-                seen: span(&self.ranges[first_query..]),
+                first_position,
+                seen,
+                nodes,
+                forking_step,
             });
             first_key += keys;
         }

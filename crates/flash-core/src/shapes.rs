@@ -2,7 +2,6 @@
 
 use tilewise_dtypes::internal::{same_len, same_shape};
 use tilewise_dtypes::{Result, ensure};
-use tilewise_kv_pack::internal::dims;
 use tilewise_strided::Raw;
 
 use crate::context::Origin;
@@ -44,7 +43,7 @@ impl BatchSizes {
         self.check("out", out.values.shape(), self.queries, [heads, value_dim])?;
         out.check_log_sum_exp(rows_of(out.values.shape()))?;
         match context {
-            Origin::Tensors { keys, values } => {
+            Origin::Tensors([keys, values]) => {
                 self.check("keys", keys.shape(), self.keys, [kv_heads, dim])?;
                 self.check("values", values.shape(), self.keys, [kv_heads, value_dim])?;
                 ensure!(
@@ -56,10 +55,11 @@ impl BatchSizes {
                 );
                 Ok(())
             }
+            Origin::Paged(paged) => paged.check_shapes(self.heads, self.sequences),
             Origin::Cached { cache, sequences, .. } => {
                 same_shape(
                     "a cached token's [kv_heads, head_dim, value_dim]",
-                    &dims(cache),
+                    &[cache.kv_heads(), cache.head_dim(), cache.value_dim()],
                     &[kv_heads, dim, value_dim],
                 )?;
                 same_len("sequences", sequences.len(), self.sequences)

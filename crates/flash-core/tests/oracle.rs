@@ -1,7 +1,10 @@
 //! Every option, shape and layout against naive `f64` attention.
 
+mod common;
+
 use std::ops::Range;
 
+use common::OwnPages;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use tilewise_flash_core::*;
@@ -167,10 +170,12 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
         }
         stored.push((k, v));
     }
-    let context = if storage.is_some() {
-        Context::cached(&cache, 0, &handles)
-    } else {
-        Context::tensors(k.view(), v.view())
+    let lens = sequences.iter().map(|sequence| sequence.1).collect();
+    let pages = (storage.is_none() && rng.bool()).then(|| OwnPages::new(rng, [&k, &v], lens));
+    let context = match (storage, &pages) {
+        (Some(_), _) => Context::cached(&cache, 0, &handles),
+        (None, Some(pages)) => pages.context(),
+        (None, None) => Context::tensors(k.view(), v.view()),
     };
     let mut out = Tensor::<O>::poisoned(rng, &[batch, queries, heads, value_dim]);
     let mut lse = Tensor::<f32>::poisoned(rng, &[batch, queries, heads]);
@@ -243,16 +248,16 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
 }
 
 proptest! {
-    #![proptest_config(config(60))]
+    #![proptest_config(config(90))]
 
     #[test]
-    fn on_plain_tensors(problem in problem()) {
+    fn on_plain_tensors_or_pages(problem in problem()) {
         [check::<f32, f32, f32>, check::<f16, bf16, f32>, check::<bf16, f16, f16>][problem.seed as usize % 3](&problem, None, false)?;
     }
 
     #[test]
-    fn through_the_cache(problem in problem(), storage in 0..4_usize) {
-        let storage = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8][storage];
+    fn through_the_cache(problem in problem(), storage in 0..5_usize) {
+        let storage = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8, Storage::Int4][storage];
         [check::<f32, f32, f32>, check::<f32, f16, bf16>][problem.seed as usize % 2](&problem, Some(storage), false)?;
     }
 

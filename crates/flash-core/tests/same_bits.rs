@@ -97,9 +97,12 @@ fn in_any_chunks_when_rounded_to_bf16() {
 fn in_any_chunks(scoring: &Scoring<'_>) {
     let sequence = Sequence::new(1);
     // Long ranges cover the tree of steps, and wide heads the panels.
-    for (storage, dim, left) in
-        [(Storage::F16, 12, None), (Storage::Int8, 12, Some(600)), (Storage::Bf16, DIM, Some(40))]
-    {
+    for (storage, dim, left) in [
+        (Storage::F16, 12, None),
+        (Storage::Int8, 12, Some(600)),
+        (Storage::Bf16, DIM, Some(40)),
+        (Storage::Int4, 70, Some(300)),
+    ] {
         let whole = on_threads(1, || sequence.in_chunks(storage, dim, left, KEYS, scoring));
         assert!(whole.iter().all(|x| x.is_finite()));
         for (threads, chunk) in [(2, 1), (7, 37), (2, 700)] {

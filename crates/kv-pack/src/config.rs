@@ -14,6 +14,10 @@ pub enum Storage {
     /// As integers within ±127, with one `f32` scale for each token and head. A row that holds a
     /// NaN or an infinity becomes all NaN.
     Int8,
+    /// As 4-bit integers, after a Hadamard rotation that attention and `export` undo. Keys have a
+    /// scale for each 32 elements, and values one for each token and head. Heads have at most 1,024
+    /// elements. A row that is not finite becomes all NaN, as may one with a value beyond 10^24.
+    Int4,
 }
 
 /// The shape, storage and capacity of a [`KvCache`](crate::KvCache).
@@ -24,6 +28,7 @@ pub struct CacheConfig {
     pub(crate) kv_heads: usize,
     pub(crate) head_dim: usize,
     pub(crate) value_dim: usize,
+    pub(crate) is_latent: bool,
     pub(crate) storage: Storage,
     pub(crate) capacity_bytes: usize,
 }
@@ -36,6 +41,7 @@ impl CacheConfig {
             kv_heads,
             head_dim,
             value_dim: head_dim,
+            is_latent: false,
             storage: Storage::F16,
             capacity_bytes: usize::MAX,
         }
@@ -44,6 +50,14 @@ impl CacheConfig {
     /// Gives values a head size of their own.
     pub const fn value_dim(self, value_dim: usize) -> Self {
         Self { value_dim, ..self }
+    }
+
+    /// Makes each value the first `value_dim` elements of its key, and stores it no second time, as
+    /// DeepSeek's latent attention allows. Any storage but [`Storage::Int4`] will do.
+    ///
+    /// To append, pass [`keys.narrowed(2, 0..value_dim)`](crate::View::narrowed) as the values.
+    pub const fn latent(self, value_dim: usize) -> Self {
+        Self { value_dim, is_latent: true, ..self }
     }
 
     /// Sets the element type.

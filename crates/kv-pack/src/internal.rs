@@ -3,18 +3,15 @@
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
+use tilewise_dtypes::internal::bytes_mut;
 use tilewise_strided::MatRef;
+use tilewise_tile::{COLUMN_GROUP, nibbles};
 
 use crate::layers::Home;
+use crate::page::PageLayout;
 pub use crate::page::{Half, PAGE_TOKENS};
 use crate::table::Table;
 use crate::{KvCache, SequenceId};
-
-/// The KV heads, the head size of keys and that of values.
-pub fn dims(cache: &KvCache) -> [usize; 3] {
-    let config = &cache.layout.config;
-    [config.kv_heads, config.head_dim, config.value_dim]
-}
 
 /// One layer of one sequence.
 #[derive(Clone, Debug)]
@@ -29,26 +26,69 @@ pub struct Pages<'a> {
 impl<'a> Pages<'a> {
     /// Checks the handle and the layer.
     pub fn new(cache: &'a KvCache, sequence: SequenceId, layer: usize) -> Result<Self> {
-        let sequence = cache.sequence(sequence)?;
+        let sequence = cache.sequences.get(sequence)?;
         let home = cache.layers.home(layer)?;
         let table = &sequence.tables[home.table];
         Ok(Self { cache, table, home, kept: sequence.kept(layer, home) })
     }
 
-    /// One panel of a page as `[tokens, dims]`, with unused tokens and padding.
+    /// One head of one page.
     #[inline(always)]
-    pub fn panel(&self, head: usize, page: usize, half: Half, panel: usize) -> MatRef<'a> {
-        self.cache.layout.panel(self.record(head, page), half, panel)
+    pub fn record(&self, head: usize, page: usize) -> Record<'a> {
+        let KvCache { layout, pool, .. } = self.cache;
+        Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.home, head)] }
     }
 
-    /// A page's scales, if the cache is quantised.
-    #[inline]
-    pub fn scales(&self, head: usize, page: usize, half: Half) -> Option<&'a [f32]> {
-        self.cache.layout.scales(self.record(head, page), half)
+    /// The `f32` elements that [`rearranged`](Self::rearranged) needs, in any storage.
+    pub fn room_to_rearrange(head_dim: usize, value_dim: usize) -> usize {
+        let token = head_dim + value_dim.next_multiple_of(COLUMN_GROUP) + 2;
+        (PAGE_TOKENS * token) + token.next_multiple_of(COLUMN_GROUP)
     }
 
+    /// A record as if each of its tokens were the one at that place in `positions`.
+    pub fn rearranged(
+        &self,
+        [head, page]: [usize; 2],
+        positions: &[usize; PAGE_TOKENS],
+        room: &'a mut [f32],
+    ) -> Record<'a> {
+        let Record { layout, bytes } = self.record(head, page);
+        let (copy, packed) = bytes_mut(room).split_at_mut(bytes.len());
+        copy.copy_from_slice(bytes);
+        for (token, &position) in positions.iter().enumerate() {
+            if position != page * PAGE_TOKENS + token {
+                let source = self.record(head, position / PAGE_TOKENS).bytes;
+                layout.pack(source, position % PAGE_TOKENS..position % PAGE_TOKENS + 1, packed);
+                layout.unpack(copy, token..token + 1, packed);
+            }
+        }
+        Record { layout, bytes: copy }
+    }
+}
+
+/// The keys and values of one head in one page, with its unused tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    layout: &'a PageLayout,
+    bytes: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// One panel as `[tokens, dims]`, with any padding. The storage is not 4-bit.
+    #[inline(always)]
+    pub fn panel(&self, half: Half, panel: usize) -> MatRef<'a> {
+        self.layout.panel(self.bytes, half, panel)
+    }
+
+    /// One panel of 4-bit storage, as the right operand of its product.
+    #[inline(always)]
+    pub fn nibbles(&self, half: Half, panel: usize) -> nibbles::Block<'a> {
+        self.layout.nibbles(self.bytes, half, panel)
+    }
+
+    /// A factor for each token, if the products need one.
     #[inline]
-    fn record(&self, head: usize, page: usize) -> &'a [u8] {
-        &self.cache.pool.bytes(self.table.page(page))[self.cache.layout.record(self.home, head)]
+    pub fn scales(&self, half: Half) -> Option<&'a [f32]> {
+        self.layout.scales(self.bytes, half)
     }
 }

@@ -3,18 +3,19 @@
 
 mod cache;
 mod config;
+mod handles;
 #[doc(hidden)]
 pub mod internal;
 pub mod ipu;
 mod layers;
 mod page;
 mod pool;
+mod saved;
 mod sequence;
-mod slots;
 mod table;
 
 pub use cache::KvCache;
 pub use config::{CacheConfig, Storage, Window};
-pub use slots::SequenceId;
+pub use handles::SequenceId;
 pub use tilewise_dtypes::{Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16};
 pub use tilewise_tasks::{Executor, Team, with_executor};

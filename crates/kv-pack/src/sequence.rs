@@ -7,33 +7,48 @@ use tilewise_dtypes::{Result, ensure};
 
 use crate::Window;
 use crate::layers::{Home, Layers, listed};
-use crate::pool::Pool;
-use crate::table::{Growth, Table};
+use crate::pool::{Owner, Pool};
+use crate::table::Table;
 
 #[derive(Debug)]
 pub(crate) struct Sequence {
     /// The tokens in each layer. They differ only in the middle of a step.
     lens: Vec<usize>,
+    /// The least of them.
+    len: usize,
     pub(crate) tables: Vec<Table>,
-    /// The last of the pool's trials that named this sequence.
-    trial: u64,
+    /// The one that it was made with. The tables' may be narrower.
+    pub(crate) window: Option<Window>,
+    pub(crate) owner: Owner,
 }
 
 impl Sequence {
-    pub(crate) fn new(layers: &Layers, window: Option<Window>) -> Result<Self> {
-        let narrower = |&own: &Option<Window>| own.into_iter().chain(window).reduce(Window::within);
-        let tables = listed(layers.windows.iter().map(narrower).map(Table::new))?;
-        Ok(Self { lens: listed(repeat_n(0, layers.count))?, tables, trial: 0 })
+    pub(crate) fn new(layers: &Layers, window: Option<Window>, owner: Owner) -> Result<Self> {
+        let narrower = |own: Option<Window>| own.into_iter().chain(window).reduce(Window::within);
+        let tables = listed(layers.windows.iter().map(|&own| Table::new(narrower(own), owner)))?;
+        Ok(Self { lens: listed(repeat_n(0, layers.count))?, len: 0, tables, window, owner })
     }
 
     /// The tokens that every layer has.
     pub(crate) fn len(&self) -> usize {
-        self.lens.iter().copied().min().unwrap_or(0)
+        self.len
+    }
+
+    /// The same, unless a step is under way, which does not suit this `action`.
+    pub(crate) fn len_between_steps(&self, action: &str) -> Result<usize> {
+        let len = self.len;
+        let longest = self.lens.iter().copied().max().unwrap_or(0);
+        ensure!(
+            len == longest,
+            Shape,
+            "{action} needs equal layers, but they have from {len} to {longest} tokens"
+        );
+        Ok(len)
     }
 
     /// The positions that every layer holds.
     pub(crate) fn positions(&self) -> Range<usize> {
-        self.tables.iter().map(Table::first_kept).max().unwrap_or(0)..self.len()
+        self.tables.iter().map(Table::first_kept).max().unwrap_or(0)..self.len
     }
 
     /// The positions that one layer holds.
@@ -43,44 +58,37 @@ impl Sequence {
 
     pub(crate) fn advance(&mut self, layer: usize, tokens: usize) {
         self.lens[layer] += tokens;
+        // Layers usually take their turns in order, so the last one settles this at once.
+        if self.lens.iter().rev().all(|&len| len > self.len) {
+            self.len = self.lens.iter().copied().min().unwrap_or(0);
+        }
     }
 
-    /// Says whether this is the first time that a trial names the sequence.
-    pub(crate) fn joins(&mut self, trial: u64) -> bool {
-        std::mem::replace(&mut self.trial, trial) != trial
-    }
-
-    pub(crate) fn growth(&self, tokens: usize) -> Growth {
-        Growth { len: self.len(), tokens }
-    }
-
-    pub(crate) fn truncate(&mut self, len: usize, pool: &mut Pool) -> Result<()> {
-        ensure!(
-            len <= self.len(),
-            Index,
-            "len is {len}, but the sequence has {} tokens",
-            self.len()
-        );
-        self.tables.iter().try_for_each(|table| table.check_rollback(len))?;
-        self.tables.iter_mut().for_each(|table| table.truncate(len, pool));
+    /// The tables hold so many tokens.
+    pub(crate) fn set_len(&mut self, len: usize) {
         self.lens.fill(len);
-        Ok(())
+        self.len = len;
     }
 
-    pub(crate) fn fork(&self, pool: &mut Pool) -> Result<Self> {
-        let len = self.len();
-        let longest = self.lens.iter().copied().max().unwrap_or(0);
-        ensure!(
-            len == longest,
-            Shape,
-            "a fork needs equal layers, but they have from {len} to {longest} tokens"
-        );
+    pub(crate) fn check_rollback(&self, len: usize) -> Result<()> {
+        ensure!(len <= self.len, Index, "len is {len}, but the sequence has {} tokens", self.len);
+        self.tables.iter().try_for_each(|table| table.check_rollback(len))
+    }
+
+    /// `len` is 0, or has passed [`check_rollback`](Self::check_rollback).
+    pub(crate) fn truncate(&mut self, len: usize, pool: &mut Pool) {
+        self.tables.iter_mut().for_each(|table| table.truncate(len, pool));
+        self.set_len(len);
+    }
+
+    pub(crate) fn fork(&self, pool: &mut Pool, owner: Owner) -> Result<Self> {
+        let len = self.len_between_steps("a fork")?;
         let lens = listed(self.lens.iter().copied())?;
-        let mut tables = listed(self.tables.iter().map(|_| Table::new(None)))?;
+        let mut tables = listed(self.tables.iter().map(|_| Table::new(None, owner)))?;
         for (copy, table) in tables.iter_mut().zip(&self.tables) {
-            *copy = table.copied(len)?;
+            *copy = table.copied(len, owner)?;
         }
         tables.iter().for_each(|table| table.share(pool));
-        Ok(Self { lens, tables, trial: 0 })
+        Ok(Self { lens, len, tables, window: self.window, owner })
     }
 }

@@ -7,7 +7,7 @@ use tilewise_dtypes::{Result, ensure};
 
 use crate::Window;
 use crate::page::PAGE_TOKENS;
-use crate::pool::Pool;
+use crate::pool::{Owner, Pool};
 
 /// The pages of one sequence, for layers that have one window.
 #[derive(Debug)]
@@ -16,6 +16,7 @@ pub(crate) struct Table {
     pages: VecDeque<usize>,
     dropped: usize,
     window: Option<Window>,
+    owner: Owner,
 }
 
 /// A sequence of `len` tokens is about to gain `tokens`.
@@ -26,8 +27,13 @@ pub(crate) struct Growth {
 }
 
 impl Table {
-    pub(crate) fn new(window: Option<Window>) -> Self {
-        Self { pages: VecDeque::new(), dropped: 0, window }
+    pub(crate) fn new(window: Option<Window>, owner: Owner) -> Self {
+        Self { pages: VecDeque::new(), dropped: 0, window, owner }
+    }
+
+    /// Has an empty table behave as if it had `dropped` so many pages.
+    pub(crate) fn start_at(&mut self, dropped: usize) {
+        self.dropped = dropped;
     }
 
     pub(crate) fn first_kept(&self) -> usize {
@@ -38,6 +44,16 @@ impl Table {
     #[inline]
     pub(crate) fn page(&self, page: usize) -> usize {
         self.pages[page - self.dropped]
+    }
+
+    /// The same, taking a page if the table ends just before it.
+    pub(crate) fn page_or_new(&mut self, page: usize, pool: &mut Pool) -> Result<usize> {
+        if page == self.dropped + self.pages.len() {
+            self.make_room(1)?;
+            pool.provide(1)?;
+            self.pages.push_back(pool.take(self.owner));
+        }
+        Ok(self.page(page))
     }
 
     /// The pages that `growth` lets go of.
@@ -56,15 +72,22 @@ impl Table {
         (tokens > 0 && !len.is_multiple_of(PAGE_TOKENS)).then(|| self.page(len / PAGE_TOKENS))
     }
 
-    fn missing(&self, Growth { len, tokens }: Growth) -> usize {
+    /// How many pages `growth` adds.
+    pub(crate) fn missing(&self, Growth { len, tokens }: Growth) -> usize {
         let wanted = len.saturating_add(tokens).div_ceil(PAGE_TOKENS);
         wanted.saturating_sub(self.dropped + self.pages.len())
     }
 
-    /// Makes room in the table, and returns how many pages will be added.
-    pub(crate) fn prepare(&mut self, growth: Growth) -> Result<usize> {
-        let missing = self.missing(growth);
-        self.make_room(missing).map(|()| missing)
+    /// Whether `growth` needs no page to be dropped, added or copied.
+    pub(crate) fn is_ready_for(&self, growth: Growth, pool: &Pool) -> bool {
+        self.behind(growth).len() == 0
+            && self.missing(growth) == 0
+            && !self.written(growth).is_some_and(|page| pool.is_shared(page))
+    }
+
+    /// Makes room in the table for the pages that will be added.
+    pub(crate) fn prepare(&mut self, growth: Growth) -> Result<()> {
+        self.make_room(self.missing(growth))
     }
 
     fn make_room(&mut self, pages: usize) -> Result<()> {
@@ -73,20 +96,33 @@ impl Table {
 
     pub(crate) fn drop_behind(&mut self, growth: Growth, pool: &mut Pool) {
         let count = self.behind(growth).len();
-        self.pages.drain(..count).for_each(|page| pool.release(page));
+        self.pages.drain(..count).for_each(|page| pool.release(page, self.owner));
         self.dropped += count;
     }
 
     /// Takes pages that the pool has been made to provide.
     pub(crate) fn grow(&mut self, growth: Growth, pool: &mut Pool) {
-        if let Some(shared) = self.written(growth).filter(|&page| pool.owners(page) > 1) {
-            self.pages[growth.len / PAGE_TOKENS - self.dropped] = pool.unshare(shared);
+        if self.written(growth).is_some() {
+            self.unshare(growth.len / PAGE_TOKENS, pool);
         }
-        self.pages.extend((0..self.missing(growth)).map(|_| pool.take()));
+        self.pages.extend((0..self.missing(growth)).map(|_| pool.take(self.owner)));
+    }
+
+    /// Makes the `page`th page fit to write, with a page that the pool has been made to provide.
+    pub(crate) fn unshare(&mut self, page: usize, pool: &mut Pool) {
+        let page = &mut self.pages[page - self.dropped];
+        if pool.is_shared(*page) {
+            *page = pool.unshare(*page, self.owner);
+        }
+    }
+
+    /// The first key that a query at `position` sees.
+    pub(crate) fn reach(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| position.saturating_sub(window.left))
     }
 
     pub(crate) fn check_rollback(&self, len: usize) -> Result<()> {
-        let reach = self.window.map_or(0, |window| len.saturating_sub(window.left));
+        let reach = self.reach(len);
         let first = self.first_kept();
         ensure!(
             len == 0 || reach >= first,
@@ -102,19 +138,19 @@ impl Table {
             self.dropped = 0;
         }
         let kept = len.div_ceil(PAGE_TOKENS) - self.dropped;
-        self.pages.drain(kept..).for_each(|page| pool.release(page));
+        self.pages.drain(kept..).for_each(|page| pool.release(page, self.owner));
     }
 
     /// A table with the pages of the first `len` tokens. It has yet to [`share`](Self::share) them.
-    pub(crate) fn copied(&self, len: usize) -> Result<Self> {
+    pub(crate) fn copied(&self, len: usize, owner: Owner) -> Result<Self> {
         let filled = self.pages.range(..len.div_ceil(PAGE_TOKENS) - self.dropped);
-        let mut copy = Self { pages: VecDeque::new(), ..*self };
+        let mut copy = Self { pages: VecDeque::new(), owner, ..*self };
         copy.make_room(filled.len())?;
         copy.pages.extend(filled);
         Ok(copy)
     }
 
     pub(crate) fn share(&self, pool: &mut Pool) {
-        self.pages.iter().for_each(|&page| pool.share(page));
+        self.pages.iter().for_each(|&page| pool.share(page, self.owner));
     }
 }

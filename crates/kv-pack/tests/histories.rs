@@ -4,7 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilewise_kv_pack::{
-    CacheConfig, ErrorKind, KvCache, SequenceId, Storage, View, ViewMut, Window, bf16, f16,
+    CacheConfig, ErrorKind, KvCache, SequenceId, Storage, Team, View, ViewMut, Window, bf16, f16,
+    with_executor,
 };
 use tilewise_testkit::{
     Rng, Tensor, assert_close, assert_successes, config, edge_len, tally, wild_size,
@@ -12,15 +13,19 @@ use tilewise_testkit::{
 
 const LAYERS: usize = 4;
 const HEADS: usize = 2;
-const STORAGES: [Storage; 4] = [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8];
+const STORAGES: [Storage; 5] =
+    [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8, Storage::Int4];
 
 #[derive(Clone, Debug)]
 enum Action {
     Create(Option<(usize, usize)>),
     Step(usize),
+    StepAll(usize),
     ReserveAll(usize),
     RollBack(usize),
+    KeepBranch(usize),
     Fork,
+    SaveAndRestore,
     Free,
     Shrink,
 }
@@ -53,22 +58,99 @@ fn action() -> impl Strategy<Value = Action> {
         6 => (0..140_usize).prop_map(Action::Step),
         2 => wild_size().prop_map(Action::ReserveAll),
         3 => edge_len().prop_map(Action::RollBack),
+        2 => (0..70_usize).prop_map(Action::StepAll),
+        3 => edge_len().prop_map(Action::KeepBranch),
+        2 => Just(Action::SaveAndRestore),
         2 => Just(Action::Fork),
         1 => Just(Action::Free),
         1 => Just(Action::Shrink),
     ]
 }
 
-/// What a row reads back as.
-fn stored(storage: Storage, row: &[f32]) -> Vec<f64> {
-    let scale = row.iter().fold(0.0_f32, |max, x| max.max(x.abs())) / 127.0;
+/// What a row reads back as. `whole` is the row whose scale it has.
+fn stored(storage: Storage, half: usize, row: &[f32], whole: &[f32]) -> Vec<f64> {
+    let scale = whole.iter().fold(0.0_f32, |max, x| max.max(x.abs())) / 127.0;
     let round = |&x: &f32| match storage {
         Storage::F16 => f16::from_f32(x).to_f32(),
         Storage::Bf16 => bf16::from_f32(x).to_f32(),
         Storage::Int8 => (x / scale).round_ties_even() * scale,
         _ => x,
     };
+    let row = if storage == Storage::Int4 { &in_four_bits(row)[half] } else { row };
     row.iter().map(round).map(f64::from).collect()
+}
+
+/// A row as a key and as a value, from a cache that holds nothing else.
+fn in_four_bits(row: &[f32]) -> [Vec<f32>; 2] {
+    let shape = [1, 1, row.len()];
+    let mut cache = KvCache::new(CacheConfig::new(1, 1, row.len()).storage(Storage::Int4)).unwrap();
+    let id = cache.create().unwrap();
+    let view = View::new(row, &shape).unwrap();
+    cache.append(id, 0, view, view).unwrap();
+    let mut halves = [row.to_vec(), row.to_vec()];
+    let [keys, values] = halves.each_mut().map(|half| ViewMut::new(half, &shape).unwrap());
+    cache.export(id, 0, 0, keys, values).unwrap();
+    halves
+}
+
+/// Appends `count` random tokens to every layer of each model's sequence.
+fn step(
+    cache: &mut KvCache,
+    models: &mut [&mut Model],
+    count: usize,
+    is_latent: bool,
+    rng: &mut Rng,
+) -> tilewise_kv_pack::Result<()> {
+    let dims = [cache.head_dim(), cache.value_dim()];
+    let steps = Vec::from_iter(models.iter().map(|model| (model.id, count)));
+    for layer in 0..LAYERS {
+        let tensors =
+            dims.map(|dim| Tensor::<f32>::random(rng, &[steps.len() * count, HEADS, dim]));
+        let keys = tensors[0].view();
+        let values = if is_latent { keys.narrowed(2, 0..dims[1])? } else { tensors[1].view() };
+        let appended = match steps[..] {
+            [(id, _)] => cache.append(id, layer, keys, values),
+            _ => cache.append_batch(&steps, layer, keys, values),
+        };
+        assert!(appended.is_ok() || layer == 0, "only the first layer may fail");
+        appended?;
+        let rows = tensors.map(|tensor| tensor.to_vec());
+        for (index, model) in models.iter_mut().enumerate() {
+            if layer == 0 {
+                model.tokens.resize(model.tokens.len() + count, Vec::new());
+                model.peak = model.peak.max(model.tokens.len());
+            }
+            let first = model.tokens.len() - count;
+            for (i, token) in (index * count..).zip(&mut model.tokens[first..]) {
+                token.push([0, 1].map(|half| {
+                    let source = if is_latent { 0 } else { half };
+                    let heads = rows[source].chunks(dims[source]).skip(i * HEADS).take(HEADS);
+                    heads
+                        .flat_map(|row| stored(cache.storage(), half, &row[..dims[half]], row))
+                        .collect()
+                }));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether every layer still holds what a query at `position` sees.
+fn reaches(cache: &KvCache, model: &Model, position: usize) -> bool {
+    position == 0
+        || model.windows.iter().enumerate().all(|(layer, window)| {
+            let [keys, values] = [cache.head_dim(), cache.value_dim()]
+                .map(|dim| ViewMut::<f32>::new(&mut [], &[0, HEADS, dim]).unwrap());
+            cache
+                .export(
+                    model.id,
+                    layer,
+                    window.map_or(0, |(left, _)| position.saturating_sub(left)),
+                    keys,
+                    values,
+                )
+                .is_ok()
+        })
 }
 
 fn check_contents(cache: &KvCache, model: &Model, dims: [usize; 2], rng: &mut Rng) {
@@ -94,16 +176,18 @@ fn check_contents(cache: &KvCache, model: &Model, dims: [usize; 2], rng: &mut Rn
 }
 
 proptest! {
-    #![proptest_config(config(100))]
+    #![proptest_config(config(200))]
 
     #[test]
     fn a_cache_follows_its_model(
-        actions in vec((action(), 0..100_usize), 1..30), storage in 0..4_usize, pages in 3..14_usize, own_windows in layer_windows(),
-        dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70])], seed: u64,
+        actions in vec((action(), 0..100_usize), 1..30), storage in 0..5_usize, pages in 3..20_usize, own_windows in layer_windows(),
+        dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70])], is_latent: bool, seed: u64,
     ) {
         let storage = STORAGES[storage];
         let rng = &mut Rng::with_seed(seed);
-        let shape = CacheConfig::new(LAYERS, HEADS, dims[0]).value_dim(dims[1]).storage(storage);
+        let is_latent = is_latent && dims[1] <= dims[0] && storage != Storage::Int4;
+        let shape = CacheConfig::new(LAYERS, HEADS, dims[0]).storage(storage);
+        let shape = if is_latent { shape.latent(dims[1]) } else { shape.value_dim(dims[1]) };
         let capacity = pages * KvCache::new(shape)?.page_bytes();
         let mut cache = KvCache::with_layer_windows(shape.capacity_bytes(capacity), &own_windows.map(|own| own.map(window)))?;
         let fresh = |id, common: Option<(usize, usize)>| {
@@ -114,6 +198,8 @@ proptest! {
 
         for (action, pick) in actions {
             let before = cache.used_bytes();
+            let free = cache.free_pages();
+            prop_assert_eq!(free * cache.page_bytes(), capacity - before);
             let index = pick % models.len();
             let everyone: Vec<_> = models.iter().filter(|model| model.live).map(|model| model.id).collect();
             let model = &mut models[index];
@@ -129,38 +215,54 @@ proptest! {
                     models.push(fresh(id, window));
                     Ok(())
                 }
-                Action::Step(count) => (0..LAYERS).try_for_each(|layer| {
-                    let tensors = dims.map(|dim| Tensor::<f32>::random(rng, &[count, HEADS, dim]));
-                    let appended = cache.append(id, layer, tensors[0].view(), tensors[1].view());
-                    assert!(appended.is_ok() || layer == 0, "only the first layer may fail");
-                    appended?;
-                    model.tokens.resize(len + count, Vec::new());
-                    model.peak = model.peak.max(len + count);
-                    let rows = tensors.map(|tensor| tensor.to_vec());
-                    for (i, token) in model.tokens[len..].iter_mut().enumerate() {
-                        let heads = |half: usize| rows[half].chunks(dims[half]).skip(i * HEADS).take(HEADS);
-                        token.push([0, 1].map(|half| heads(half).flat_map(|row| stored(storage, row)).collect()));
-                    }
-                    Ok(())
-                }),
-                Action::ReserveAll(count) => cache.reserve(&everyone.iter().map(|&id| (id, count)).collect::<Vec<_>>()),
+                Action::Step(count) => step(&mut cache, &mut [model], count, is_latent, rng),
+                Action::StepAll(count) => step(&mut cache, &mut Vec::from_iter(models.iter_mut().filter(|model| model.live)), count, is_latent, rng),
+                Action::ReserveAll(count) => {
+                    let steps = Vec::from_iter(everyone.iter().map(|&id| (id, count)));
+                    let needed = cache.pages_needed(&steps)?;
+                    let outcome = cache.reserve(&steps);
+                    prop_assert_eq!(outcome.is_ok(), needed <= free);
+                    prop_assert!(outcome.is_err() || free.saturating_sub(cache.free_pages()) == needed);
+                    outcome
+                }
                 Action::RollBack(count) => {
                     let target = len.saturating_sub(count);
-                    let is_kept = |(layer, window): (usize, &Option<(usize, usize)>)| {
-                        let [keys, values] = dims.map(|dim| ViewMut::<f32>::new(&mut [], &[0, HEADS, dim]).unwrap());
-                        cache.export(id, layer, window.map_or(0, |(left, _)| target.saturating_sub(left)), keys, values).is_ok()
-                    };
-                    let reachable = target == 0 || model.windows.iter().enumerate().all(is_kept);
+                    let reachable = reaches(&cache, model, target);
                     let outcome = cache.truncate(id, target).map(|()| model.tokens.truncate(target));
                     prop_assert_eq!(outcome.is_ok(), live && reachable);
                     model.peak = if model.tokens.is_empty() { 0 } else { model.peak };
                     outcome
                 }
+                Action::KeepBranch(nodes) => {
+                    let start = len.saturating_sub(nodes);
+                    let kept = Vec::from_iter((0..len - start).filter(|_| rng.bool()));
+                    let must_work = live && start > 0 && reaches(&cache, model, start) && free >= 6 * LAYERS;
+                    let outcome = cache.keep_branch(id, start, &kept).map(|()| {
+                        let nodes = model.tokens.split_off(start);
+                        model.tokens.extend(kept.iter().map(|&node| nodes[node].clone()));
+                    });
+                    prop_assert!(outcome.is_ok() || !must_work);
+                    model.peak = if model.tokens.is_empty() { 0 } else { model.peak };
+                    outcome
+                }
+                Action::SaveAndRestore => {
+                    let mut bytes = Vec::new();
+                    cache.save(id, &mut bytes).and_then(|()| cache.restore(&bytes[..])).map(|restored| {
+                        assert_eq!(cache.positions(restored), cache.positions(id));
+                        assert_eq!(cache.pages_freed(restored), Ok(free - cache.free_pages()));
+                        models.push(Model { id: u64::from(restored).into(), ..models[index].clone() });
+                    })
+                }
                 Action::Fork => cache.fork(id).map(|id| {
                     assert_eq!(cache.used_bytes(), before);
                     models.push(Model { id, ..models[index].clone() });
                 }),
-                Action::Free => cache.free(id).map(|()| model.live = false),
+                Action::Free => {
+                    let promised = cache.pages_freed(id);
+                    let outcome = cache.free(id).map(|()| model.live = false);
+                    prop_assert_eq!(promised, outcome.clone().map(|()| cache.free_pages() - free));
+                    outcome
+                }
                 Action::Shrink => {
                     cache.shrink_to_fit();
                     prop_assert_eq!(cache.allocated_bytes(), before);
@@ -176,7 +278,9 @@ proptest! {
         }
         for model in models.iter().filter(|model| model.live) {
             check_contents(&cache, model, dims, rng);
+            let expected = cache.free_pages() + cache.pages_freed(model.id)?;
             cache.free(model.id)?;
+            prop_assert_eq!(cache.free_pages(), expected);
         }
         prop_assert_eq!(cache.used_bytes(), 0);
     }
@@ -185,7 +289,7 @@ proptest! {
 proptest! {
     #![proptest_config(config(500))]
 
-    fn wild_case(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()], storage in 0..4_usize) {
+    fn wild_case(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()], storage in 0..5_usize) {
         let [layers, heads, dim, tokens, layer, start] = sizes;
         let Ok(mut cache) = KvCache::new(CacheConfig::new(layers, heads, dim).storage(STORAGES[storage]).capacity_bytes(1 << 22)) else { return Ok(()) };
         let (Ok(id), Ok(ones)) = (cache.create(), View::strided(&[1.0_f32], &[tokens, heads, dim], &[0; 3])) else { return Ok(()) };
@@ -247,6 +351,22 @@ fn errors_name_their_cause() {
         cache.fork(id).map(drop),
         cache.truncate(id, 130),
         cache.reserve(&[(id, 1), (id, 1)]),
+        cache.append_batch(&[(id, 2)], 1, tokens(1), tokens(1)),
+        cache.keep_branch(id, 199, &[0]),
+        cache.append(id, 1, tokens(1), tokens(1)),
+        cache.keep_branch(id, 202, &[]),
+        cache.keep_branch(id, 198, &[1, 1]),
+        cache.keep_branch(id, 198, &[3]),
+        cache.keep_branch(id, 100, &[99]),
+        cache.keep_branch(id, 127, &Vec::from_iter(1..74)),
+        cache.free(0.into()),
+        KvCache::new(shape.latent(17)).map(drop),
+        KvCache::new(shape.latent(8).storage(Storage::Int4)).map(drop),
+        KvCache::new(shape.value_dim(1025).storage(Storage::Int4)).map(drop),
+        KvCache::new(shape.latent(16)).and_then(|mut cache| {
+            let id = cache.create()?;
+            cache.append(id, 0, tokens(1), View::new(&[2.0_f32; 16], &[1, 1, 16])?)
+        }),
     ];
     insta::assert_snapshot!(
         errors
@@ -291,4 +411,49 @@ fn half_a_million_sequences_are_made_forked_and_grown() -> tilewise_kv_pack::Res
     cache.reserve(&steps)?;
     assert_eq!(cache.used_bytes(), steps.len() * cache.page_bytes());
     Ok(())
+}
+
+#[test]
+fn four_bits_lose_a_tenth_of_a_row_even_with_outliers() {
+    let rng = &mut Rng::with_seed(1);
+    for dim in [64, 80, 128, 576] {
+        let mut energies = [0.0; 3];
+        for _ in 0..50 {
+            let row = Vec::from_iter(
+                (0..dim).map(|i| (rng.f32() - 0.5) * if i % 29 == 3 { 20.0 } else { 1.0 }),
+            );
+            let [key, value] = in_four_bits(&row);
+            for (energy, other) in energies.iter_mut().zip([vec![0.0; dim], key, value]) {
+                *energy += row.iter().zip(other).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
+            }
+        }
+        let losses = [1, 2].map(|half| (energies[half] / energies[0]).sqrt());
+        assert!(losses[0] < 0.09 && losses[1] < 0.12, "{dim}: {losses:?}");
+    }
+    assert_eq!(in_four_bits(&[0.0; 40]), [[0.0; 40]; 2]);
+    for bad in [f32::NAN, f32::INFINITY, 1e30] {
+        let row = Vec::from_iter((0..40).map(|i| if i == 39 { bad } else { 1.0 }));
+        assert!(in_four_bits(&row).concat().iter().all(|x| x.is_nan()), "{bad}");
+    }
+}
+
+#[test]
+fn a_large_batch_is_the_same_on_any_threads() {
+    let rows = tilewise_testkit::random::<f32>(1, 70 * 100 * 3 * 16);
+    let rows = View::new(&rows, &[70 * 100, 3, 16]).unwrap();
+    let saved = |threads, at_once: usize| {
+        let mut cache = KvCache::new(CacheConfig::new(1, 3, 16).storage(Storage::Int8)).unwrap();
+        let steps = Vec::from_iter((0..100).map(|_| (cache.create().unwrap(), 70)));
+        with_executor(&Team::new(threads).unwrap(), || {
+            for (index, steps) in steps.chunks(at_once).enumerate() {
+                let rows =
+                    rows.narrowed(0, index * at_once * 70..(index + 1) * at_once * 70).unwrap();
+                cache.append_batch(steps, 0, rows, rows).unwrap();
+            }
+        });
+        let mut bytes = Vec::new();
+        steps.iter().for_each(|step| cache.save(step.0, &mut bytes).unwrap());
+        bytes
+    };
+    assert!(saved(5, 100) == saved(1, 1));
 }

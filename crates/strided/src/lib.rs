@@ -14,5 +14,5 @@ pub use buffer::Buffer;
 pub use copy::copy;
 pub use matrix::{MatMut, MatRef, Placement};
 pub use order::Ordered;
-pub use quantize::{largest_magnitude, quantize_row};
+pub use quantize::{int8_scale, largest_magnitude, quantize_row};
 pub use raw::{Raw, RawMut};

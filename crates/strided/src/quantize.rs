@@ -15,15 +15,21 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
     })
 }
 
-/// Quantises `row` into the single row `out` and returns the scale: `row ≈ out * scale`.
-///
-/// `row` is overwritten. The scale is 1 for a row of zeros, and NaN if any value is not finite.
-pub fn quantize_row(row: &mut [f32], out: MatMut<'_>) -> f32 {
-    let scale = match largest_magnitude(row) {
+/// The scale of a row with this largest magnitude: 1 for zeros, and NaN if it is not finite.
+#[inline]
+pub fn int8_scale(largest: f32) -> f32 {
+    match largest {
         0.0 => 1.0,
         finite if finite.is_finite() => (finite / 127.0).max(f32::MIN_POSITIVE),
         _ => f32::NAN,
-    };
+    }
+}
+
+/// Quantises `row` into the single row `out` and returns the scale: `row ≈ out * scale`.
+///
+/// `row` is overwritten.
+pub fn quantize_row(row: &mut [f32], out: MatMut<'_>) -> f32 {
+    let scale = int8_scale(largest_magnitude(row));
     dispatch!(|_s| {
         for x in &mut *row {
             *x /= scale;

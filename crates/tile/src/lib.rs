@@ -8,6 +8,7 @@ mod fetch;
 pub mod floats;
 mod kernel;
 mod loops;
+pub mod nibbles;
 #[cfg(feature = "integers")]
 pub mod pairs;
 mod shape;

@@ -54,8 +54,7 @@ impl<'a> Fold<'a> {
         }
         let memory = &mut self.memory[..self.state_len];
         if self.depth == 0 {
-            memory.fill(0.0);
-            State::new(memory, self.rows).max.fill(f32::NEG_INFINITY);
+            State::empty(memory, self.rows);
         }
         memory
     }

@@ -3,7 +3,9 @@
 //! Every buffer is a stack of panels, `[panel][row][64]`, which is what the register tile reads and
 //! writes. A step's scores are the only part of the score matrix that ever exists.
 
+mod branches;
 mod fold;
+mod rotation;
 mod rows;
 mod segment;
 mod softmax;
@@ -19,6 +21,7 @@ use state::State;
 use step::Step;
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
+use tilewise_kv_pack::internal::Pages;
 use tilewise_strided::RawMut;
 use tilewise_tile::{PANEL, STAGING};
 
@@ -38,6 +41,8 @@ pub(crate) struct ScratchSizes {
     queries: usize,
     scores: usize,
     state: usize,
+    /// For one more state and some rearranged pages, if there is a tree.
+    branches: usize,
     worker: usize,
     pub(crate) total: usize,
 }
@@ -56,10 +61,14 @@ impl ScratchSizes {
         let queries = rows * schedule.heads.dim.next_multiple_of(PANEL);
         let scores = rows * STEP_KEYS;
         let state = State::len(rows, schedule.heads.value_dim);
-        let worker = 2 * STAGING + queries + scores + element_count("scratch", &[depth, state])?;
+        let pages =
+            STEP_PAGES * Pages::room_to_rearrange(schedule.heads.dim, schedule.heads.value_dim);
+        let branches = if schedule.nodes.is_empty() { 0 } else { state + pages };
+        let states = element_count("scratch", &[depth, state])?;
+        let worker = 2 * STAGING + queries + scores + branches + states;
         let total = element_count("scratch", &[workers, worker])?
             + element_count("scratch", &[slots, state])?;
-        Ok(Self { queries, scores, state, worker, total })
+        Ok(Self { queries, scores, state, branches, worker, total })
     }
 }
 
@@ -120,15 +129,18 @@ fn attend<'s>(
 ) -> &'s mut [f32] {
     let (staging, memory) = memory.split_at_mut(2 * STAGING);
     let (queries, memory) = memory.split_at_mut(sizes.queries);
-    let (scores, states) = memory.split_at_mut(sizes.scores);
-    let source = Source::new(rows.job, rows.strip);
+    let (scores, memory) = memory.split_at_mut(sizes.scores);
+    let (for_branches, states) = memory.split_at_mut(sizes.branches);
+    let source = Source::new(rows, None);
     rows.load_queries(queries);
     let mut fold = Fold::new(rows, states);
     let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
+    let fork =
+        rows.segment.forking_step.map_or(steps.end, |step| step.clamp(steps.start, steps.end));
     with_list(rows.len(), [0; STEP_PAGES], &mut |visible| {
         let mut step = Step::new(rows, &source, visible, [queries, scores, staging]);
         let mut index = steps.start;
-        while index < steps.end {
+        while index < fork {
             if step.select(index) {
                 step.run(fold.push(index), index + 1 < steps.end);
                 index += 1;
@@ -137,5 +149,10 @@ fn attend<'s>(
             }
         }
     });
+    if fork < steps.end {
+        let (state, pages) = for_branches.split_at_mut(sizes.state);
+        let scratch = &mut branches::Scratch { queries, scores, staging, state, pages };
+        (fork..steps.end).for_each(|step| branches::run_step(rows, step, fold.push(step), scratch));
+    }
     fold.finish()
 }

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use tilewise_simd::{Simd, dispatch};
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
-use tilewise_tile::{PANEL, TILE_ROWS, bf16, panel_range};
+use tilewise_tile::{PANEL, TILE_ROWS, bf16, nibbles, panel_range};
 
+use super::rotation;
 use super::segment::SegmentLayout;
 use super::state::State;
 use crate::job::Job;
 use crate::schedule::{MAX_STRIP_ROWS, SegmentPlan, StripPlan};
+use crate::tree::Tree;
 use crate::{OnlineSoftmax, Row, Strip};
 
 pub(super) struct StripRows<'a> {
@@ -37,6 +39,22 @@ impl StripRows<'_> {
                 .for_each(|(slot, row)| *slot = row);
             task(&StripRows { job, strip, segment: &job.schedule.segments[strip.segment], rows });
         });
+    }
+
+    /// The rows of each query in turn.
+    pub(super) fn by_query(&self) -> impl Iterator<Item = Self> {
+        self.rows.chunk_by(|a, b| a.query == b.query).map(|rows| Self { rows, ..*self })
+    }
+
+    #[inline]
+    pub(super) fn tree(&self) -> Tree<'_> {
+        Tree::new(&self.job.schedule.nodes[self.segment.nodes.clone()], self.segment.keys.len())
+    }
+
+    /// Where the query's own key is stored. Outside a tree, that is its position.
+    #[inline]
+    pub(super) fn own_key(&self, row: &Row) -> i128 {
+        self.segment.first_position + row.query as i128
     }
 
     /// The first key from `key` on that is in any row's range, or `usize::MAX`.
@@ -97,11 +115,24 @@ impl StripRows<'_> {
         with_list(self.len(), scale, &mut |scales| {
             dispatch!(|s| scale_rows(s, panels, dim, scales))
         });
+        if self.job.has_nibbles() {
+            rotation::each_row(panels, [self.len(), dim], nibbles::rotate);
+        }
         if self.job.scoring.is_rounded {
             let rows = &mut panels.as_chunks_mut().0[..dim.div_ceil(PANEL) * self.len()];
             if dim % 2 == 1 {
                 rows[dim / PANEL * self.len()..].iter_mut().for_each(|row| row[dim % PANEL] = 0.0);
             }
+            self.round(rows);
+        }
+    }
+
+    /// Rounds queries or weights to bf16, in the form that their product takes.
+    #[inline]
+    pub(super) fn round(&self, rows: &mut [[f32; PANEL]]) {
+        if self.job.has_nibbles() {
+            bf16::round_floats(rows.as_flattened_mut());
+        } else {
             bf16::round_rows(rows);
         }
     }
@@ -135,6 +166,9 @@ impl StripRows<'_> {
                 let cell = unsafe { log_sum_exp.line(layout.offset(row.query, row.head), 1) };
                 cell[0] = softmax.log_sum_exp();
             }
+        }
+        if self.job.has_nibbles() {
+            rotation::each_row(values, [self.len(), dim], nibbles::unrotate);
         }
         dispatch!(|s| scale_rows(s, values, dim, sum));
 

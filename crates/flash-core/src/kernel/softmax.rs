@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
 use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd, outline, prefetch_beyond};
-use tilewise_tile::{PANEL, bf16};
+use tilewise_tile::PANEL;
 
 use super::rows::StripRows;
 use super::state::State;
@@ -76,9 +76,8 @@ impl Softmax<'_> {
         let sum = &mut state.sum[rows.clone()];
         let tile = &mut Tile { scores, height: self.rows.len(), rows, pages };
         let scoring = &self.rows.job.scoring;
-        let quantized = self.key_scales[first].is_some();
 
-        if quantized {
+        if self.key_scales[first].is_some() {
             outline!(s, rescale(s, tile, &self.key_scales));
         }
         let hides = self.visible[tile.rows.clone()].iter().any(|bits| *bits != [u64::MAX; _]);
@@ -103,12 +102,12 @@ impl Softmax<'_> {
             outline!(s, hide(s, tile, self.visible));
         }
         outline!(s, weigh(s, tile, !is_adjusted, max, sum));
-        if quantized {
+        if self.value_scales[first].is_some() {
             outline!(s, rescale(s, tile, &self.value_scales));
         }
         if scoring.is_rounded {
             for page in tile.pages.clone() {
-                bf16::round_rows(&mut tile.scores[page * tile.height..][tile.rows.clone()]);
+                self.rows.round(&mut tile.scores[page * tile.height..][tile.rows.clone()]);
             }
         }
     }
@@ -117,7 +116,7 @@ impl Softmax<'_> {
     fn add_alibi<S: Simd>(&self, s: S, tile: &mut Tile<'_>, slopes: &[f32]) {
         for index in tile.rows.clone() {
             let row = &self.rows[index];
-            let position = self.rows.segment.first_position + row.query as i128;
+            let position = self.rows.tree().position(self.rows.own_key(row));
             let slope = s.splat(-slopes[row.head]);
             for page in tile.pages.clone() {
                 let ahead = position - (self.first_key + page * PANEL) as i128;

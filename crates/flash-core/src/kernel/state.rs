@@ -20,4 +20,12 @@ impl<'a> State<'a> {
         let (sum, values) = memory.split_at_mut(max.len());
         Self { max: &mut max[..rows], sum: &mut sum[..rows], values }
     }
+
+    /// The result over no keys.
+    pub(super) fn empty(memory: &'a mut [f32], rows: usize) -> Self {
+        memory.fill(0.0);
+        let state = Self::new(memory, rows);
+        state.max.fill(f32::NEG_INFINITY);
+        state
+    }
 }

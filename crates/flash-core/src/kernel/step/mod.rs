@@ -1,12 +1,13 @@
 //! One softmax step of one strip: Q x K, the weights, and weights x V.
 
-mod ahead;
+mod feed;
 mod operand;
 mod products;
 mod redo;
 
 use products::Band;
 use tilewise_dtypes::internal::bytes;
+use tilewise_kv_pack::Storage;
 use tilewise_kv_pack::internal::Half;
 use tilewise_simd::{LINE, dispatch, prefetch};
 use tilewise_tile::{PANEL, TILE_ROWS, row_tiles};
@@ -98,13 +99,15 @@ impl<'a> Step<'a> {
     /// The scales of keys and of values for each page, on their way into the cache.
     fn scales(&self) -> [Scales<'a>; 2] {
         let mut all = [[None; STEP_PAGES]; 2];
+        if !matches!(self.rows.job.storage(), Some(Storage::Int8 | Storage::Int4)) {
+            return all;
+        }
         for page in (0..STEP_PAGES).filter(|&page| self.seen[page] != 0) {
-            for (side, half) in [Half::Keys, Half::Values].into_iter().enumerate() {
-                let Some(scales) = self.source.scales(half, self.first_page + page) else {
-                    return all;
-                };
-                bytes(scales).chunks(LINE).for_each(|line| prefetch(line.as_ptr()));
-                all[side][page] = Some(scales);
+            for half in [Half::Keys, Half::Values] {
+                let scales = self.source.scales(half, self.first_page + page);
+                let lines = bytes(scales.unwrap_or_default()).chunks(LINE);
+                lines.for_each(|line| prefetch(line.as_ptr()));
+                all[half as usize][page] = scales;
             }
         }
         all

@@ -1,22 +1,28 @@
 //! A block of keys or of values, in the arithmetic that the call asks for.
 
 use tilewise_strided::MatRef;
-use tilewise_tile::{Extent, Lookahead, bf16, floats};
+use tilewise_tile::{Extent, Lookahead, bf16, floats, nibbles};
 
 pub(super) enum Operand<'a> {
     Exact(floats::Block<'a>),
     Rounded(bf16::Block<'a>),
+    /// With what is still to be fetched.
+    Nibbles(nibbles::Block<'a>, &'a [u8]),
+}
+
+/// What a block is multiplied by: so many rows, in so many bands and tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Use {
+    pub(super) rows: usize,
+    pub(super) bands: usize,
+    pub(super) tiles: usize,
+    pub(super) is_rounded: bool,
 }
 
 impl<'a> Operand<'a> {
-    /// For so many `rows`, which are multiplied in so many `bands`.
     #[inline(always)]
-    pub(super) fn new(
-        block: MatRef<'a>,
-        is_rounded: bool,
-        [rows, bands]: [usize; 2],
-        staging: &'a mut [f32],
-    ) -> Self {
+    pub(super) fn new(block: MatRef<'a>, how: Use, staging: &'a mut [f32]) -> Self {
+        let Use { rows, bands, is_rounded, .. } = how;
         if is_rounded {
             Self::Rounded(bf16::Block::new(block, rows, staging))
         } else if bands > 2 {
@@ -32,6 +38,7 @@ impl<'a> Operand<'a> {
         match self {
             Self::Exact(block) => block.shape(),
             Self::Rounded(block) => block.shape(),
+            Self::Nibbles(block, _) => block.shape(),
         }
     }
 
@@ -46,6 +53,7 @@ impl<'a> Operand<'a> {
         match self {
             Self::Exact(block) => floats::multiply(extent, a, block, c, ahead),
             Self::Rounded(block) => block.multiply(extent, a, c, ahead),
+            Self::Nibbles(block, ahead) => block.multiply(extent, a, c, ahead),
         }
     }
 }

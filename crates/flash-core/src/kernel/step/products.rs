@@ -6,8 +6,9 @@ use tilewise_kv_pack::internal::Half;
 use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, row_tiles};
 
 use super::Step;
-use super::ahead::Feed;
-use super::operand::Operand;
+use super::feed::{Feed, InPlaceFeed, Turn};
+use super::operand::Use;
+use crate::kernel::source::Source;
 use crate::kernel::visible::extent;
 use crate::schedule::STEP_PAGES;
 
@@ -36,19 +37,50 @@ impl Step<'_> {
         then: Option<(Half, usize)>,
         out: &mut [f32],
     ) {
+        match self.source {
+            Source::InPlace(source) => {
+                self.multiply_fed(InPlaceFeed { source, upcoming: None }, half, then, out);
+            }
+            Source::Nibbles(cached) => self.multiply_apart(cached, half, then, out),
+            Source::Scattered(scattered) => self.multiply_apart(scattered, half, then, out),
+        }
+    }
+
+    /// Keeps the rarer feeds out of the common one's code.
+    #[inline(never)]
+    fn multiply_apart(
+        &mut self,
+        feed: impl Feed,
+        half: Half,
+        then: Option<(Half, usize)>,
+        out: &mut [f32],
+    ) {
+        self.multiply_fed(feed, half, then, out);
+    }
+
+    #[inline(always)]
+    fn multiply_fed(
+        &mut self,
+        mut feed: impl Feed,
+        half: Half,
+        then: Option<(Half, usize)>,
+        out: &mut [f32],
+    ) {
         let height = self.rows.len();
         let is_rounded = self.rows.job.scoring.is_rounded;
-        let mut feed = Feed::new(self.source, half, self.first_page);
+        let heads = self.rows.job.schedule.heads;
+        let dims = [heads.dim, heads.value_dim];
         for page in 0..STEP_PAGES {
             if self.seen[page] == 0 {
                 continue;
             }
             let (bands, tiles) = self.find_bands(half, page);
+            let how = Use { rows: height, bands, tiles, is_rounded };
             let next_page = self.seen_from(page + 1).map(|page| (half, page)).or(then);
-            for panel in 0..feed.panels() {
-                let block = feed.block(page, panel);
-                let ahead = &mut feed.lookahead([page, panel], next_page, tiles);
-                let b = &mut Operand::new(block, is_rounded, [height, bands], self.staging);
+            let next_page = next_page.map(|(half, page)| (half, self.first_page + page));
+            for panel in 0..dims[half as usize].div_ceil(PANEL) {
+                let turn = Turn { half, page: self.first_page + page, panel, next_page, dims };
+                let (b, ahead) = &mut feed.operand(turn, how, self.staging);
                 let [depth, width] = b.shape();
                 let scores = &mut self.scores[page * height * PANEL..];
                 let panel_start = panel * height * PANEL;

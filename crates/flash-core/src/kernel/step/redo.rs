@@ -6,7 +6,8 @@ use tilewise_tile::floats::Block;
 use tilewise_tile::{Extent, Lookahead, PANEL, STAGING, bf16, panel_range, row_tiles};
 
 use super::Step;
-use super::operand::Operand;
+use super::operand::{Operand, Use};
+use crate::kernel::source::Source;
 
 impl Step<'_> {
     /// A hidden value that is NaN or infinite survives its zero weight. That is rare, so the tiles
@@ -22,9 +23,9 @@ impl Step<'_> {
                     (u64::MAX << bits.trailing_zeros()) & (u64::MAX >> bits.leading_zeros())
                 }
             });
-            // Pairs of bf16 may take in one more key at each end.
-            let is_rounded = self.rows.job.scoring.is_rounded;
-            if !is_rounded && self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
+            // Pairs of bf16, and words of nibbles, may take in more keys at each end.
+            let overreaches = self.rows.job.scoring.is_rounded || self.rows.job.has_nibbles();
+            if !overreaches && self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
                 continue;
             }
             for panel in 0..dim.div_ceil(PANEL) {
@@ -45,24 +46,45 @@ impl Step<'_> {
     #[cold]
     fn redo(&mut self, row: usize, panel: usize, result: &mut [f32]) {
         let is_rounded = self.rows.job.scoring.is_rounded;
+        let is_paired = is_rounded && !self.rows.job.has_nibbles();
+        let how = Use { rows: 1, bands: 1, tiles: 1, is_rounded };
         let (values, staging) = self.staging.split_at_mut(STAGING);
         result.fill(0.0);
         for (page, bits) in self.visible[row].into_iter().enumerate().filter(|&(_, bits)| bits != 0)
         {
-            let block = self.source.block(Half::Values, self.first_page + page, panel);
-            let width = Block::copied(block, values).shape()[1];
+            let hidden = (0..PANEL).filter(|key| bits >> key & 1 == 0);
             let weights = &mut self.scores[(page * self.rows.len() + row) * PANEL..][..PANEL];
-            for key in (0..PANEL).filter(|key| bits >> key & 1 == 0) {
-                if is_rounded {
+            for key in hidden.clone() {
+                if is_paired {
                     bf16::zero_in_row(weights, key);
                 } else {
                     weights[key] = 0.0;
                 }
-                values[key * PANEL..][..PANEL].fill(0.0);
             }
+            let page = self.first_page + page;
+            let width = match self.source {
+                Source::InPlace(source) => {
+                    Block::copied(source.block(Half::Values, page, panel), values).shape()[1]
+                }
+                Source::Scattered(source) => {
+                    source.gather(Half::Values, [page, panel], None, values).shape()[1]
+                }
+                // Nibbles are finite. Only their scales are not, and those were in the weights.
+                Source::Nibbles(cached) => {
+                    let block = cached.record(page).nibbles(Half::Values, panel);
+                    block.multiply(
+                        &Extent::whole(1, block.shape(), true),
+                        weights,
+                        result,
+                        &mut &[][..],
+                    );
+                    continue;
+                }
+            };
+            hidden.for_each(|key| values[key * PANEL..][..PANEL].fill(0.0));
             let extent = Extent::whole(1, [PANEL, width], true);
-            let values = MatRef::rows(values, [PANEL, width], PANEL);
-            let values = &mut Operand::new(values, is_rounded, [1, 1], staging);
+            let values =
+                &mut Operand::new(MatRef::rows(values, [PANEL, width], PANEL), how, staging);
             values.multiply(&extent, weights, result, &mut Lookahead::none());
         }
     }

@@ -1,0 +1,164 @@
+//! Keys and values that have to be gathered: the caller's pages, or a branch of a tree.
+
+use std::ops::Range;
+
+use tilewise_kv_pack::internal::Half;
+use tilewise_simd::{LINE, prefetch};
+use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
+use tilewise_tile::{COLUMN_GROUP, PANEL, STAGING, panel_range};
+
+use super::Branch;
+use crate::kernel::rows::StripRows;
+use crate::kernel::segment::SegmentLayout;
+use crate::paged::{PageList, Paged};
+
+/// The keys that are copied, or fetched, at once: the rows of one transposition.
+const RUN: usize = 16;
+
+pub(in crate::kernel) struct Scattered<'a> {
+    halves: [Head<'a>; 2],
+    pages: PageList<'a>,
+    /// Only these positions are sure to have a page.
+    seen: Range<usize>,
+    branch: Option<&'a Branch>,
+}
+
+/// One head's keys or values.
+struct Head<'a> {
+    tensor: &'a Raw<'a>,
+    offset: usize,
+    /// For pages, tokens and elements.
+    strides: [usize; 3],
+    dim: usize,
+}
+
+impl<'a> Scattered<'a> {
+    pub(super) fn of_pages(
+        paged: &'a Paged<'a>,
+        rows: &StripRows<'_>,
+        branch: Option<&'a Branch>,
+    ) -> Self {
+        let halves = paged.tensors.each_ref().map(|tensor| {
+            let strides = tensor.layout.strides();
+            // An empty tensor may have any strides.
+            let offset = rows.strip.kv_head.wrapping_mul(strides[2]);
+            Head {
+                tensor,
+                offset,
+                strides: [strides[0], strides[1], strides[3]],
+                dim: tensor.shape()[3],
+            }
+        });
+        Self {
+            halves,
+            pages: paged.list(rows.strip.segment),
+            seen: rows.strip.keys.clone(),
+            branch,
+        }
+    }
+
+    pub(super) fn of_tensors(
+        tensors: &'a [Raw<'a>; 2],
+        rows: &StripRows<'_>,
+        branch: &'a Branch,
+    ) -> Self {
+        let halves = tensors.each_ref().map(|tensor| {
+            let first = rows.segment.keys.start;
+            let layout = SegmentLayout::of_vectors(&tensor.layout, rows.strip.segment, first);
+            Head {
+                tensor,
+                offset: layout.offset(0, rows.strip.kv_head),
+                strides: [0, layout.token_stride, layout.dim_stride],
+                dim: tensor.shape()[tensor.shape().len() - 1],
+            }
+        });
+        Self { halves, pages: PageList::WHOLE, seen: rows.strip.keys.clone(), branch: Some(branch) }
+    }
+
+    /// Widens a block into `staging`, shaped as [`InPlace::block`](super::InPlace::block) has it. On
+    /// the way it fetches the same panel of the `next` page.
+    pub(in crate::kernel) fn gather<'s>(
+        &self,
+        half: Half,
+        [page, panel]: [usize; 2],
+        next: Option<(Half, usize)>,
+        staging: &'s mut [f32],
+    ) -> MatRef<'s> {
+        let dims = panel_range(panel, self.halves[half as usize].dim).len();
+        let positions = self.positions(page);
+        if positions.len() < PANEL || !dims.is_multiple_of(COLUMN_GROUP) {
+            staging[..STAGING].fill(0.0);
+        }
+        let shape = match half {
+            Half::Keys => [dims, PANEL],
+            Half::Values => [PANEL, dims.next_multiple_of(COLUMN_GROUP)],
+        };
+        let block = MatMut::rows(staging, shape, PANEL);
+        let mut by_key = if half == Half::Keys { block.transposed() } else { block };
+
+        let mut upcoming =
+            next.map(|(half, page)| self.runs(half, [page, panel])).into_iter().flatten();
+        for (keys, run) in self.runs(half, [page, panel]) {
+            upcoming.next().inspect(|(_, run)| fetch(run));
+            copy(run, by_key.part(keys, 0..dims));
+        }
+        upcoming.for_each(|(_, run)| fetch(&run));
+        MatRef::rows(staging, shape, PANEL)
+    }
+
+    fn positions(&self, page: usize) -> Range<usize> {
+        self.seen.start.max(page * PANEL)..self.seen.end.min((page + 1) * PANEL)
+    }
+
+    /// Cuts a block into evenly spaced rows: their place in the block, and their `[keys, dims]`.
+    #[inline]
+    fn runs(
+        &self,
+        half: Half,
+        [page, panel]: [usize; 2],
+    ) -> impl Iterator<Item = (Range<usize>, MatRef<'a>)> {
+        let Head { tensor, offset, strides, dim } = self.halves[half as usize];
+        let dims = panel_range(panel, dim);
+        let mut positions = self.positions(page);
+        std::iter::from_fn(move || {
+            let position = positions.start;
+            if positions.is_empty() || dims.is_empty() {
+                return None;
+            }
+            let (key, adjacent) =
+                self.keys_from(position, positions.len().min(RUN - position % RUN));
+            let page_tokens = self.pages.page_tokens;
+            let [page, token] = [self.pages.entry(key / page_tokens) as usize, key % page_tokens];
+            let count = adjacent.min(page_tokens - token);
+            positions.start += count;
+            let run = tensor.matrix(Placement {
+                offset: offset + page * strides[0] + token * strides[1] + dims.start * strides[2],
+                shape: [count, dims.len()],
+                strides: [strides[1], strides[2]],
+            });
+            Some((position % PANEL..position % PANEL + count, run))
+        })
+    }
+
+    /// The key at `position`, and how many of the `most` from there on are adjacent.
+    #[inline]
+    fn keys_from(&self, position: usize, most: usize) -> (usize, usize) {
+        let Some(branch) = self.branch else { return (position, most) };
+        let keys = &branch.keys[position - branch.first..][..most];
+        (keys[0], keys.iter().zip(keys[0]..).take_while(|&(&key, next)| key == next).count())
+    }
+}
+
+/// Rows are too short, and too far apart, for the hardware to follow.
+#[inline]
+fn fetch(run: &MatRef<'_>) {
+    let size = run.format().size();
+    let ([rows, dims], [stride, dim_stride]) = (run.shape(), run.strides());
+    for row in (0..rows).filter(|_| dim_stride == 1) {
+        let start = run.as_ptr().wrapping_add(row * stride * size);
+        let skew = start.addr() % LINE;
+        for line in (0..skew + dims * size).step_by(LINE) {
+            prefetch(start.wrapping_add(line));
+        }
+    }
+}

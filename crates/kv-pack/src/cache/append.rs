@@ -1,0 +1,178 @@
+//! Adding tokens, on many threads.
+
+use std::mem::take;
+use std::ops::Range;
+
+use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_strided::{Buffer, Raw};
+
+use super::rows_of;
+use crate::layers::Home;
+use crate::page::{Half, PageLayout, by_page};
+use crate::pool::Pool;
+use crate::table::Growth;
+use crate::{KvCache, SequenceId};
+
+/// The pages that are written at once.
+const ROUND: usize = 64;
+/// The elements that make another thread worth waking: about 4 µs.
+const GRAIN: usize = 8192;
+/// With few tokens, a task takes enough heads to have this many rows.
+const TASK_ROWS: usize = 8;
+
+impl KvCache {
+    /// Adds tokens to one layer. `keys` is `[tokens, kv_heads, head_dim]` and `values` is
+    /// `[tokens, kv_heads, value_dim]`.
+    ///
+    /// The first layer to append reserves room for all, so only it can find the cache full.
+    ///
+    /// # Errors
+    ///
+    /// If the cache is full, the layer or a shape is wrong, or [latent](crate::CacheConfig::latent)
+    /// values are not a view of the keys.
+    pub fn append<K: Float, V: Float>(
+        &mut self,
+        sequence: SequenceId,
+        layer: usize,
+        keys: View<'_, K>,
+        values: View<'_, V>,
+    ) -> Result<()> {
+        let tokens = keys.shape().first().copied().unwrap_or(0);
+        self.append_batch(&[(sequence, tokens)], layer, keys, values)
+    }
+
+    /// Adds each step's number of tokens to its sequence: to all, or to none. The tensors are as for
+    /// [`append`](Self::append), with the sequences end to end.
+    ///
+    /// # Errors
+    ///
+    /// As [`append`](Self::append), and if a sequence is named twice.
+    pub fn append_batch<K: Float, V: Float>(
+        &mut self,
+        steps: &[(SequenceId, usize)],
+        layer: usize,
+        keys: View<'_, K>,
+        values: View<'_, V>,
+    ) -> Result<()> {
+        self.append_raw(steps, layer, &[Raw::new(keys), Raw::new(values)])
+    }
+
+    fn append_raw(
+        &mut self,
+        steps: &[(SequenceId, usize)],
+        layer: usize,
+        tensors: &[Raw<'_>; 2],
+    ) -> Result<()> {
+        let home = self.layers.home(layer)?;
+        self.check_tensors(steps, tensors)?;
+        self.make_room(steps, &|sequence, tokens| {
+            let ahead = sequence.kept(layer, home).end - sequence.len();
+            Growth { len: sequence.len(), tokens: tokens.saturating_add(ahead) }
+        })?;
+
+        let writer = Writer { layout: &self.layout, home, tensors };
+        let mut round: [Piece; ROUND] = std::array::from_fn(|_| Piece::default());
+        let mut pieces = 0;
+        let mut first_row = 0;
+        for &(id, tokens) in steps {
+            let sequence = self.sequences.get_mut(id)?;
+            let start = sequence.kept(layer, home).end;
+            for (page, first, part) in by_page(start..start + tokens) {
+                let page = sequence.tables[home.table].page(page);
+                let rows = first_row + part.start..first_row + part.end;
+                round[pieces] =
+                    Piece { memory: take(self.pool.memory_mut(page)), page, first, rows };
+                pieces += 1;
+                if pieces == ROUND {
+                    writer.write(&mut round[..take(&mut pieces)], &mut self.pool);
+                }
+            }
+            sequence.advance(layer, tokens);
+            first_row += tokens;
+        }
+        writer.write(&mut round[..pieces], &mut self.pool);
+        Ok(())
+    }
+
+    fn check_tensors(
+        &self,
+        steps: &[(SequenceId, usize)],
+        [keys, values]: &[Raw<'_>; 2],
+    ) -> Result<()> {
+        let tokens = self.tokens_in(keys.shape(), values.shape())?;
+        let total = steps.iter().map(|step| step.1).fold(0, usize::saturating_add);
+        ensure!(total == tokens, Shape, "steps has {total} tokens in all, but keys has {tokens}");
+        let mut axes = values.layout.axes().zip(keys.layout.strides());
+        let is_prefix = values.bytes.as_ptr() == keys.bytes.as_ptr()
+            && values.format == keys.format
+            && axes.all(|((len, stride), &of_keys)| len == 1 || stride == of_keys);
+        ensure!(
+            !self.layout.config.is_latent || is_prefix || values.layout.count() == 0,
+            Strides,
+            "the cache is latent, so values must be keys.narrowed(2, 0..{})",
+            self.layout.config.value_dim
+        );
+        Ok(())
+    }
+}
+
+/// The tokens that go to one page, whose memory is out of the pool so that tasks can share it.
+#[derive(Default)]
+struct Piece {
+    memory: Buffer,
+    page: usize,
+    /// The first token within the page.
+    first: usize,
+    /// The tokens among those of the tensors.
+    rows: Range<usize>,
+}
+
+struct Writer<'a> {
+    layout: &'a PageLayout,
+    home: Home,
+    tensors: &'a [Raw<'a>; 2],
+}
+
+impl Writer<'_> {
+    /// Writes the pieces, and puts their memory back.
+    fn write(&self, pieces: &mut [Piece], pool: &mut Pool) {
+        // Heads with no elements may be any number.
+        if self.layout.page_bytes > 0 {
+            self.share_out(pieces);
+        }
+        for piece in pieces {
+            *pool.memory_mut(piece.page) = take(&mut piece.memory);
+        }
+    }
+
+    fn share_out(&self, pieces: &mut [Piece]) {
+        let PageLayout { config, record_bytes, .. } = *self.layout;
+        let heads_per_task = |piece: &Piece| TASK_ROWS.div_ceil(piece.rows.len());
+        let count =
+            pieces.iter().map(|piece| config.kv_heads.div_ceil(heads_per_task(piece))).sum();
+        let rows = pieces.iter().map(|piece| piece.rows.len() * config.kv_heads).sum::<usize>();
+        let workers = tilewise_tasks::workers(rows * (config.head_dim + config.value_dim), GRAIN);
+
+        let tasks = pieces.iter_mut().flat_map(|piece| {
+            let heads = heads_per_task(piece);
+            let Piece { memory, first, rows, .. } = piece;
+            let records =
+                &mut memory.as_mut_slice()[self.layout.records(self.home, 0..config.kv_heads)];
+            let tasks = records.chunks_mut(heads.saturating_mul(record_bytes)).enumerate();
+            tasks.map(move |(task, records)| (records, task * heads, *first, rows.clone()))
+        });
+        tilewise_tasks::for_each_of(workers, count, tasks, &|(
+            records,
+            first_head,
+            first,
+            rows,
+        )| {
+            for (head, record) in (first_head..).zip(records.chunks_exact_mut(record_bytes)) {
+                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(self.tensors) {
+                    let rows = tensor.matrix(rows_of(&tensor.layout, rows.clone(), head));
+                    self.layout.write(record, half, first, rows);
+                }
+            }
+        });
+    }
+}

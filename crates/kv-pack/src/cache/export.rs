@@ -1,0 +1,70 @@
+//! Copying tokens out to plain rows.
+
+use tilewise_dtypes::{Float, Result, ViewMut, ensure};
+use tilewise_strided::RawMut;
+
+use super::rows_of;
+use crate::page::{Half, by_page};
+use crate::sequence::Sequence;
+use crate::{KvCache, SequenceId};
+
+impl KvCache {
+    /// Copies one layer's tokens from `start` into plain rows, shaped as for [`append`](Self::append).
+    ///
+    /// # Errors
+    ///
+    /// If a token is dropped or past the end, or the layer or a shape is wrong.
+    pub fn export<K: Float, V: Float>(
+        &self,
+        sequence: SequenceId,
+        layer: usize,
+        start: usize,
+        keys: ViewMut<'_, K>,
+        values: ViewMut<'_, V>,
+    ) -> Result<()> {
+        self.export_raw(
+            self.sequences.get(sequence)?,
+            layer,
+            start,
+            [RawMut::new(keys), RawMut::new(values)],
+        )
+    }
+
+    fn export_raw(
+        &self,
+        sequence: &Sequence,
+        layer: usize,
+        start: usize,
+        mut tensors: [RawMut<'_>; 2],
+    ) -> Result<()> {
+        let home = self.layers.home(layer)?;
+        let kept = sequence.kept(layer, home);
+        let tokens =
+            start..start.saturating_add(self.tokens_in(tensors[0].shape(), tensors[1].shape())?);
+        ensure!(
+            tokens.end <= kept.end,
+            Index,
+            "tokens {tokens:?} are asked for, but the layer has {}",
+            kept.end
+        );
+        ensure!(
+            start >= kept.start,
+            DroppedKeys,
+            "start is {start}, but keys before {} are dropped",
+            kept.start
+        );
+        if tensors.iter().all(|tensor| tensor.layout().count() == 0) {
+            return Ok(());
+        }
+        for (page, first, part) in by_page(tokens) {
+            let page = self.pool.bytes(sequence.tables[home.table].page(page));
+            for head in 0..self.layout.config.kv_heads {
+                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(&mut tensors) {
+                    let rows = tensor.own_matrix(rows_of(tensor.layout(), part.clone(), head));
+                    self.layout.read(&page[self.layout.record(home, head)], half, first, rows);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+//! Saving a sequence, and restoring it. `docs/saved-sequences.md` defines the format.
+
+mod checksum;
+mod header;
+mod sections;
+
+use std::io::{Read, Write};
+
+use header::{check_shape, shape_numbers, span_numbers, span_of};
+use sections::Sections;
+use tilewise_dtypes::{Result, ensure};
+use tilewise_strided::Buffer;
+
+use crate::layers::Layers;
+use crate::page::{PAGE_TOKENS, PageLayout, by_page};
+use crate::pool::Pool;
+use crate::sequence::Sequence;
+use crate::{KvCache, SequenceId};
+
+impl KvCache {
+    /// Writes a sequence out, bit for bit, with its position and its window. Every later release can
+    /// [`restore`](Self::restore) it, on any CPU. Writes are large, so a file needs no buffer.
+    ///
+    /// # Errors
+    ///
+    /// In the middle of a step, or if the writer fails. What it took by then cannot be restored.
+    pub fn save(&self, sequence: SequenceId, mut writer: impl Write) -> Result<()> {
+        self.save_to(self.sequences.get(sequence)?, &mut writer)
+    }
+
+    /// Reads a sequence that was [saved](Self::save), and not a byte more. It shares no page.
+    ///
+    /// # Errors
+    ///
+    /// If the reader fails, the data is cut short or damaged, the cache is full, or the cache that
+    /// saved it differed in more than its capacity.
+    pub fn restore(&mut self, mut reader: impl Read) -> Result<SequenceId> {
+        self.restore_from(&mut reader)
+    }
+
+    fn save_to(&self, sequence: &Sequence, writer: &mut dyn Write) -> Result<()> {
+        let Self { layers, layout, pool, .. } = self;
+        let len = sequence.len_between_steps("saving")?;
+        let mut run = run_buffer(layout, len)?;
+        let mut sections = Sections::create(writer)?;
+        sections.write_numbers(shape_numbers(&layout.config))?;
+        sections.write_numbers(span_numbers(len, sequence.window))?;
+        for layer in 0..layers.count {
+            let home = layers.home(layer)?;
+            let first_kept = sequence.kept(layer, home).start;
+            sections.write_numbers(span_numbers(first_kept, layers.windows[home.table]))?;
+        }
+        for layer in 0..layers.count {
+            let home = layers.home(layer)?;
+            for (page, _, tokens) in by_page(sequence.kept(layer, home)) {
+                let page = pool.bytes(sequence.tables[home.table].page(page));
+                let run = &mut run.as_mut_slice()[..run_bytes(layout, tokens.len())];
+                for (head, packed) in heads_of(run, layout, tokens.len()) {
+                    layout.pack(&page[layout.record(home, head)], 0..tokens.len(), packed);
+                }
+                sections.write(run)?;
+            }
+        }
+        sections.finish()
+    }
+
+    fn restore_from(&mut self, reader: &mut dyn Read) -> Result<SequenceId> {
+        let Self { layers, layout, pool, sequences, .. } = self;
+        let mut sections = Sections::open(reader)?;
+        check_shape(sections.read_numbers()?, &layout.config)?;
+        let (len, window) = span_of(sections.read_numbers()?);
+        let mut restorer = Restorer { sections, layers, layout, len };
+        sequences.insert(|_| {
+            pool.with_new_owner(|pool, owner| {
+                let allocated = pool.allocated();
+                let mut sequence = Sequence::new(layers, window, owner)?;
+                if let Err(error) = restorer.fill(&mut sequence, pool) {
+                    sequence.truncate(0, pool);
+                    pool.shrink_to(allocated);
+                    return Err(error);
+                }
+                Ok(sequence)
+            })
+        })
+    }
+}
+
+struct Restorer<'a> {
+    sections: Sections<&'a mut dyn Read>,
+    layers: &'a Layers,
+    layout: &'a PageLayout,
+    len: usize,
+}
+
+impl Restorer<'_> {
+    fn fill(&mut self, sequence: &mut Sequence, pool: &mut Pool) -> Result<()> {
+        let Self { layers, layout, len, .. } = *self;
+        self.read_layers(sequence)?;
+        let pages =
+            sequence.tables.iter().map(|table| (len - table.first_kept()).div_ceil(PAGE_TOKENS));
+        pool.check_room(pages.fold(0, usize::saturating_add))?;
+        sequence.set_len(len);
+
+        let mut run = run_buffer(layout, len)?;
+        for layer in 0..layers.count {
+            let home = layers.home(layer)?;
+            for (page, _, tokens) in by_page(sequence.kept(layer, home)) {
+                let run = &mut run.as_mut_slice()[..run_bytes(layout, tokens.len())];
+                self.sections.read(run)?;
+                // Pages are taken as their data arrives, so a header alone cannot claim memory.
+                let page = sequence.tables[home.table].page_or_new(page, pool)?;
+                let page = pool.memory_mut(page).as_mut_slice();
+                for (head, packed) in heads_of(run, layout, tokens.len()) {
+                    layout.unpack(&mut page[layout.record(home, head)], 0..tokens.len(), packed);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks each layer's window, and starts its table at its first kept token.
+    fn read_layers(&mut self, sequence: &mut Sequence) -> Result<()> {
+        ensure!(isize::try_from(self.len).is_ok(), Format, "the saved sequence is impossibly long");
+        for layer in 0..self.layers.count {
+            let home = self.layers.home(layer)?;
+            let (first_kept, window) = span_of(self.sections.read_numbers()?);
+            let own = self.layers.windows[home.table];
+            ensure!(
+                window == own,
+                Parameter,
+                "layer {layer} was saved with the window {window:?}, but the cache's is {own:?}"
+            );
+            let table = &mut sequence.tables[home.table];
+            if home.within == 0 {
+                table.start_at(first_kept / PAGE_TOKENS);
+            }
+            ensure!(
+                first_kept == table.first_kept() && first_kept <= table.reach(self.len),
+                Format,
+                "layer {layer} of the saved sequence cannot start at {first_kept}"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The size of one layer's packed tokens, as `[heads][tokens]`.
+fn run_bytes(layout: &PageLayout, tokens: usize) -> usize {
+    layout.token_bytes * tokens * layout.config.kv_heads
+}
+
+fn run_buffer(layout: &PageLayout, len: usize) -> Result<Buffer> {
+    Buffer::zeroed(run_bytes(layout, len.min(PAGE_TOKENS)))
+}
+
+fn heads_of<'a>(
+    run: &'a mut [u8],
+    layout: &PageLayout,
+    tokens: usize,
+) -> impl Iterator<Item = (usize, &'a mut [u8])> {
+    run.chunks_exact_mut((tokens * layout.token_bytes).max(1)).enumerate()
+}

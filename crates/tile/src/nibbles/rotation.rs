@@ -1,0 +1,72 @@
+//! The Hadamard rotation, which spreads a row's few large elements over all of it.
+//!
+//! A row whose length is not a power of two is rotated in two pieces that overlap: the longest
+//! power of two at its start, and then at its end. Some signs change in between, or the second
+//! rotation would undo much of the first.
+
+use tilewise_simd::dispatch;
+
+/// Rotates `row`. Lengths and dot products are kept.
+pub fn rotate(row: &mut [f32]) {
+    let (len, rest) = pieces(row);
+    hadamard(&mut row[..len]);
+    if rest > 0 {
+        flip_signs(&mut row[rest..]);
+        hadamard(&mut row[rest..]);
+    }
+}
+
+/// The inverse of [`rotate`].
+pub fn unrotate(row: &mut [f32]) {
+    let (len, rest) = pieces(row);
+    if rest > 0 {
+        hadamard(&mut row[rest..]);
+        flip_signs(&mut row[rest..]);
+    }
+    hadamard(&mut row[..len]);
+}
+
+/// The length of a piece, and what one leaves of the row.
+fn pieces(row: &[f32]) -> (usize, usize) {
+    let len = row.len().checked_ilog2().map_or(0, |power| 1 << power);
+    (len, row.len() - len)
+}
+
+/// By the Rudin-Shapiro sequence, which is far from every row of a Hadamard matrix.
+fn flip_signs(values: &mut [f32]) {
+    dispatch!(|_s| {
+        for (x, index) in values.iter_mut().zip(0_u32..) {
+            *x = f32::from_bits(x.to_bits() ^ (index & index >> 1).count_ones() << 31);
+        }
+    });
+}
+
+/// Its own inverse.
+fn hadamard(values: &mut [f32]) {
+    let factor = (values.len() as f32).sqrt().recip();
+    dispatch!(|_s| {
+        for x in &mut *values {
+            *x *= factor;
+        }
+        // Only as constants do the distances within a vector become shuffles.
+        butterflies(values, 1);
+        butterflies(values, 2);
+        butterflies(values, 4);
+        butterflies(values, 8);
+        let mut distance = 16;
+        while distance < values.len() {
+            butterflies(values, distance);
+            distance *= 2;
+        }
+    });
+}
+
+#[inline(always)]
+fn butterflies(values: &mut [f32], distance: usize) {
+    for both in values.chunks_exact_mut(2 * distance) {
+        let (low, high) = both.split_at_mut(distance);
+        for index in 0..distance {
+            (low[index], high[index]) = (low[index] + high[index], low[index] - high[index]);
+        }
+    }
+}
