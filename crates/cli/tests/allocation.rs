@@ -66,7 +66,7 @@ fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
 
 #[test]
 fn a_decode_step_allocates_nothing() {
-    for storage in [Storage::F16, Storage::Int8] {
+    for storage in [Storage::F16, Storage::Int8, Storage::Int4] {
         assert_eq!(on_threads(2, || bytes_allocated_by_decoding(storage)), Ok(0));
     }
 }

@@ -76,6 +76,24 @@ proptest! {
         });
     }
 
+    fn on_pages(
+        layouts in [wild_layout(4..5), wild_layout(1..4), wild_layout(3..4)], fit in prop::bool::weighted(0.8),
+        entry in prop_oneof![0..2, any::<i32>()], lens in vec(prop_oneof![0..4_usize, wild_size()], 0..3),
+    ) {
+        let [pages, mut table, mut q] = layouts;
+        if fit {
+            table = table.reshaped(&[lens.len(), table.shape[0]]);
+            q = q.reshaped(&[lens.len(), pages.shape[2], pages.shape[3]]);
+        }
+        let (ones, entries) = (WildLayout::memory(1.0_f32), WildLayout::memory(entry));
+        let (Ok(pages), Ok(table), Ok(queries)) = (pages.view(&ones), table.view(&entries), q.view(&ones)) else { return Ok(()) };
+        if pages.shape().iter().chain(table.shape()).copied().any(is_long) {
+            return Ok(());
+        }
+        let context = Context::paged(pages, pages, table, &lens);
+        q.check_output(7.0, is_an_average, |out| attention(queries, context, out, Visibility::causal(), &Scoring::new()));
+    }
+
     fn merging(layouts in [wild_layout(1..4), wild_layout(0..3), wild_layout(0..4)], fit: bool, shards in 0..3_usize, sinks in option::of(0..3_usize)) {
         let [values, mut sums, mut out] = layouts;
         if fit {
@@ -97,6 +115,11 @@ fn wild_tensors() {
 #[test]
 fn wild_caches() {
     assert_successes(1, on_a_cache);
+}
+
+#[test]
+fn wild_pages() {
+    assert_successes(1, on_pages);
 }
 
 #[test]

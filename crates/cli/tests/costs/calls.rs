@@ -21,7 +21,8 @@ struct Buffers {
 }
 
 type Calls = fn(&mut Buffers) -> Result<()>;
-const ALL: [Calls; 6] = [reductions, rows, products, blocks, experts, cached_attention];
+const ALL: [Calls; 8] =
+    [reductions, rows, products, blocks, experts, cached_attention, speculation, own_pages];
 
 impl Buffers {
     fn new() -> Self {
@@ -146,6 +147,40 @@ fn cached_attention(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
     }
     let shard = Partial::new(ones(&[1, 4]), ones(&[1]));
     merge(&[shard; 2], None, ViewMut::new(&mut out[..4], &[1, 4])?)
+}
+
+fn speculation(Buffers { out, bytes, .. }: &mut Buffers) -> Result<()> {
+    let config = CacheConfig::new(1, 1, 80);
+    for config in [config.storage(Storage::Int4), config.latent(80)] {
+        let mut cache = KvCache::new(config)?;
+        let sequence = cache.create()?;
+        let tokens = ones(&[300, 1, 80]);
+        cache.append_batch(&[(sequence, 300)], 0, tokens, tokens)?;
+        cache.save(sequence, &mut bytes[..])?;
+        let restored = [cache.restore(&bytes[..])?];
+        let tree = Visibility::causal().tree(&[None, Some(0), Some(0), Some(2)]);
+        for tokens in [1, 100] {
+            let shape = [tokens, 4, 80];
+            let out = ViewMut::new(&mut out[..shape.iter().product()], &shape)?;
+            attention(
+                ones(&shape),
+                Context::cached(&cache, 0, &restored),
+                out,
+                tree,
+                &Scoring::new(),
+            )?;
+        }
+        cache.keep_branch(sequence, 296, &[0, 2, 3])?;
+    }
+    Ok(())
+}
+
+fn own_pages(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
+    let pages = View::new(input, &[4, SIDE / 4, 4, SIDE / 4])?;
+    let context = Context::paged(pages, pages, View::new(&[3, 0, 2], &[1, 3])?, &[150]);
+    let shape = [1, 8, SIDE / 4];
+    let out = ViewMut::new(&mut out[..2 * SIDE], &shape)?;
+    attention(ones(&shape), context, out, Visibility::causal(), &Scoring::new())
 }
 
 #[test]
