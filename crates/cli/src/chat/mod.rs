@@ -9,7 +9,6 @@ use anyhow::Result;
 pub(crate) use conversation::{Conversation, Role};
 pub(crate) use template::Template;
 
-use crate::decoder::Session;
 use crate::generate::{Generator, Options, Prompt};
 use crate::{note, text};
 
@@ -17,7 +16,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let (mut generator, files, settings) = Generator::open(options)?;
     let mut conversation = generator.start_conversation(&files)?;
     let model = generator.load(files, settings)?;
-    let mut session = Session::new(&model, options.storage())?;
+    let mut session = generator.start_session(&model)?;
 
     let is_interactive = io::stdin().is_terminal();
     if is_interactive {

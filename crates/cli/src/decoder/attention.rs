@@ -1,5 +1,7 @@
 //! One sequence's cache, and attention over it.
 
+use std::io::{Read, Write};
+
 use anyhow::{Result, ensure};
 use tilewise_flash_core::{
     CacheConfig, Context, ErrorKind, Heads, KvCache, Plan, Segment, SequenceId, Storage,
@@ -10,7 +12,7 @@ use tilewise_primitives::{Gemm, View, ViewMut};
 use super::feed_forward::Scratch;
 use super::{Decoder, Layer, Settings};
 
-/// How far a layer with a window can be rolled back.
+/// How far a layer with a window can be rolled back. Stored prompt caches depend on it.
 const ROLLBACK_TOKENS: usize = 256;
 
 pub(super) struct Attention<'a> {
@@ -33,6 +35,17 @@ impl<'a> Attention<'a> {
         let mut cache = KvCache::with_layer_windows(config, &windows)?;
         let plans = reaches.iter().map(|_| Plan::default()).collect();
         Ok(Self { model, sequence: cache.create()?, cache, plans, positions: Vec::new() })
+    }
+
+    pub(super) fn save(&self, writer: impl Write) -> Result<()> {
+        Ok(self.cache.save(self.sequence, writer)?)
+    }
+
+    /// Replaces the sequence by a saved one, and returns its length.
+    pub(super) fn restore(&mut self, reader: impl Read) -> Result<usize> {
+        let restored = self.cache.restore(reader)?;
+        self.cache.free(std::mem::replace(&mut self.sequence, restored))?;
+        Ok(self.cache.positions(restored)?.end)
     }
 
     /// Keeps `len` tokens, or none if a window has left them behind, and says how many.

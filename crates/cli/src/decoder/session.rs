@@ -1,6 +1,8 @@
 //! One sequence on its way through a model.
 
-use anyhow::Result;
+use std::io::{Read, Write};
+
+use anyhow::{Result, ensure};
 use tilewise_flash_core::Storage;
 use tilewise_primitives::{Gemm, Op, Operand, View, ViewMut, combine_in_place, soft_cap};
 
@@ -36,6 +38,22 @@ impl<'a> Session<'a> {
             scratch: Scratch::default(),
             logits: Buffer::default(),
         })
+    }
+
+    pub(crate) fn fed(&self) -> &[u32] {
+        &self.fed
+    }
+
+    pub(crate) fn save(&self, writer: impl Write) -> Result<()> {
+        self.attention.save(writer)
+    }
+
+    /// Takes up a session that was saved when it had been fed `ids`.
+    pub(crate) fn restore(&mut self, ids: &[u32], reader: impl Read) -> Result<()> {
+        let len = self.attention.restore(reader)?;
+        ensure!(len == ids.len(), "it lists {} tokens, but holds {len}", ids.len());
+        self.fed = ids.into();
+        Ok(())
     }
 
     /// Rolls back to the longest start of `ids` that is in the cache, and returns the rest, which

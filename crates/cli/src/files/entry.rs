@@ -6,8 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
+use ring::digest::{self, Digest, SHA256};
 use tilewise_primitives::BlockFormat;
 
+/// The digest in a stored prompt cache depends on it.
 const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, PartialEq)]
@@ -78,6 +80,18 @@ impl Entry {
             values.extend(piece.iter().map(|&bytes| decode(bytes)));
         }
         Ok(values)
+    }
+
+    /// The SHA-256 of each piece of the tensor's bytes, taken on every thread.
+    pub(super) fn digests(&self) -> Result<Vec<Digest>> {
+        let size = self.size_bytes()?;
+        let starts = (0..size).into_par_iter().step_by(PIECE_BYTES);
+        let digests = starts.map_init(Vec::new, |piece, start| {
+            piece.resize(PIECE_BYTES.min(size - start), 0);
+            self.open_at(start)?.read_exact(piece)?;
+            Ok(digest::digest(&SHA256, piece))
+        });
+        digests.collect()
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> Result<bool> {

@@ -18,6 +18,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 pub(crate) use config::Config;
 use entry::Entry;
 use gguf::{Header, shard_name};
+use ring::digest::{Digest, SHA256, digest};
 pub(crate) use tensor::{Tensor, with_values, zeroed};
 use tokenizers::Tokenizer;
 pub(crate) use weights::Weights;
@@ -103,6 +104,16 @@ impl ModelFiles {
 
     pub(crate) fn gguf_metadata(&self) -> Option<&Config> {
         self.gguf.as_ref().map(|(_, header)| &header.metadata)
+    }
+
+    /// A hash of what the model's settings are read from, however that is spaced or ordered.
+    pub(crate) fn settings_digest(&self) -> Result<String> {
+        let mut settings: serde_json::Value = match self.gguf_metadata() {
+            Some(metadata) => metadata.whole()?,
+            None => self.config("config.json")?.whole()?,
+        };
+        settings.sort_all_objects();
+        Ok(hex(digest(&SHA256, settings.to_string().as_bytes())))
     }
 
     /// The tensors of all the shards, for a model in GGUF.
@@ -214,6 +225,10 @@ impl ModelFiles {
         tokenizer.set_encode_special_tokens(config.get("split_special_tokens")? == Some(true));
         Ok((tokenizer, config))
     }
+}
+
+pub(crate) fn hex(digest: Digest) -> String {
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn read_text(path: &Path) -> Result<String> {

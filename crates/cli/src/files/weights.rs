@@ -1,14 +1,16 @@
 //! Reading a model one tensor at a time, so that it is never in memory twice.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+use ring::digest::{self, SHA256};
 use tilewise_primitives::{BlockFormat, bf16, dequantize_blocks, f16};
 
 use super::entry::{Entry, Kind};
 use super::tensor::{Tensor, zeroed};
-use super::{ModelFiles, safetensors};
+use super::{ModelFiles, hex, safetensors};
 
 pub(crate) struct Weights {
     entries: HashMap<String, Entry>,
@@ -49,6 +51,19 @@ impl Weights {
             return Ok(false);
         };
         first.is_same_as(second).with_context(|| cannot_read(names[0], first))
+    }
+
+    /// A hash of every tensor's name and bytes, however they are spread over files.
+    pub(crate) fn digest(&self) -> Result<String> {
+        let tensors = self.entries.par_iter().map(|(name, entry)| {
+            Ok((name, entry.digests().with_context(|| cannot_read(name, entry))?))
+        });
+        let mut whole = digest::Context::new(&SHA256);
+        for (name, pieces) in tensors.collect::<Result<BTreeMap<_, _>>>()? {
+            whole.update(name.as_bytes());
+            pieces.iter().for_each(|piece| whole.update(piece.as_ref()));
+        }
+        Ok(hex(whole.finish()))
     }
 
     pub(crate) fn block_format(&self, name: &str) -> Option<BlockFormat> {

@@ -9,6 +9,7 @@ use tilewise_flash_core::{Storage, simd_tier};
 use tilewise_primitives::{abs_max, top_k};
 
 use super::Options;
+use super::prompt_cache::PromptCache;
 use super::rules::Rules;
 use crate::decoder::Session;
 
@@ -16,6 +17,7 @@ pub(super) struct Completion<'a> {
     pub(super) options: &'a Options,
     pub(super) rules: &'a Rules,
     pub(super) rng: &'a mut fastrand::Rng,
+    pub(super) prompt_cache: Option<&'a mut PromptCache>,
     pub(super) max_tokens: usize,
 }
 
@@ -59,7 +61,7 @@ impl fmt::Display for Report {
 impl Completion<'_> {
     /// Hands each new token to `emit`, which says whether to stop. The report has no text yet.
     pub(super) fn run(
-        self,
+        mut self,
         session: &mut Session<'_>,
         prompt_ids: Vec<u32>,
         mut emit: impl FnMut(u32) -> Result<bool>,
@@ -73,6 +75,11 @@ impl Completion<'_> {
         unfed.chunks(self.options.chunk.get()).try_for_each(|chunk| session.feed(chunk))?;
         let mut logits = self.finite(session.logits()?)?;
         let prefill_tokens_per_s = rate(unfed.len(), started.elapsed());
+        // Only now is the prompt known to have left no NaN behind.
+        if let Some(cache) = &mut self.prompt_cache {
+            cache.save(session)?;
+            logits = session.logits()?;
+        }
         let mut first_top_ids = vec![0; logits.len().min(5)];
         top_k(logits, &mut first_top_ids)?;
         let first_top_logits = first_top_ids.iter().map(|&id| logits[id as usize].into()).collect();

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::Options;
 use super::completion::{Completion, Finish, Report};
+use super::prompt_cache::PromptCache;
 use super::rules::Rules;
 use super::stops::Stops;
 use crate::chat::{Conversation, Template};
@@ -23,6 +24,7 @@ pub(crate) struct Generator<'a> {
     rules: Rules,
     rng: fastrand::Rng,
     is_chat: bool,
+    prompt_cache: Option<PromptCache>,
 }
 
 impl<'a> Generator<'a> {
@@ -36,7 +38,11 @@ impl<'a> Generator<'a> {
         rules.stop_texts.extend_from_slice(&options.stops);
         let vocabulary = Vocabulary::load(&files)?;
         let rng = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
-        Ok((Self { options, vocabulary, rules, rng, is_chat: false }, files, settings))
+        Ok((
+            Self { options, vocabulary, rules, rng, is_chat: false, prompt_cache: None },
+            files,
+            settings,
+        ))
     }
 
     /// From now on, each completion is a reply, and ends with its turn.
@@ -48,14 +54,26 @@ impl<'a> Generator<'a> {
         Ok(conversation)
     }
 
-    pub(crate) fn load(&self, files: ModelFiles, settings: Settings) -> Result<Decoder> {
+    pub(crate) fn load(&mut self, files: ModelFiles, settings: Settings) -> Result<Decoder> {
         let Options { weights, activations, .. } = *self.options;
+        if let Some(path) = &self.options.prompt_cache {
+            self.prompt_cache = Some(PromptCache::open(path, self.options, &files)?);
+        }
         let model = Decoder::load(settings, files.weights()?, weights, activations)?;
         if !self.rules.not_applied.is_empty() {
             let settings = self.rules.not_applied.join(", ");
             note(format_args!("not applying the model's {settings}: only flags turn sampling on"));
         }
         Ok(model)
+    }
+
+    /// A session that holds the prompt cache's tokens, if there are any.
+    pub(crate) fn start_session<'m>(&mut self, model: &'m Decoder) -> Result<Session<'m>> {
+        let mut session = Session::new(model, self.options.storage())?;
+        if let Some(cache) = &mut self.prompt_cache {
+            cache.restore(&mut session)?;
+        }
+        Ok(session)
     }
 
     /// The most new tokens after so many.
@@ -91,7 +109,13 @@ impl<'a> Generator<'a> {
             }
         };
 
-        let completion = Completion { options, rules: &self.rules, rng: &mut self.rng, max_tokens };
+        let completion = Completion {
+            options,
+            rules: &self.rules,
+            rng: &mut self.rng,
+            prompt_cache: self.prompt_cache.as_mut(),
+            max_tokens,
+        };
         let mut report = completion.run(session, prompt_ids, |id| {
             show(stops.push(&stream.push(id)?))?;
             Ok(stops.is_reached)

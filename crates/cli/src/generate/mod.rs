@@ -3,6 +3,7 @@
 mod completion;
 mod generator;
 mod options;
+mod prompt_cache;
 mod prompts;
 mod rules;
 mod stops;
@@ -15,7 +16,6 @@ pub(crate) use options::Options;
 pub(crate) use prompts::Prompt;
 
 use crate::chat::{Role, Template};
-use crate::decoder::Session;
 use crate::{note, text};
 
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -48,7 +48,8 @@ pub(crate) fn run(Arguments { prompt, chat, options }: &Arguments) -> Result<()>
     // This can fail, and is quicker than reading the weights.
     generator.max_tokens(prompt_ids.len())?;
     let model = generator.load(files, settings)?;
-    let report = generator.complete(&mut Session::new(&model, options.storage())?, prompt_ids)?;
+    let mut session = generator.start_session(&model)?;
+    let report = generator.complete(&mut session, prompt_ids)?;
 
     let said_nothing = report.finish_reason == Finish::Stop && report.text.trim().is_empty();
     let has_template =

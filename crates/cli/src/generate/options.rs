@@ -1,6 +1,7 @@
 //! The flags that `generate` and `chat` share.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
@@ -32,6 +33,9 @@ pub(crate) struct Options {
     /// The type of the KV cache [default: f16, or bf16 with --activations bf16]
     #[arg(long)]
     kv: Option<Kv>,
+    /// Keeps the prompt's keys and values in this file, for later prompts that start alike
+    #[arg(long, value_name = "FILE")]
+    pub(super) prompt_cache: Option<PathBuf>,
     /// The type of the weights
     #[arg(long, default_value = "stored", ignore_case = true)]
     pub(super) weights: Precision,
@@ -79,6 +83,7 @@ enum Kv {
     F16,
     Bf16,
     Int8,
+    Int4,
 }
 
 fn parse_bias(text: &str) -> Result<(u32, f32)> {
@@ -91,13 +96,27 @@ impl Options {
         ModelFiles::open(&self.model, self.revision.as_deref())
     }
 
-    pub(crate) fn storage(&self) -> Storage {
-        let default = if self.activations == Activations::Bf16 { Kv::Bf16 } else { Kv::F16 };
-        match self.kv.unwrap_or(default) {
+    fn kv(&self) -> Kv {
+        self.kv.unwrap_or(if self.activations == Activations::Bf16 { Kv::Bf16 } else { Kv::F16 })
+    }
+
+    /// The flags that change keys and values, as they would be typed.
+    pub(super) fn arithmetic(&self) -> [(&'static str, String); 3] {
+        [
+            ("--kv", self.kv().to_possible_value()),
+            ("--weights", self.weights.to_possible_value()),
+            ("--activations", self.activations.to_possible_value()),
+        ]
+        .map(|(flag, value)| (flag, value.expect("none is hidden").get_name().into()))
+    }
+
+    pub(super) fn storage(&self) -> Storage {
+        match self.kv() {
             Kv::F32 => Storage::F32,
             Kv::F16 => Storage::F16,
             Kv::Bf16 => Storage::Bf16,
             Kv::Int8 => Storage::Int8,
+            Kv::Int4 => Storage::Int4,
         }
     }
 

@@ -8,6 +8,7 @@ mod generate;
 mod gguf;
 mod hub;
 mod input;
+mod prompt_cache;
 mod settings;
 
 use std::process::{Command, Output};

@@ -5,6 +5,8 @@ use std::io::{self, BufRead, BufReader, Seek};
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
+use crate::files::hex;
+
 /// Lower-case hex, and so also a plain file name.
 #[derive(Clone, PartialEq)]
 pub(super) struct Digest(String);
@@ -35,7 +37,6 @@ impl Digest {
             hash.update(bytes);
             reader.consume(len);
         }
-        Ok(String::from_iter(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")))
-            == self.0)
+        Ok(hex(hash.finish()) == self.0)
     }
 }

@@ -1,0 +1,131 @@
+//! `--prompt-cache`: a prompt's keys and values, kept in a file from one run to the next.
+//!
+//! The file is a line with the signature, a line of JSON, a line with that JSON's SHA-256, and the
+//! saved sequence.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tilewise_primitives::simd_tier;
+
+use super::Options;
+use crate::decoder::Session;
+use crate::files::{ModelFiles, hex};
+
+const SIGNATURE: &str = "tilewise prompt cache, version ";
+const VERSION: &str = "1";
+/// Room for the ids of tens of millions of tokens.
+const MAX_LINE_BYTES: u64 = 1 << 28;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    /// All that the keys and values depend on, besides the tokens.
+    origin: BTreeMap<String, String>,
+    ids: Vec<u32>,
+}
+
+pub(super) struct PromptCache {
+    path: PathBuf,
+    /// What the file holds, or will.
+    header: Header,
+    /// The file at its sequence, until that is restored.
+    rest: Option<BufReader<File>>,
+}
+
+impl PromptCache {
+    /// A file that is not this model's cache is an error, so that it is never overwritten.
+    pub(super) fn open(path: &Path, options: &Options, files: &ModelFiles) -> Result<Self> {
+        let digests =
+            [("weights", files.weights()?.digest()?), ("config", files.settings_digest()?)];
+        let settings = options.arithmetic().into_iter().chain([("tier", simd_tier().into())]);
+        let origin = digests.into_iter().chain(settings).map(|(name, value)| (name.into(), value));
+        let header = Header { origin: origin.collect(), ids: Vec::new() };
+        let mut cache = Self { path: path.into(), header, rest: None };
+        cache.read_header().with_context(|| cannot_use(path))?;
+        Ok(cache)
+    }
+
+    fn read_header(&mut self) -> Result<()> {
+        let metadata = match fs::metadata(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && !self.path.is_symlink() => {
+                return self.temporary_file().map(drop);
+            }
+            metadata => metadata?,
+        };
+        ensure!(metadata.is_file(), "it is not a plain file");
+        // So that a link to the file stays a link.
+        self.path = self.path.canonicalize()?;
+        if metadata.len() == 0 {
+            return Ok(());
+        }
+        let mut file = BufReader::new(File::open(&self.path)?);
+        let Some(version) = line(&mut file, 100)?.strip_prefix(SIGNATURE.as_bytes()).map(Vec::from)
+        else {
+            bail!("it is some other kind of file");
+        };
+        let version = String::from_utf8_lossy(&version);
+        ensure!(version == VERSION, "it has version {version:?}, but only {VERSION} is known");
+        let json = line(&mut file, MAX_LINE_BYTES)?;
+        ensure!(line(&mut file, 100)? == checksum(&json).as_bytes(), "it is cut short or damaged");
+
+        let stored: Header = serde_json::from_slice(&json)?;
+        for (name, now) in &self.header.origin {
+            let then = stored.origin.get(name).map_or("nothing", String::as_str);
+            ensure!(then == now, "it was made with other {name}: {then}, and not {now}");
+        }
+        self.header.ids = stored.ids;
+        self.rest = Some(file);
+        Ok(())
+    }
+
+    pub(super) fn restore(&mut self, session: &mut Session<'_>) -> Result<()> {
+        let Some(file) = self.rest.take() else { return Ok(()) };
+        session.restore(&self.header.ids, file).with_context(|| cannot_use(&self.path))
+    }
+
+    /// Replaces the file, unless it has all of the session's tokens already.
+    pub(super) fn save(&mut self, session: &Session<'_>) -> Result<()> {
+        if self.header.ids.starts_with(session.fed()) {
+            return Ok(());
+        }
+        self.header.ids = session.fed().into();
+        self.write(session).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn write(&self, session: &Session<'_>) -> Result<()> {
+        let json = serde_json::to_string(&self.header)?;
+        let file = self.temporary_file()?;
+        let mut writer = BufWriter::new(file.as_file());
+        writeln!(writer, "{SIGNATURE}{VERSION}\n{json}\n{}", checksum(json.as_bytes()))?;
+        session.save(writer)?;
+        file.as_file().sync_all()?;
+        Ok(file.persist(&self.path).map(drop)?)
+    }
+
+    fn temporary_file(&self) -> Result<NamedTempFile> {
+        let path = std::path::absolute(&self.path)?;
+        NamedTempFile::new_in(path.parent().unwrap_or(&path))
+            .context("its folder cannot be written to")
+    }
+}
+
+fn line(file: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
+    let mut line = Vec::new();
+    file.take(limit).read_until(b'\n', &mut line)?;
+    line.pop_if(|last| *last == b'\n');
+    Ok(line)
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    hex(digest(&SHA256, bytes))
+}
+
+fn cannot_use(path: &Path) -> String {
+    format!("cannot use {} as the prompt cache (delete it, or name another file)", path.display())
+}
