@@ -47,3 +47,8 @@ fn main() -> Result<()> {
     assert!(difference < 1e-5);
     Ok(())
 }
+
+#[test]
+fn the_shards_agree_with_one_call() {
+    main().unwrap();
+}

@@ -79,3 +79,9 @@ pub fn assert_close<T: Number>(got: &[T], want: &[f64], tolerance: f64) {
         );
     }
 }
+
+/// Runs the manual's examples. A published crate cannot, since the manual is outside its folder.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/recipes.md")]
+struct Manual;
