@@ -73,9 +73,11 @@ fn long_decode(criterion: &mut Criterion) {
 
     const PAGE: usize = 16;
     const ENTRIES: usize = KEYS / PAGE;
-    let memory = random::<f16>(1, MEMORY_BYTES / size_of::<f16>());
-    let pages = memory.len() / (2 * PAGE * KV_HEADS * DIM);
-    let memory = View::new(&memory, &[2, pages, PAGE, KV_HEADS, DIM]).unwrap();
+    let memory = random::<f16>(1, (MEMORY_BYTES + 64) / size_of::<f16>());
+    let pages = MEMORY_BYTES / size_of::<f16>() / (2 * PAGE * KV_HEADS * DIM);
+    // On a cache line, as PyTorch's tensors are.
+    let aligned = &memory[memory.as_ptr().align_offset(64)..][..MEMORY_BYTES / size_of::<f16>()];
+    let memory = View::new(aligned, &[2, pages, PAGE, KV_HEADS, DIM]).unwrap();
     let [keys, values] = [0, 1].map(|half| memory.selected(0, half).unwrap());
     let scattered = Vec::from_iter((0..pages).map(|entry| (entry * 1237 % pages) as i32));
     let tables = scattered.as_chunks::<ENTRIES>().0;

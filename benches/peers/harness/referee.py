@@ -153,6 +153,8 @@ def run(
     our_variants = ours.correct_variants(workload, want)
     # An int8 cache is narrower than the peers may have, so it is only reported.
     int8 = our_variants.pop("int8", None)
+    # The caller's own pages run a race of their own.
+    paged = our_variants.pop("paged", None)
     our = ours.fastest(our_variants) if len(our_variants) > 1 else Trial(0, 0, "default")
     trials: dict[Contestant, Trial] = {}
     for peer in peers:
@@ -166,7 +168,7 @@ def run(
     rivals = [
         peer for peer, trial in trials.items() if trial.seconds < OUTCLASSED * min(trials.values()).seconds
     ]
-    our_times, peaks, bandwidths, shares = [], [], [], []
+    our_times, paged_times, peaks, bandwidths, shares = [], [], [], [], []
     times: dict[Contestant, list[float]] = {peer: [] for peer in rivals}
     for _ in range(MODEL_ROUNDS if workload.suite in MODEL_SUITES else ROUNDS):
         # A shared machine can lose half its speed for a second, so the limits flank our turn.
@@ -176,16 +178,19 @@ def run(
         peaks.append(peak)
         bandwidths.append(bandwidth)
         shares.append(max(workload.flops / (peak or 1), workload.bytes / (bandwidth or 1)) / our_times[-1])
+        if paged is not None:
+            paged_times.append(ours.time(paged))
         for peer in rivals:
             times[peer].append(peer.time(trials[peer].variant))
+
+    def ratio(own_times: list[float]) -> float:
+        return median(min(theirs) / own for own, *theirs in zip(own_times, *times.values(), strict=True))
 
     return Result(
         workload=workload.name,
         ours_s=median(our_times),
         peers_s={peer.name: median(times.get(peer, [trial.seconds])) for peer, trial in trials.items()},
-        ratio=median(
-            min(theirs) / our_time for our_time, *theirs in zip(our_times, *times.values(), strict=True)
-        ),
+        ratio=ratio(our_times),
         share_of_limit=median(shares) or None,
         ours_int8_s=None if int8 is None else ours.time(int8),
         suite=workload.suite,
@@ -195,4 +200,5 @@ def run(
         peak_flops=median(peaks) or None,
         bandwidth=median(bandwidths) or None,
         commit=commit(),
+        paged_ratio=ratio(paged_times) if paged_times else None,
     )

@@ -23,7 +23,7 @@ def cells(result: Result) -> list[str]:
     ours = duration(result.ours_s) + " in bf16" * (result.variants["ours"] == "bf16")
     return [
         result.workload,
-        f"{result.ratio:.2f}",
+        f"{result.ratio:.2f}" + (f" (own pages: {result.paged_ratio:.2f})" if result.paged_ratio else ""),
         "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
         ours + (f" (int8: {duration(result.ours_int8_s)})" if result.ours_int8_s else ""),
         f"{duration(result.peers_s[peer])} ({peer}{variant})",

@@ -38,6 +38,7 @@ class Result:
     peak_flops: float | None
     bandwidth: float | None
     commit: str
+    paged_ratio: float | None = None
 
     def key(self) -> tuple[bool, str, str]:
         return self.held_to_avx2, self.suite, self.workload

@@ -1,8 +1,10 @@
+use std::sync::Arc;
+
 use anyhow::Result;
 use protocol::{Call, Variants, Workload};
 use tilewise_flash_core::{
-    CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, Storage, View, ViewMut,
-    Visibility, attention,
+    CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, Storage, Team, View, ViewMut,
+    Visibility, attention, f16, with_executor,
 };
 
 /// From the files' `[batch, heads, tokens, dim]` to ours.
@@ -47,11 +49,18 @@ fn on_tensors(workload: &Workload, is_rounded: bool) -> Result<Call> {
 }
 
 pub fn decode(workload: &Workload) -> Result<Variants> {
-    Ok(vec![
+    let variants = [
         ("f16", cached(workload, Storage::F16, 1)?),
         ("bf16", cached(workload, Storage::Bf16, 1)?),
         ("int8", cached(workload, Storage::Int8, 2)?),
-    ])
+        ("paged", paged(workload)?),
+    ];
+    let team = Arc::new(Team::new(workload.threads)?);
+    Ok(Vec::from(variants.map(|(name, mut call)| {
+        let team = team.clone();
+        let call: Call = Box::new(move |copy, answer| with_executor(&*team, || call(copy, answer)));
+        (name, call)
+    })))
 }
 
 /// Each copy of the inputs is a layer. A narrower cache takes more of them to fill as much memory.
@@ -85,6 +94,60 @@ fn cached(workload: &Workload, storage: Storage, more_layers: usize) -> Result<C
         plan.run(
             View::new(&q, &shape)?.permuted(&ORDER)?,
             context,
+            ViewMut::new(&mut out, &shape)?.permuted(&ORDER)?,
+            &scoring,
+        )?;
+        Ok(answer.then(|| out.clone()))
+    }))
+}
+
+/// On f16 pages of 16 tokens in vLLM's layout, which lie in no order.
+fn paged(workload: &Workload) -> Result<Call> {
+    const PAGE_TOKENS: usize = 16;
+    const LINE: usize = 64;
+    /// A prime, so that its multiples reach every page.
+    const SCATTER: usize = 1_000_003;
+    let [batch, heads, kv_heads, queries, keys, dim] = workload.dims()?;
+    let q = workload.input("q")?;
+    let entries = keys.div_ceil(PAGE_TOKENS);
+    let pages = workload.copies * batch * entries;
+    let tables = Vec::from_iter((0..pages).map(|entry| (entry * SCATTER % pages) as i32));
+    let pages_shape = [pages, PAGE_TOKENS, kv_heads, dim];
+    let len = pages_shape.iter().product();
+
+    let lay_out = |name: &str| -> Result<_> {
+        let mut memory = vec![f16::ZERO; len + LINE];
+        // On a cache line, as PyTorch's tensors are.
+        let start = memory.as_ptr().align_offset(LINE);
+        let data = workload.input(name)?;
+        for (index, row) in
+            data.chunks(dim).cycle().take(workload.copies * data.len() / dim).enumerate()
+        {
+            let [sequence, head, key] =
+                [index / keys / kv_heads, index / keys % kv_heads, index % keys];
+            let page = tables[sequence * entries + key / PAGE_TOKENS] as usize;
+            let place = ((page * PAGE_TOKENS + key % PAGE_TOKENS) * kv_heads + head) * dim;
+            memory[start + place..].iter_mut().zip(row).for_each(|(x, &y)| *x = f16::from_f32(y));
+        }
+        Ok((memory, start))
+    };
+    let halves = [lay_out("k")?, lay_out("v")?];
+    let (visibility, scoring) = options(workload, false);
+    let mut out = vec![0.0; q.len()];
+    let shape = [batch, heads, queries, dim];
+    let mut plan = Plan::default();
+    let segments = vec![Segment::new(queries, keys, visibility); batch];
+    let lens = vec![keys; batch];
+    Ok(Box::new(move |copy, answer| {
+        let [k, v] = halves
+            .each_ref()
+            .map(|(memory, start)| View::new(&memory[*start..][..len], &pages_shape));
+        let table =
+            View::new(&tables[copy * batch * entries..][..batch * entries], &[batch, entries])?;
+        plan.rebuild(Heads::new(heads, kv_heads, dim), &segments)?;
+        plan.run(
+            View::new(&q, &shape)?.permuted(&ORDER)?,
+            Context::paged(k?, v?, table, &lens),
             ViewMut::new(&mut out, &shape)?.permuted(&ORDER)?,
             &scoring,
         )?;

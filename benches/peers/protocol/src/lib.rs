@@ -21,7 +21,7 @@ pub struct Workload {
     pub soft_cap: f32,
     pub prepacked: bool,
     pub copies: usize,
-    threads: usize,
+    pub threads: usize,
     folder: PathBuf,
 }
 

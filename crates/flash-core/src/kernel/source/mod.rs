@@ -2,6 +2,7 @@
 
 mod cached;
 mod scattered;
+mod upcoming;
 
 pub(super) use cached::Cached;
 pub(super) use scattered::Scattered;

@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use tilewise_kv_pack::internal::Half;
-use tilewise_simd::{LINE, prefetch};
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
 use tilewise_tile::{COLUMN_GROUP, PANEL, STAGING, panel_range};
 
 use super::Branch;
+use super::upcoming::Upcoming;
 use crate::kernel::rows::StripRows;
 use crate::kernel::segment::SegmentLayout;
 use crate::paged::{PageList, Paged};
 
-/// The keys that are copied, or fetched, at once: the rows of one transposition.
+/// The keys that are copied at once: the rows of one transposition.
 const RUN: usize = 16;
 
 pub(in crate::kernel) struct Scattered<'a> {
@@ -75,16 +75,33 @@ impl<'a> Scattered<'a> {
         Self { halves, pages: PageList::WHOLE, seen: rows.strip.keys.clone(), branch: Some(branch) }
     }
 
-    /// Widens a block into `staging`, shaped as [`InPlace::block`](super::InPlace::block) has it. On
-    /// the way it fetches the same panel of the `next` page.
+    /// The share of a page that is fetched during one of the `panels` of the page before. It is
+    /// whole rows, which memory serves faster than pieces of them.
+    #[inline]
+    pub(in crate::kernel) fn upcoming(
+        &self,
+        page: Option<(Half, usize)>,
+        [panel, panels]: [usize; 2],
+    ) -> Upcoming<'a, impl Iterator<Item = MatRef<'a>>> {
+        let (half, all) =
+            page.map_or((Half::Keys, 0..0), |(half, page)| (half, self.positions(page)));
+        let cut = |panel: usize| all.start + all.len() * panel / panels;
+        let share = cut(panel)..cut(panel + 1);
+        let runs = self.runs(half, share.clone(), 0..self.halves[half as usize].dim);
+        Upcoming::new(runs.map(|(_, run)| run), share.len())
+    }
+
+    /// Widens a block into `staging`, shaped as [`InPlace::block`](super::InPlace::block) has it.
+    /// Before each run it tells `meanwhile` how many keys that has, and how many are left with it.
     pub(in crate::kernel) fn gather<'s>(
         &self,
         half: Half,
         [page, panel]: [usize; 2],
-        next: Option<(Half, usize)>,
+        mut meanwhile: impl FnMut([usize; 2]),
         staging: &'s mut [f32],
     ) -> MatRef<'s> {
-        let dims = panel_range(panel, self.halves[half as usize].dim).len();
+        let columns = panel_range(panel, self.halves[half as usize].dim);
+        let dims = columns.len();
         let positions = self.positions(page);
         if positions.len() < PANEL || !dims.is_multiple_of(COLUMN_GROUP) {
             staging[..STAGING].fill(0.0);
@@ -96,13 +113,12 @@ impl<'a> Scattered<'a> {
         let block = MatMut::rows(staging, shape, PANEL);
         let mut by_key = if half == Half::Keys { block.transposed() } else { block };
 
-        let mut upcoming =
-            next.map(|(half, page)| self.runs(half, [page, panel])).into_iter().flatten();
-        for (keys, run) in self.runs(half, [page, panel]) {
-            upcoming.next().inspect(|(_, run)| fetch(run));
+        let mut left = positions.len();
+        for (keys, run) in self.runs(half, positions, columns) {
+            meanwhile([keys.len(), left]);
+            left -= keys.len();
             copy(run, by_key.part(keys, 0..dims));
         }
-        upcoming.for_each(|(_, run)| fetch(&run));
         MatRef::rows(staging, shape, PANEL)
     }
 
@@ -110,16 +126,15 @@ impl<'a> Scattered<'a> {
         self.seen.start.max(page * PANEL)..self.seen.end.min((page + 1) * PANEL)
     }
 
-    /// Cuts a block into evenly spaced rows: their place in the block, and their `[keys, dims]`.
+    /// Cuts some of a page into evenly spaced rows: their place in the page, and their `[keys, dims]`.
     #[inline]
     fn runs(
         &self,
         half: Half,
-        [page, panel]: [usize; 2],
+        mut positions: Range<usize>,
+        dims: Range<usize>,
     ) -> impl Iterator<Item = (Range<usize>, MatRef<'a>)> {
-        let Head { tensor, offset, strides, dim } = self.halves[half as usize];
-        let dims = panel_range(panel, dim);
-        let mut positions = self.positions(page);
+        let Head { tensor, offset, strides, .. } = self.halves[half as usize];
         std::iter::from_fn(move || {
             let position = positions.start;
             if positions.is_empty() || dims.is_empty() {
@@ -146,19 +161,5 @@ impl<'a> Scattered<'a> {
         let Some(branch) = self.branch else { return (position, most) };
         let keys = &branch.keys[position - branch.first..][..most];
         (keys[0], keys.iter().zip(keys[0]..).take_while(|&(&key, next)| key == next).count())
-    }
-}
-
-/// Rows are too short, and too far apart, for the hardware to follow.
-#[inline]
-fn fetch(run: &MatRef<'_>) {
-    let size = run.format().size();
-    let ([rows, dims], [stride, dim_stride]) = (run.shape(), run.strides());
-    for row in (0..rows).filter(|_| dim_stride == 1) {
-        let start = run.as_ptr().wrapping_add(row * stride * size);
-        let skew = start.addr() % LINE;
-        for line in (0..skew + dims * size).step_by(LINE) {
-            prefetch(start.wrapping_add(line));
-        }
     }
 }

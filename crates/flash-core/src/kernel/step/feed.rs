@@ -95,8 +95,16 @@ impl Feed for &Scattered<'_> {
         staging: &'s mut [f32],
     ) -> (Operand<'s>, Lookahead) {
         let (gathered, staging) = staging.split_at_mut(STAGING);
-        let block = self.gather(turn.half, [turn.page, turn.panel], turn.next_page, gathered);
+        let panels = turn.dims[turn.half as usize].div_ceil(PANEL);
+        let mut upcoming = self.upcoming(turn.next_page, [turn.panel, panels]);
+        let for_tile = upcoming.hand_over().map_or(Region::EMPTY, Region::of);
+        let block = self.gather(
+            turn.half,
+            [turn.page, turn.panel],
+            |share| upcoming.fetch(share),
+            gathered,
+        );
         // It is wide already, so no number of bands makes another copy worth while.
-        (Operand::new(block, Use { bands: 1, ..how }, staging), Lookahead::none())
+        (Operand::new(block, Use { bands: 1, ..how }, staging), Lookahead::new(for_tile, how.tiles))
     }
 }

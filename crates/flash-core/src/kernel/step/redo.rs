@@ -67,7 +67,7 @@ impl Step<'_> {
                     Block::copied(source.block(Half::Values, page, panel), values).shape()[1]
                 }
                 Source::Scattered(source) => {
-                    source.gather(Half::Values, [page, panel], None, values).shape()[1]
+                    source.gather(Half::Values, [page, panel], |_| (), values).shape()[1]
                 }
                 // Nibbles are finite. Only their scales are not, and those were in the weights.
                 Source::Nibbles(cached) => {
