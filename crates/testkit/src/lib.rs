@@ -48,11 +48,11 @@ pub fn on_threads<R: Send>(threads: usize, job: impl FnOnce() -> R + Send) -> R 
         .install(job)
 }
 
-/// Asserts that `job` gives the same bits on 1, 2 and 7 threads, and returns its result.
+/// Asserts that `job` gives the same bits on 1, 2, 7 and 40 threads, and returns its result.
 #[track_caller]
 pub fn same_on_any_threads(job: impl Fn() -> Vec<f32> + Sync) -> Vec<f32> {
     let alone = on_threads(1, &job);
-    for threads in [2, 7] {
+    for threads in [2, 7, 40] {
         assert_same_bits(&on_threads(threads, &job), &alone);
     }
     alone

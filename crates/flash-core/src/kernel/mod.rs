@@ -33,7 +33,7 @@ const DECODE_QUERIES: usize = 64;
 /// Enough states for 2^15 steps, or eight million keys.
 const DECODE_DEPTH: usize = 17;
 /// The elements of partial results that make another thread worth waking to merge them.
-const MERGE_GRAIN: usize = 1 << 15;
+const MERGE_GRAIN: usize = 1 << 12;
 
 /// How the scratch is divided, in `f32` elements: each worker's own, then the split tasks' slots.
 #[derive(Debug, Default)]

@@ -17,6 +17,8 @@ use crate::{KvCache, SequenceId};
 const ROUND: usize = 64;
 /// The elements that make another thread worth waking: about 4 µs.
 const GRAIN: usize = 8192;
+/// A lone token writes to a cache line for each element of its key, so it costs as much as this many.
+const LEAST_TOKENS: usize = 4;
 /// With few tokens, a task takes enough heads to have this many rows.
 const TASK_ROWS: usize = 8;
 
@@ -150,7 +152,8 @@ impl Writer<'_> {
         let heads_per_task = |piece: &Piece| TASK_ROWS.div_ceil(piece.rows.len());
         let count =
             pieces.iter().map(|piece| config.kv_heads.div_ceil(heads_per_task(piece))).sum();
-        let rows = pieces.iter().map(|piece| piece.rows.len() * config.kv_heads).sum::<usize>();
+        let tokens = pieces.iter().map(|piece| piece.rows.len().max(LEAST_TOKENS)).sum::<usize>();
+        let rows = tokens * config.kv_heads;
         let workers = tilewise_tasks::workers(rows * (config.head_dim + config.value_dim), GRAIN);
 
         let tasks = pieces.iter_mut().flat_map(|piece| {

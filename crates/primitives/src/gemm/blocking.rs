@@ -15,12 +15,18 @@ const KEPT_ROWS: usize = 16 * A_ROWS;
 /// The most rows in a strip: more if B is transposed, which each strip does again.
 const MAX_ROWS: usize = 258;
 const MAX_TRANSPOSING_ROWS: usize = 516;
+/// The same if A is packed for all. The sums of a panel must stay in the second-level cache.
+const MAX_SHARED_ROWS: usize = 44 * TILE_ROWS;
 /// What taking in a block of B costs, in rows of A packed: as it lies, and if it is transposed.
 const BLOCK_COST: usize = 16;
 const TRANSPOSED_BLOCK_COST: usize = 64;
 /// Enough tasks that a slow core holds nobody up. Fewer are better if each must pack its own rows.
 const TASKS_PER_WORKER: usize = 16;
 const PACKING_TASKS_PER_WORKER: usize = 4;
+/// With more workers than this for each strip, A is packed once for all, if it is within this many
+/// rows of one block.
+const MOST_PACKERS: usize = 2;
+const SHARED_ROWS: usize = 16 * KEPT_ROWS;
 /// Reading a weight from memory costs about as much as multiplying this many rows by it.
 const FETCH_ROWS: usize = 8;
 /// Up to this many rows are bound by reading B, and have no time to spare for fetching more.
@@ -34,6 +40,20 @@ pub(super) fn work(batches: usize, [m, n, k]: [usize; 3]) -> usize {
     (batches * n).saturating_mul(m + FETCH_ROWS).saturating_mul(k.max(1))
 }
 
+/// The rows in a strip with which `workers` finish soonest, if A is packed already and a task is one
+/// strip times one of `panels`. Shorter strips even out the finish, but each fetches B again.
+pub(super) fn strip_height(m: usize, panels: usize, workers: usize) -> usize {
+    let fewest = m.div_ceil(MAX_SHARED_ROWS);
+    let height = |strips: usize| m.div_ceil(strips).next_multiple_of(TILE_ROWS).min(m);
+    // In quarters of a task, with one to spare for a worker that is late.
+    let time = |&height: &usize| {
+        let rounds = (m.div_ceil(height) * panels).div_ceil(workers);
+        rounds.saturating_mul(4 * (height + FETCH_ROWS)).saturating_add(height)
+    };
+    let most = fewest + 4 * (workers - 1) / panels;
+    (fewest..=most).map(height).min_by_key(time).unwrap_or(m)
+}
+
 pub(super) struct Blocking {
     pub(super) workers: usize,
     pub(super) tasks: usize,
@@ -42,9 +62,9 @@ pub(super) struct Blocking {
     pub(super) panels: usize,
     /// The blocks of depth in a slab of A.
     pub(super) slab_blocks: usize,
-    /// The slabs that a worker has room for: all of them, or two.
+    /// The slabs that a worker has room for: all of them, two, or none if A is packed for all.
     pub(super) slabs: usize,
-    strips: usize,
+    pub(super) strips: usize,
     tasks_per_strip: usize,
 }
 
@@ -94,10 +114,20 @@ impl Blocking {
         let ideal = area.saturating_mul(block_cost).isqrt();
         let strips = m.div_ceil(ideal.clamp(8 * TILE_ROWS, most_rows));
         let rows = m.div_ceil(strips).next_multiple_of(TILE_ROWS).min(m);
+        // A transposed B keeps its strips, since more of them would transpose it more often.
+        let is_shared = workers > MOST_PACKERS * batches * m.div_ceil(rows)
+            && (batches * m).saturating_mul(blocks) <= SHARED_ROWS;
+        let rows = if is_shared && b_has_contiguous_rows {
+            strip_height(m, batches * panels, workers)
+        } else {
+            rows
+        };
         let strips = m.div_ceil(rows);
 
         let slab_blocks = (A_ROWS / rows).clamp(1, blocks);
-        let (slabs, max_area, per_worker) = if rows.saturating_mul(blocks) <= KEPT_ROWS {
+        let (slabs, max_area, per_worker) = if is_shared {
+            (0, MAX_AREA, TASKS_PER_WORKER)
+        } else if rows.saturating_mul(blocks) <= KEPT_ROWS {
             (blocks.div_ceil(slab_blocks), MAX_AREA, TASKS_PER_WORKER)
         } else {
             (2, 2 * MAX_AREA, PACKING_TASKS_PER_WORKER)
@@ -117,8 +147,17 @@ impl Blocking {
         }
     }
 
+    pub(super) fn packs_a_for_all(&self) -> bool {
+        self.slabs == 0
+    }
+
+    /// Strips are counted through all the batches.
+    pub(super) fn strip_of(&self, task: usize) -> usize {
+        task / self.tasks_per_strip
+    }
+
     pub(super) fn share_a_strip(&self, task: usize, other: usize) -> bool {
-        task / self.tasks_per_strip == other / self.tasks_per_strip
+        self.strip_of(task) == self.strip_of(other)
     }
 
     /// Tasks that follow each other share their rows of A, or go on to the next ones.

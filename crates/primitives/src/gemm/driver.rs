@@ -3,16 +3,18 @@
 //! Each element's sum is cut at fixed multiples of depth and added up in order, on every path, so
 //! a row's bits do not depend on the other rows, on the threads, or on whether B is packed.
 
+use std::cell::Cell;
+
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::cast_mut;
-use tilewise_strided::Placement;
+use tilewise_strided::{Buffer, Placement};
 use tilewise_tile::{Arithmetic, PANEL, STAGING, panel_range};
 
 use super::ahead::{Aside, lookahead};
 use super::blocking::{Blocking, Task};
 use super::epilogue::Epilogue;
 use super::product::Product;
-use super::slabs::{PackedA, Packer, Slab};
+use super::slabs::{PackedA, Packer, Slab, pack_for_all};
 use crate::work::{pieces, with_drawn};
 
 pub(super) fn run<T: Arithmetic>(
@@ -24,17 +26,51 @@ pub(super) fn run<T: Arithmetic>(
         return Ok(());
     }
     let blocking = Blocking::new(&product, T::DEPTH);
-    let a_words = PackedA::<T>::words(&blocking);
+    if !blocking.packs_a_for_all() {
+        return run_tasks::<T>(&product, &blocking, Source::Packer(packer), epilogue);
+    }
+    thread_local!(static PACKED: Cell<Buffer> = Cell::default());
+    tilewise_tasks::with_spare(&PACKED, |buffer| {
+        let strip_len = blocking.rows * product.k.max(1).next_multiple_of(T::DEPTH);
+        let packed = buffer.at_least(product.batches * blocking.strips * strip_len)?;
+        pack_for_all::<T>(&blocking, &product, packer, packed, strip_len);
+        run_tasks::<T>(&product, &blocking, Source::Packed(packed, strip_len), epilogue)
+    })
+}
+
+/// Where a task gets its rows of A.
+enum Source<'a, A> {
+    Packer(Option<Packer<'a, A>>),
+    /// Every strip, and the room that one takes.
+    Packed(&'a [A], usize),
+}
+
+fn run_tasks<T: Arithmetic>(
+    product: &Product<'_>,
+    blocking: &Blocking,
+    source: Source<'_, T::A>,
+    epilogue: &dyn Epilogue<T::Sum>,
+) -> Result<()> {
+    let a_words = PackedA::<T>::words(blocking);
     let scratch_len = 2 * STAGING + a_words + blocking.panels * blocking.rows * PANEL;
     with_drawn(blocking.workers, blocking.tasks, scratch_len, &|scratch, drawn| {
         let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
         let (a, sums) = scratch.split_at_mut(a_words);
-        let task = blocking.task(&product, drawn.index);
-        let a = PackedA::<T>::new(&blocking, &product, &task, packer, cast_mut(a));
-        let is_packed = a.holds_all
-            && drawn.previous.is_some_and(|index| blocking.share_a_strip(index, drawn.index));
-        let mut worker = Worker { product: &product, epilogue, staging, a };
-        // SAFETY: this function owns C, tasks partition it, and each index is drawn once.
+        let task = blocking.task(product, drawn.index);
+        let (a, is_packed) = match source {
+            Source::Packer(packer) => {
+                let a = PackedA::<T>::new(blocking, product, &task, packer, cast_mut(a));
+                let same_strip = |index| blocking.share_a_strip(index, drawn.index);
+                let is_packed = a.holds_all && drawn.previous.is_some_and(same_strip);
+                (a, is_packed)
+            }
+            Source::Packed(strips, len) => {
+                let strip = &strips[blocking.strip_of(drawn.index) * len..];
+                (PackedA::shared(blocking, &task, strip), true)
+            }
+        };
+        let mut worker = Worker { product, epilogue, staging, a };
+        // SAFETY: `run` owns C, tasks partition it, and each index is drawn once.
         unsafe { worker.run(&task, is_packed, cast_mut(sums)) };
     })
 }

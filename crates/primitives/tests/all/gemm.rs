@@ -215,6 +215,24 @@ fn a_row_ignores_its_neighbours_and_the_threads_in_f32_i16_or_bf16() {
     }
 }
 
+/// With many workers for each strip, A is packed once for all of them.
+#[test]
+fn batches_with_ragged_strips_ignore_the_threads() {
+    for [batches, m, n, k] in [[2, 101, 700, 333], [1, 1, 3000, 1024], [3, 50, 9000, 0]] {
+        let a = random::<f32>(1, batches * m * k);
+        let b = random::<f32>(2, batches * k * n);
+        let a = View::new(&a, &[batches, m, k]).unwrap();
+        let transposed = View::new(&b, &[batches, n, k]).unwrap().transposed();
+        for b in [View::new(&b, &[batches, k, n]).unwrap(), transposed] {
+            same_on_any_threads(|| {
+                let mut c = vec![f32::NAN; batches * m * n];
+                Gemm::new().run(a, b, ViewMut::new(&mut c, &[batches, m, n]).unwrap()).unwrap();
+                c
+            });
+        }
+    }
+}
+
 #[test]
 fn small_products_have_the_bits_of_large_ones() -> Result<()> {
     [80, 77].into_iter().try_for_each(small_against_large)

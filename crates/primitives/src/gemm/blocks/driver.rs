@@ -10,21 +10,14 @@ use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
 use tilewise_strided::{Buffer, MatMut, Placement, Raw, RawMut, copy};
 use tilewise_tile::blocks::{BlockPanel, SCRATCH};
-use tilewise_tile::{PANEL, TILE_ROWS, panel_range};
+use tilewise_tile::{PANEL, panel_range};
 
 use super::packed::PackedBlocks;
 use super::rounded::RoundedRows;
-use crate::gemm::blocking::{GRAIN, work};
+use crate::gemm::blocking::{GRAIN, strip_height, work};
 use crate::gemm::epilogue::{Epilogue, FloatEpilogue};
 use crate::rows::{RowShape, read_row};
 use crate::work::{Batches, with_scratch};
-
-/// The most rows in a strip. Each strip unpacks the weights again, and its sums must stay in the
-/// second-level cache.
-const MAX_ROWS: usize = 44 * TILE_ROWS;
-/// Strips get shorter, down to this, to give each worker a few tasks.
-const MIN_ROWS: usize = 4 * TILE_ROWS;
-const TASKS_PER_WORKER: usize = 4;
 
 /// `a` has the leading axes of `c`, which is not empty.
 pub(crate) fn run_rounded(
@@ -78,10 +71,7 @@ fn run(
     let batches = c.layout().count() / (m * n);
     let panels = n.div_ceil(PANEL);
     let workers = tilewise_tasks::workers(work(batches, [m, n, k]), 2 * GRAIN);
-    let wanted_strips = (workers * TASKS_PER_WORKER).div_ceil(batches * panels);
-    let tallest =
-        if workers == 1 { MAX_ROWS } else { (m / wanted_strips).clamp(MIN_ROWS, MAX_ROWS) };
-    let height = m.div_ceil(m.div_ceil(tallest)).next_multiple_of(TILE_ROWS).min(m);
+    let height = strip_height(m, batches * panels, workers);
     let strips = m.div_ceil(height);
 
     with_scratch(workers, batches * strips * panels, SCRATCH + height * PANEL, &|scratch, task| {

@@ -12,6 +12,9 @@ use tilewise_tile::blocks::{CHUNK, GROUP, RoundedChunk};
 use crate::rows::{RowShape, read_row, widened};
 use crate::work::Batches;
 
+/// Rounding takes about as long as this many plain passes over memory.
+const PASSES: usize = 4;
+
 /// Activations rounded as [`Rounding::I8`](crate::Rounding::I8) says, for several products to share.
 ///
 /// They suit every block format. [`Gemm::run_rounded`](crate::Gemm::run_rounded) multiplies them.
@@ -57,7 +60,7 @@ impl RoundedRows {
         self.layout = Some(a.layout);
         let row_stride = a.layout.strides().iter().nth_back(1).copied().unwrap_or(0);
         let row_bytes = row_stride.wrapping_mul(a.format.size());
-        Batches::new(count, CHUNK).fill(&mut self.chunks[..count], &|first, chunks| {
+        Batches::new(count, PASSES * CHUNK).fill(&mut self.chunks[..count], &|first, chunks| {
             let mut wide = [0.0; CHUNK];
             for (index, chunk) in (first..).zip(chunks) {
                 let start = index / rows * CHUNK;
