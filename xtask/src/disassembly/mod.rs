@@ -57,7 +57,7 @@ enum Kind {
     Pairs,
     /// Block weights, times rounded activations.
     Quads,
-    /// Block weights, on their way to floats.
+    /// Block weights or a 4-bit cache, on their way to floats.
     Dequantizing,
 }
 
@@ -66,7 +66,7 @@ impl Loop {
         let named = |names: &[&str]| {
             Vec::from_iter(body.iter().filter(|text| names.iter().any(|name| text.contains(name))))
         };
-        let masks = !named(&["vpand", "vpternlog", "vpsr"]).is_empty();
+        let masks = !named(&["vpand", "vandps", "vpternlog", "vpsr"]).is_empty();
         let (kind, products) = [
             (Kind::Quads, named(&["vpdpbusd", "vpmaddubsw"])),
             (Kind::Pairs, named(&["vpdpwssd", "vpmaddwd"])),
