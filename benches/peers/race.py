@@ -18,7 +18,13 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("--only", metavar="TEXT", default="", help="run the workloads whose name has TEXT")
     parser.add_argument("--avx2", action="store_true", help="race PyTorch alone, with both held to AVX2")
     parser.add_argument("--report", action="store_true", help="write the saved results to docs/, and stop")
-    parser.add_argument("--divergence", action="store_true", help="compare accuracy with llama.cpp, and stop")
+    parser.add_argument(
+        "--divergence",
+        nargs="?",
+        const="weights",
+        choices=["weights", "cache"],
+        help="compare accuracy with llama.cpp, and stop",
+    )
     arguments = parser.parse_args()
     if arguments.format and arguments.suite != "blocks":
         parser.error("--format goes with the suite blocks")
@@ -49,7 +55,7 @@ def main() -> None:
     if arguments.divergence:
         from harness import divergence
 
-        divergence.measure()
+        divergence.measure(of_cache=arguments.divergence == "cache")
         return
     if arguments.report:
         report.write_docs()

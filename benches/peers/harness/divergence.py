@@ -1,7 +1,7 @@
-"""How far each quantised file moves a model's predictions, in llama.cpp and in Tilewise.
+"""How far each quantised file, or a 4-bit cache, moves a model's predictions, in llama.cpp and in Tilewise.
 
 The reference is transformers in f32 on the 16-bit weights. Tilewise's side is a test of the command,
-which prints the table and fails if our divergence is more than 5% above llama.cpp's.
+which prints the table and fails if our divergence is more than 5% above llama.cpp's, or for the cache at all.
 """
 
 import json
@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from . import install, models
-from .shim import shim
+from .shim import converted, shim
 
 MIXTURES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
 # A few tokens have most of the divergence, so it takes thousands to tell two engines apart.
@@ -38,9 +38,9 @@ def texts(folder: str) -> list[list[int]]:
     return ids
 
 
-def theirs(path: Path, ids: list[list[int]], exact: list[torch.Tensor]) -> list[float]:
+def theirs(path: Path, ids: list[list[int]], exact: list[torch.Tensor], has_4_bit_cache: bool) -> list[float]:
     """The divergence at each token."""
-    context = shim().model_new(bytes(path), TOKENS, TOKENS, 1, True, True, 2)
+    context = shim().model_new(bytes(path), TOKENS, TOKENS, 1, True, True, 2, has_4_bit_cache)
     each: list[float] = []
     for text, want in zip(ids, exact, strict=True):
         pointer = shim().model_score(context, (c_int * len(text))(*text), len(text))
@@ -50,17 +50,17 @@ def theirs(path: Path, ids: list[list[int]], exact: list[torch.Tensor]) -> list[
     return each
 
 
-def measure() -> None:
-    folder = models.snapshot(models.LARGER_GENERATOR)
+def measure(of_cache: bool) -> None:
+    folder = models.snapshot(models.GENERATOR if of_cache else models.LARGER_GENERATOR)
     ids = texts(folder)
     with torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         exact = [model(torch.tensor([text])).logits[0].double().log_softmax(-1) for text in ids]
         del model
-    paths = [models.gguf_file(mixture) for mixture in MIXTURES]
-    files = [[str(path), theirs(path, ids, exact)] for path in paths]
+    paths = [converted(folder, "generator", "f32")] if of_cache else map(models.gguf_file, MIXTURES)
+    files = [[str(path), theirs(path, ids, exact, of_cache)] for path in paths]
     with TemporaryDirectory(dir=install.INSTALLED) as work:
         torch.cat(exact).float().numpy().tofile(Path(work, "exact.f32"))
-        Path(work, "files.json").write_text(json.dumps([ids, files]))
+        Path(work, "files.json").write_text(json.dumps([ids, files, of_cache]))
         test = "test --release --package tilewise --bin tilewise beside_llama_cpp -- --ignored --nocapture"
         install.run("cargo", *test.split(), folder=install.ROOT, TILEWISE_DIVERGENCE=work)

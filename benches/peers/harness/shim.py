@@ -25,7 +25,7 @@ def shim() -> Any:
         "product_run": (floats, [c_void_p, c_void_p]),
         "product_free": (None, [c_void_p]),
         "model_quantize": (c_int, [c_char_p, c_char_p, c_int]),
-        "model_new": (c_void_p, [c_char_p] + [c_int] * 6),
+        "model_new": (c_void_p, [c_char_p] + [c_int] * 7),
         "model_feed": (floats, [c_void_p, c_void_p, c_int, c_int]),
         "model_score": (floats, [c_void_p, c_void_p, c_int]),
         "model_embed": (floats, [c_void_p, c_void_p, c_int]),

@@ -110,7 +110,7 @@ def load(workload: Workload, dtype: str, positions: int, sequences: int, flash: 
         path = models.gguf_file(dtype)
     else:
         path = converted(models.folder(workload), "encoder" if workload.op == "embed" else "generator", dtype)
-    context = shim().model_new(bytes(path), positions, 512, sequences, flash, repack, workload.threads)
+    context = shim().model_new(bytes(path), positions, 512, sequences, flash, repack, workload.threads, False)
     if not context:
         raise RuntimeError(f"cannot load {path.name}")
     return int(context)

@@ -143,7 +143,7 @@ int model_quantize(const char* from, const char* to, int mixture) {
 }
 
 // With more than one sequence, the context pools embeddings by their mean.
-llama_context* model_new(const char* path, int positions, int batch, int sequences, int flash, int repack, int threads) {
+llama_context* model_new(const char* path, int positions, int batch, int sequences, int flash, int repack, int threads, int q4_cache) {
     start_quietly();
     llama_model_params loading = llama_model_default_params();
     loading.use_extra_bufts = repack;
@@ -156,6 +156,7 @@ llama_context* model_new(const char* path, int positions, int batch, int sequenc
     options.kv_unified = true;
     options.n_threads = options.n_threads_batch = threads;
     options.flash_attn_type = flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    if (q4_cache) options.type_k = options.type_v = GGML_TYPE_Q4_0;
     options.embeddings = sequences > 1;
     if (options.embeddings) options.pooling_type = LLAMA_POOLING_TYPE_MEAN;
     return llama_init_from_model(model, options);

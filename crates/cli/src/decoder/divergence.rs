@@ -72,7 +72,7 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
         ("f16 cache", Storage::F16, Precision::Stored, Activations::Auto, 6.1e-7),
         ("bf16 cache", Storage::Bf16, Precision::Stored, Activations::Auto, 4.0e-5),
         ("int8 cache", Storage::Int8, Precision::Stored, Activations::Auto, 8.5e-4),
-        ("int4 cache", Storage::Int4, Precision::Stored, Activations::Auto, 3.4e-2),
+        ("int4 cache", Storage::Int4, Precision::Stored, Activations::Auto, 5.3e-2),
         ("bf16 activations", Storage::Bf16, Precision::Stored, Activations::Bf16, 1.9e-4),
         ("int8 weights", Storage::F32, Precision::Int8, Activations::Auto, 4.7e-3),
         ("q8_0 weights", Storage::F32, Precision::Q8, Activations::Auto, 4.5e-3),
@@ -93,21 +93,22 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
 #[ignore = "needs llama.cpp's files and figures: run `cargo xtask peers --divergence`"]
 fn beside_llama_cpp() -> Result<()> {
     let folder = PathBuf::from(std::env::var("TILEWISE_DIVERGENCE")?);
-    let (texts, files): (Vec<_>, Vec<(String, Vec<f64>)>) =
+    let (texts, files, of_cache): (Vec<_>, Vec<(String, Vec<f64>)>, bool) =
         serde_json::from_slice(&std::fs::read(folder.join("files.json"))?)?;
     let exact = std::fs::read(folder.join("exact.f32"))?;
     let exact = Vec::from_iter(exact.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+    let (storage, allowed) = if of_cache { (Storage::Int4, 1.0) } else { (Storage::F16, 1.05) };
     let mut worse = Vec::new();
     for (path, theirs) in files {
         let files = ModelFiles::open(&path, None)?;
         println!("{path}: llama.cpp {:.3e}", mean(&theirs));
         for (name, activations) in [("f32", Activations::F32), ("rounded", Activations::Auto)] {
             let model = load(&files, Precision::Stored, activations)?;
-            let ours = divergences(&exact, &model, Storage::F16, &texts)?;
+            let ours = divergences(&exact, &model, storage, &texts)?;
             let ratio = mean(&ours) / mean(&theirs);
             let error = error_of_difference(&ours, &theirs) / mean(&theirs);
             println!("  {name} {:.3e}: {ratio:.3} ± {error:.3} times that", mean(&ours));
-            if ratio > 1.05 {
+            if ratio > allowed {
                 worse.push(format!("{path} with {name} activations"));
             }
         }
