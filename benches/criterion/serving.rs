@@ -4,6 +4,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use tilewise_flash_core::*;
+use tilewise_simd::{Simd, dispatch};
 use tilewise_testkit::random;
 
 const KV_HEADS: usize = 8;
@@ -87,6 +88,30 @@ fn long_decode(criterion: &mut Criterion) {
     });
 }
 
+/// Independent chains of multiply-adds, that do so many `flops` in all.
+#[inline(always)]
+fn multiply_add<S: Simd>(s: S, flops: usize) {
+    const CHAINS: usize = 12;
+    let factor = s.splat(black_box(0.5));
+    let mut sums = black_box([factor; CHAINS]);
+    for _ in 0..flops / (2 * CHAINS * S::LANES) {
+        for sum in &mut sums {
+            *sum = s.mul_add(*sum, factor, factor);
+        }
+    }
+    black_box(sums);
+}
+
+/// Runs just before `latent`, since a shared machine's peak drifts.
+fn peak(criterion: &mut Criterion) {
+    const FLOPS: usize = 1 << 30;
+    let mut group = criterion.benchmark_group("latent");
+    group.throughput(Throughput::Elements((FLOPS * rayon::current_num_threads()) as u64));
+    group.bench_function("the FMA peak", |bencher| {
+        bencher.iter(|| rayon::broadcast(|_| dispatch!(|s| multiply_add(s, FLOPS))));
+    });
+}
+
 fn latent(criterion: &mut Criterion) {
     const KEYS: usize = 8192;
     let (cache, sequence) = filled(CacheConfig::new(1, 1, 576).latent(512), KEYS);
@@ -137,5 +162,5 @@ fn moving_tokens(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, long_decode, latent, trees, moving_tokens);
+criterion_group!(benches, long_decode, peak, latent, trees, moving_tokens);
 criterion_main!(benches);
