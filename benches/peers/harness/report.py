@@ -21,11 +21,13 @@ def cells(result: Result) -> list[str]:
     peer = min(result.peers_s, key=lambda name: result.peers_s[name])
     variant = "" if result.variants[peer] == "default" else f", {result.variants[peer]}"
     ours = duration(result.ours_s) + " in bf16" * (result.variants["ours"] == "bf16")
+    asides = [f"int8: {duration(result.ours_int8_s)}"] if result.ours_int8_s else []
+    asides += [f"own pages: {result.paged_ratio:.2f}x"] if result.paged_ratio else []
     return [
         result.workload,
-        f"{result.ratio:.2f}" + (f" (own pages: {result.paged_ratio:.2f})" if result.paged_ratio else ""),
+        f"{result.ratio:.2f}",
         "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
-        ours + (f" (int8: {duration(result.ours_int8_s)})" if result.ours_int8_s else ""),
+        f"{ours} ({'; '.join(asides)})" if asides else ours,
         f"{duration(result.peers_s[peer])} ({peer}{variant})",
     ]
 
