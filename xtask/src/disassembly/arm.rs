@@ -60,9 +60,10 @@ fn is_by_lane(instruction: &str) -> bool {
 fn describe(body: &[&str]) -> Option<Loop> {
     let count = |is_counted: fn(&str) -> bool| body.iter().filter(|text| is_counted(text)).count();
     let products = count(|text| text.starts_with("fmla"));
+    let masks = count(|text| text.starts_with("and\tv")) > 0;
     (products > 0).then(|| Loop {
         register: "v",
-        kind: Kind::Floats,
+        kind: if masks { Kind::Dequantizing } else { Kind::Floats },
         products,
         spills: count(|text| {
             text.contains("\tq") && (text.contains("[sp") || text.contains("[x29"))
