@@ -34,7 +34,7 @@ pub fn attention<'o, T: Float>(
     plan_and_run(&Raw::new(queries), &context, out.into(), visibility, scoring)
 }
 
-fn plan_and_run(
+pub(crate) fn plan_and_run(
     queries: &Raw<'_>,
     context: &Context<'_>,
     out: Output<'_>,
@@ -86,7 +86,7 @@ fn plan_and_run(
 }
 
 /// The KV heads, the head size of values, and the most keys in a sequence.
-fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[usize; 3]> {
+pub(crate) fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[usize; 3]> {
     match *context {
         Origin::Tensors([ref keys, ref values]) => {
             let [key_sequences, keys, kv_heads, _] = batch_shape("keys", keys.shape())?;
@@ -113,7 +113,7 @@ fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[usize; 3]> {
     }
 }
 
-fn batch_shape(argument: &str, shape: &[usize]) -> Result<[usize; 4]> {
+pub(crate) fn batch_shape(argument: &str, shape: &[usize]) -> Result<[usize; 4]> {
     ensure!(
         matches!(shape.len(), 3 | 4),
         Shape,

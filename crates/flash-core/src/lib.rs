@@ -13,6 +13,7 @@ mod plan;
 mod schedule;
 mod scoring;
 mod shapes;
+mod shard;
 mod strip;
 mod tree;
 mod visibility;
@@ -25,6 +26,7 @@ pub use online::OnlineSoftmax;
 pub use output::Output;
 pub use plan::Plan;
 pub use scoring::Scoring;
+pub use shard::ShardState;
 pub use strip::{Row, Strip};
 pub use tilewise_dtypes::{
     Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,

@@ -27,7 +27,8 @@ impl<'a> Partial<'a> {
     }
 }
 
-/// Combines shards into the result for all of their keys, equal to rounding.
+/// Combines shards into the result for all of their keys, equal to rounding. For the same bits as one
+/// call, use [`ShardState`](crate::ShardState).
 ///
 /// Run the shards without sinks and give `sinks` here, so that each counts once. A row whose
 /// log-sum-exp is -inf is empty, and its values are not read. There may be no shards at all.

@@ -74,6 +74,12 @@ impl OnlineSoftmax {
         self.max + self.sum.ln()
     }
 
+    /// Takes in the sink, and returns the factor that turns the weighted values into the result.
+    #[inline]
+    pub(crate) fn close(&mut self, sink: Option<f32>) -> f32 {
+        sink.map_or(1.0, |sink| self.merge(Self::of_score(sink)).0) * self.normaliser()
+    }
+
     /// What turns weighted values into the result: zero for a row with no scores.
     #[inline(always)]
     pub(crate) fn normaliser(&self) -> f32 {
@@ -100,6 +106,12 @@ pub(crate) fn merge_lanes<S: Simd>(s: S, maxima: [S::F32; 2], sums: [S::F32; 2])
     let shift = finite_shift(s, max);
     let factors = [softmax_weight(s, maxima[0] - shift), softmax_weight(s, maxima[1] - shift)];
     Merged { max, sum: s.mul_add(sums[1], factors[1], sums[0] * factors[0]), factors }
+}
+
+/// Merges two sides' weighted values, by the factors that their states gave.
+#[inline(always)]
+pub(crate) fn merge_values<S: Simd>(s: S, values: [S::F32; 2], factors: [S::F32; 2]) -> S::F32 {
+    s.mul_add(values[1], factors[1], values[0] * factors[0])
 }
 
 /// What to subtract from scores: their maximum, unless that is -inf and would give NaN.

@@ -10,13 +10,15 @@ use tilewise_strided::RawMut;
 pub struct Output<'a> {
     pub(crate) values: RawMut<'a>,
     pub(crate) log_sum_exp: Option<RawMut<'a>>,
+    /// Each row's maximum and sum. With these the values are left as weighted, to be merged later.
+    pub(crate) softmax: Option<[RawMut<'a>; 2]>,
 }
 
 impl<'a> Output<'a> {
     /// `values` is shaped like the queries, with the values' head size last. A row that sees no
     /// key gets zeros.
     pub fn new<T: Float>(values: ViewMut<'a, T>) -> Self {
-        Self { values: RawMut::new(values), log_sum_exp: None }
+        Self { values: RawMut::new(values), log_sum_exp: None, softmax: None }
     }
 
     /// Also writes the natural log of each row's sum of exponentials, which [`merge`](crate::merge)
@@ -27,7 +29,8 @@ impl<'a> Output<'a> {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        [&self.values].into_iter().chain(&self.log_sum_exp).all(|out| out.layout().count() == 0)
+        let of_rows = self.log_sum_exp.iter().chain(self.softmax.iter().flatten());
+        of_rows.chain([&self.values]).all(|out| out.layout().count() == 0)
     }
 
     pub(crate) fn check_log_sum_exp(&self, rows: &[usize]) -> Result<()> {

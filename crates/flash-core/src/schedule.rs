@@ -37,6 +37,8 @@ pub(crate) struct SegmentPlan {
     pub(crate) queries: Range<usize>,
     pub(crate) keys: Range<usize>,
     pub(crate) first_position: i128,
+    /// The key from which the tree of steps counts. No query sees an earlier one.
+    pub(crate) origin: usize,
     /// The span of the keys that any query sees.
     pub(crate) seen: Range<usize>,
     /// Its tree among all the batch's nodes, and the first step in which the branches differ.
@@ -161,6 +163,7 @@ impl Schedule {
                 queries: first_query..first_query + queries,
                 keys: first_key..first_key + keys,
                 first_position,
+                origin: visibility.origin(),
                 seen,
                 nodes,
                 forking_step,
@@ -218,7 +221,9 @@ impl Schedule {
             let keys = strip.keys.clone();
             let affordable = target / cost_per_key(strip);
             let split_keys = STEP_KEYS << (affordable / STEP_KEYS).max(1).ilog2();
-            let splits = keys.start / split_keys..keys.end.div_ceil(split_keys);
+            let origin = self.segments[strip.segment].origin;
+            let splits = keys.start.saturating_sub(origin) / split_keys
+                ..keys.end.saturating_sub(origin).div_ceil(split_keys);
             if self.workers == 1
                 || keys.len() <= affordable
                 || splits.len() <= 1
@@ -226,9 +231,8 @@ impl Schedule {
             {
                 self.tasks.push(Task { strip: index, keys, slot: None });
             } else {
-                for split in splits {
-                    let keys =
-                        keys.start.max(split * split_keys)..keys.end.min((split + 1) * split_keys);
+                for first in splits.map(|split| origin + split * split_keys) {
+                    let keys = keys.start.max(first)..keys.end.min(first + split_keys);
                     self.tasks.push(Task { strip: index, keys, slot: Some(self.slots) });
                     self.slots += 1;
                 }

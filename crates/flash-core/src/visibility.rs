@@ -18,6 +18,17 @@ pub struct Visibility<'a> {
     query_start: Option<i64>,
     /// Those of a tree's nodes.
     pub(crate) parents: &'a [Option<usize>],
+    part: Option<Part>,
+}
+
+/// The only keys that a call attends to, of a context that is itself one shard of a sequence.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part {
+    /// The position of the context's first key.
+    pub(crate) first_key: usize,
+    /// These count from that key.
+    pub(crate) start: usize,
+    pub(crate) end: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -41,12 +52,12 @@ impl<'a> Visibility<'a> {
     ///
     /// A causal `sliding_window` of 4096 is `window(Some(4095), Some(0))`.
     pub const fn window(left: Option<usize>, right: Option<usize>) -> Self {
-        Self { rule: Rule::Window { left, right }, query_start: None, parents: &[] }
+        Self { rule: Rule::Window { left, right }, query_start: None, parents: &[], part: None }
     }
 
     /// Any range for each query, as for a prefix-LM or packed documents.
     pub const fn ranges(ranges: &'a [Range<usize>]) -> Self {
-        Self { rule: Rule::Ranges(ranges), query_start: None, parents: &[] }
+        Self { rule: Rule::Ranges(ranges), query_start: None, parents: &[], part: None }
     }
 
     /// Puts the first query at `position`, which may be negative or past the last key.
@@ -64,6 +75,25 @@ impl<'a> Visibility<'a> {
         Self { parents, ..self }
     }
 
+    /// Leaves only `part` of the keys. A shard cannot tell where its sequence ends, so a query's
+    /// position must be given wherever it counts.
+    pub(crate) fn confined_to(self, part: Part, has_alibi: bool) -> Result<Self> {
+        let is_positional =
+            matches!(self.rule, Rule::Window { left, right } if left.or(right).is_some());
+        ensure!(self.parents.is_empty(), Parameter, "a shard cannot take a tree");
+        ensure!(
+            self.query_start.is_some() || !(is_positional || has_alibi),
+            Parameter,
+            "a shard needs a query_start for ALiBi, or for a causal or windowed visibility"
+        );
+        Ok(Self { part: Some(part), ..self })
+    }
+
+    /// The key from which the tree of steps counts.
+    pub(crate) fn origin(&self) -> usize {
+        self.part.map_or(0, |part| part.start)
+    }
+
     pub(crate) fn check(&self, queries: usize, keys: usize) -> Result<()> {
         let is_causal = matches!(self.rule, Rule::Window { right: Some(0), .. });
         ensure!(
@@ -76,7 +106,7 @@ impl<'a> Visibility<'a> {
             same_len("ranges", ranges.len(), queries)?;
             for (query, range) in ranges.iter().enumerate() {
                 ensure!(
-                    range.start <= range.end && range.end <= keys,
+                    range.start <= range.end && (range.end <= keys || self.part.is_some()),
                     Index,
                     "ranges[{query}] is {range:?}, but there are {keys} keys"
                 );
@@ -87,16 +117,28 @@ impl<'a> Visibility<'a> {
 
     /// Wide enough that no start, window or length overflows.
     pub(crate) fn first_position(&self, queries: usize, keys: usize) -> i128 {
-        self.query_start.map_or(keys as i128 - queries as i128, i128::from)
+        let first_key = self.part.map_or(0, |part| part.first_key as i128);
+        self.query_start.map_or(keys as i128 - queries as i128, |start| start as i128 - first_key)
+    }
+
+    /// Whether any query's range holds a key. There is no tree.
+    pub(crate) fn shows_any(&self, queries: usize, keys: usize) -> bool {
+        let first = self.first_position(queries, keys);
+        (0..queries).any(|query| !self.keys_of(query, first + query as i128, keys).is_empty())
     }
 
     pub(crate) fn keys_of(&self, query: usize, position: i128, keys: usize) -> Range<usize> {
+        let Part { first_key, start, end } =
+            self.part.unwrap_or(Part { first_key: 0, start: 0, end: keys });
+        let clamp = |key: i128| key.max(start as i128).min(end.min(keys) as i128) as usize;
         match self.rule {
-            Rule::Ranges(ranges) => ranges[query].clone(),
+            Rule::Ranges(ranges) => {
+                let local = |key: usize| clamp(key as i128 - first_key as i128);
+                local(ranges[query].start)..local(ranges[query].end)
+            }
             Rule::Window { left, right } => {
-                let clamp = |key: i128| key.clamp(0, keys as i128) as usize;
-                left.map_or(0, |left| clamp(position - left as i128))
-                    ..right.map_or(keys, |right| clamp(position + right as i128 + 1))
+                clamp(left.map_or(0, |left| position - left as i128))
+                    ..clamp(right.map_or(i128::MAX, |right| position + right as i128 + 1))
             }
         }
     }

@@ -5,7 +5,8 @@ use tilewise_tile::{COLUMN_GROUP, PANEL};
 
 use super::rows::StripRows;
 use super::state::State;
-use crate::online::merge_lanes;
+use crate::online::{merge_lanes, merge_values};
+use crate::schedule::STEP_KEYS;
 
 /// A stack of finished subtrees, as in a binary counter over the steps' absolute indices.
 ///
@@ -16,6 +17,8 @@ pub(super) struct Fold<'a> {
     rows: usize,
     value_dim: usize,
     state_len: usize,
+    /// The step from which the tree counts.
+    origin: usize,
     /// The first step in each state on the stack.
     steps: [usize; usize::BITS as usize],
     depth: usize,
@@ -24,12 +27,14 @@ pub(super) struct Fold<'a> {
 impl<'a> Fold<'a> {
     pub(super) fn new(rows: &StripRows<'_>, memory: &'a mut [f32]) -> Self {
         let value_dim = rows.job.schedule.heads.value_dim;
+        let origin = rows.segment.origin / STEP_KEYS;
         let rows = rows.len();
         Self {
             memory,
             rows,
             value_dim,
             state_len: State::len(rows, value_dim),
+            origin,
             steps: [0; _],
             depth: 0,
         }
@@ -37,6 +42,7 @@ impl<'a> Fold<'a> {
 
     /// Room for the state of `step`, which comes after all earlier ones. The caller fills it.
     pub(super) fn push(&mut self, step: usize) -> &mut [f32] {
+        let step = step - self.origin;
         // The highest bit in which two indices differ is the height at which their subtrees meet.
         while let [.., below, top] = self.steps[..self.depth]
             && below ^ top < top ^ step
@@ -92,8 +98,8 @@ fn merge<S: Simd>(s: S, into: State<'_>, from: &State<'_>, width: usize) {
                 let theirs = &from.values[start..][..PANEL];
                 for lane in (0..PANEL).step_by(S::LANES) {
                     if lane < columns {
-                        let sum =
-                            s.mul_add(s.load(&theirs[lane..]), take, s.load(&ours[lane..]) * keep);
+                        let values = [s.load(&ours[lane..]), s.load(&theirs[lane..])];
+                        let sum = merge_values(s, values, [keep, take]);
                         s.store(&mut ours[lane..], sum);
                     }
                 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tilewise_simd::{Simd, dispatch};
-use tilewise_strided::{MatMut, MatRef, Placement, copy};
+use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
 use tilewise_tile::{PANEL, TILE_ROWS, bf16, nibbles, panel_range};
 
 use super::rotation;
@@ -137,7 +137,7 @@ impl StripRows<'_> {
         }
     }
 
-    /// Adds the sinks, normalises, and writes the result.
+    /// Adds the sinks, normalises, and writes the result. For a shard it writes the state as it is.
     ///
     /// # Safety
     ///
@@ -146,31 +146,32 @@ impl StripRows<'_> {
         let State { max, sum, values } = State::new(state, self.len());
         let out = &self.job.out;
         let dim = self.job.schedule.heads.value_dim;
-        let padded = out.values.shape().len() == 4;
-        for (index, row) in self.iter().enumerate() {
-            let mut softmax = OnlineSoftmax { max: max[index], sum: sum[index] };
-            let factor = self
-                .job
-                .scoring
-                .sinks
-                .map_or(1.0, |sinks| softmax.merge(OnlineSoftmax::of_score(sinks[row.head])).0);
-            sum[index] = factor * softmax.normaliser();
-            if let Some(log_sum_exp) = &out.log_sum_exp {
-                let layout = SegmentLayout::new(
-                    log_sum_exp.layout(),
-                    padded,
-                    self.strip.segment,
-                    self.segment.queries.start,
-                );
-                // SAFETY: the caller vouches for the rows, and the view does not overlap itself.
-                let cell = unsafe { log_sum_exp.line(layout.offset(row.query, row.head), 1) };
-                cell[0] = softmax.log_sum_exp();
+        let write = |to: &RawMut<'_>, row: &Row, value: f32| {
+            let padded = out.values.shape().len() == 4;
+            let first_token = self.segment.queries.start;
+            let layout = SegmentLayout::new(to.layout(), padded, self.strip.segment, first_token);
+            // SAFETY: the caller vouches for the rows, and the view does not overlap itself.
+            let cell = unsafe { to.line(layout.offset(row.query, row.head), 1) };
+            cell[0] = value;
+        };
+        if let Some([maxima, sums]) = &out.softmax {
+            for (index, row) in self.iter().enumerate() {
+                write(maxima, row, max[index]);
+                write(sums, row, sum[index]);
             }
+        } else {
+            for (index, row) in self.iter().enumerate() {
+                let mut softmax = OnlineSoftmax { max: max[index], sum: sum[index] };
+                sum[index] = softmax.close(self.job.scoring.sinks.map(|sinks| sinks[row.head]));
+                if let Some(log_sum_exp) = &out.log_sum_exp {
+                    write(log_sum_exp, row, softmax.log_sum_exp());
+                }
+            }
+            if self.job.has_nibbles() {
+                rotation::each_row(values, [self.len(), dim], nibbles::unrotate);
+            }
+            dispatch!(|s| scale_rows(s, values, dim, sum));
         }
-        if self.job.has_nibbles() {
-            rotation::each_row(values, [self.len(), dim], nibbles::unrotate);
-        }
-        dispatch!(|s| scale_rows(s, values, dim, sum));
 
         let layout = SegmentLayout::of_vectors(
             out.values.layout(),

@@ -1,0 +1,145 @@
+//! A shard's state as bytes.
+//!
+//! ```text
+//! the maker, as padded text; 8 words: the rank, 4 extents, the first key, the keys, the subtrees
+//! for each subtree: a word for its step, and its floats
+//! ```
+//!
+//! Words are `u64`. They and the floats have the machine's byte order.
+
+use std::io::Write;
+
+use tilewise_dtypes::internal::{error, reserve};
+use tilewise_dtypes::{Error, ErrorKind, Result, ensure, simd_tier};
+use tilewise_simd::Bf16Unit;
+
+use super::subtree::{Rows, Subtree};
+use super::{ShardState, shard_keys, steps_of};
+
+const MAKER_BYTES: usize = 64;
+const HEADER_WORDS: usize = 8;
+const WORD: usize = size_of::<u64>();
+const ROTATED: &str = ", int4";
+
+/// Names all that decides a state's bits, apart from its arguments.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Maker([u8; MAKER_BYTES]);
+
+impl Maker {
+    pub(super) fn current(is_rounded: bool, is_rotated: bool) -> Self {
+        let rounding = match (is_rounded, Bf16Unit::current()) {
+            (false, _) => "",
+            (true, Some(_)) => ", bf16 products",
+            (true, None) => ", bf16 operands",
+        };
+        let basis = if is_rotated { ROTATED } else { "" };
+        let version = env!("CARGO_PKG_VERSION");
+        let mut text = [b' '; MAKER_BYTES];
+        write!(&mut text[..], "tilewise {version} on {}{rounding}{basis}", simd_tier())
+            .expect("the longest name fits");
+        Self(text)
+    }
+
+    pub(super) fn is_rotated(&self) -> bool {
+        self.name().ends_with(ROTATED)
+    }
+
+    pub(super) fn check_same(&self, later: &Self) -> Result<()> {
+        ensure!(
+            self == later,
+            Parameter,
+            "the later state is from {:?}, but this one is from {:?}",
+            later.name(),
+            self.name()
+        );
+        Ok(())
+    }
+
+    fn name(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or("an unknown source").trim_end()
+    }
+}
+
+impl ShardState {
+    /// The state as bytes, to send to another process with the same release and the same
+    /// [tier](crate::simd_tier). They are not for storing, and have no checksum.
+    ///
+    /// # Errors
+    ///
+    /// If memory runs out.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let shape = self.rows.value_shape();
+        let mut header = [0; HEADER_WORDS];
+        header[0] = shape.len();
+        header[1..][..shape.len()].copy_from_slice(shape);
+        header[5..].copy_from_slice(&[self.keys.start, self.keys.len(), self.subtrees.len()]);
+
+        let mut bytes = Vec::new();
+        let body = self.subtrees.len() * (WORD + self.rows.state_bytes());
+        reserve(&mut bytes, MAKER_BYTES + HEADER_WORDS * WORD + body)?;
+        bytes.extend(self.maker.0);
+        bytes.extend(header.iter().flat_map(|&word| (word as u64).to_ne_bytes()));
+        for subtree in &self.subtrees {
+            bytes.extend((subtree.step as u64).to_ne_bytes());
+            bytes.extend_from_slice(subtree.state.as_slice());
+        }
+        Ok(bytes)
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    ///
+    /// # Errors
+    ///
+    /// If the bytes are cut short or malformed, or are from another release or tier.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (maker, bytes) = bytes.split_first_chunk().ok_or_else(malformed)?;
+        let maker = Maker(*maker);
+        let ours = |is_rounded| Maker::current(is_rounded, maker.is_rotated());
+        ensure!(
+            maker == ours(false) || maker == ours(true),
+            Format,
+            "the state is from {:?}, but this is {:?}",
+            maker.name(),
+            ours(maker.name().contains("bf16")).name()
+        );
+        let (header, body) = words::<HEADER_WORDS>(bytes)?;
+        let [rank @ (3 | 4), ref shape @ .., first_key, len, count] = header else {
+            return Err(malformed());
+        };
+        let rows = Rows::new(&shape[..rank - 1], shape[rank - 1]).map_err(|_| malformed())?;
+        let keys = shard_keys(first_key, len).map_err(|_| malformed())?;
+        let size = rows.state_bytes().saturating_add(WORD);
+        if count > 2 * usize::BITS as usize
+            || count.checked_mul(size) != Some(body.len())
+            || (maker.is_rotated() && rows.value_dim() > tilewise_tile::nibbles::MAX_DIM)
+        {
+            return Err(malformed());
+        }
+
+        let mut subtrees = Vec::new();
+        reserve(&mut subtrees, count)?;
+        let mut later_steps = steps_of(&keys);
+        for bytes in body.chunks_exact(size) {
+            let ([step], state) = words(bytes)?;
+            if !later_steps.contains(&step) {
+                return Err(malformed());
+            }
+            later_steps.start = step + 1;
+            let mut subtree = Subtree::new(step, &rows)?;
+            subtree.state.as_mut_slice().copy_from_slice(state);
+            subtrees.push(subtree);
+        }
+        Ok(Self { maker, rows, keys, subtrees })
+    }
+}
+
+/// The first words of `bytes`, and the rest.
+fn words<const COUNT: usize>(bytes: &[u8]) -> Result<([usize; COUNT], &[u8])> {
+    let (words, rest) = bytes.split_at_checked(COUNT * WORD).ok_or_else(malformed)?;
+    let word = |index: usize| u64::from_ne_bytes(words.as_chunks().0[index]);
+    Ok((std::array::from_fn(|index| word(index).try_into().unwrap_or(usize::MAX)), rest))
+}
+
+fn malformed() -> Error {
+    error(ErrorKind::Format, format_args!("a shard's state is cut short or malformed"))
+}
