@@ -161,6 +161,8 @@ fn check_contents(cache: &KvCache, model: &Model, dims: [usize; 2], rng: &mut Rn
         .map(|w| w.map_or(0, |(left, margin)| model.peak.saturating_sub(left + margin)));
     assert!(promised.iter().any(|&first| kept.start <= first), "{kept:?} lacks {promised:?}");
     for layer in 0..LAYERS {
+        let held = cache.layer_positions(model.id, layer).unwrap();
+        assert!(held.start <= promised[layer].min(kept.start) && held.end == kept.end);
         let kept = promised[layer].min(kept.start)..kept.end;
         let [mut keys, mut values] =
             dims.map(|dim| Tensor::<f32>::poisoned(rng, &[kept.len(), HEADS, dim]));

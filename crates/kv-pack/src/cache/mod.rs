@@ -144,6 +144,15 @@ impl KvCache {
         self.sequences.get(sequence).map(Sequence::positions)
     }
 
+    /// The positions that one layer holds. In the middle of a step, the layers differ.
+    ///
+    /// # Errors
+    ///
+    /// If the handle is stale, or there is no such layer.
+    pub fn layer_positions(&self, sequence: SequenceId, layer: usize) -> Result<Range<usize>> {
+        Ok(self.sequences.get(sequence)?.kept(layer, self.layers.home(layer)?))
+    }
+
     /// The tokens in a page. Memory is taken, shared and freed a page at a time.
     pub fn page_tokens(&self) -> usize {
         PAGE_TOKENS
