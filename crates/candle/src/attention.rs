@@ -1,0 +1,67 @@
+//! Attention on candle's tensors.
+
+use candle_core::{Device, Result, Tensor, WithDType};
+use tilewise_flash_core::{Context, Float, Scoring, View, ViewMut, Visibility};
+
+use crate::tensor::{IntoCandle, token_major, with_view, zeros};
+
+/// Attention on tensors of `[batch, heads, tokens, dim]`, with any strides. None is copied.
+///
+/// `keys` and `values` may have fewer heads than `queries`. A `bias` broadcasts to
+/// `[batch, heads, queries, keys]` and is added to the scores, so -inf hides a key. It takes the
+/// place of any that `scoring` has.
+///
+/// The result has the queries' type. It lies token by token, so the usual
+/// `.transpose(1, 2)?.reshape(..)` copies nothing.
+///
+/// # Errors
+///
+/// Unless all tensors hold f32, f16 or bf16 on the CPU, and their shapes and the options fit.
+pub fn attention(
+    queries: &Tensor,
+    keys: &Tensor,
+    values: &Tensor,
+    bias: Option<&Tensor>,
+    visibility: Visibility<'_>,
+    scoring: &Scoring<'_>,
+) -> Result<Tensor> {
+    let keys = token_major("keys", keys)?;
+    let values = token_major("values", values)?;
+    let value_dim = values.dim(3)?;
+    with_view!(
+        keys,
+        with_view!(values, {
+            let context = Context::tensors(keys, values);
+            Call { context, value_dim, visibility, scoring: *scoring }.run(queries, bias)
+        })
+    )
+}
+
+/// All of a call that is not a tensor.
+pub(crate) struct Call<'a> {
+    pub(crate) context: Context<'a>,
+    pub(crate) value_dim: usize,
+    pub(crate) visibility: Visibility<'a>,
+    pub(crate) scoring: Scoring<'a>,
+}
+
+impl Call<'_> {
+    pub(crate) fn run(self, queries: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        if let Some(bias) = bias {
+            return with_view!(bias, {
+                Call { scoring: self.scoring.bias(bias), ..self }.run(queries, None)
+            });
+        }
+        let queries = token_major("queries", queries)?;
+        with_view!(queries, self.attend(queries))?.transpose(1, 2)
+    }
+
+    fn attend<T: Float + WithDType>(self, queries: View<'_, T>) -> Result<Tensor> {
+        let shape = [&queries.shape()[..3], &[self.value_dim]].concat();
+        let mut result = zeros::<T>(&shape)?;
+        let out = ViewMut::new(&mut result, &shape).into_candle()?;
+        tilewise_flash_core::attention(queries, self.context, out, self.visibility, &self.scoring)
+            .into_candle()?;
+        Tensor::from_vec(result, shape, &Device::Cpu)
+    }
+}
