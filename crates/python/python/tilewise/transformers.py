@@ -1,0 +1,124 @@
+"""`attn_implementation="tilewise"` for Hugging Face's transformers."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+from . import _operator
+
+__all__ = ["register"]
+
+NAME = "tilewise"
+# What some models hand to any attention but their own, and we cannot obey.
+UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices")
+
+
+def register() -> None:
+    """Lets models be loaded with `attn_implementation="tilewise"`."""
+    AttentionInterface.register(NAME, _attention)
+    # Without a mask function of the same name, transformers passes no mask at all.
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def _mask(*, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor | None:
+    """The mask of PyTorch's attention for a model that supports that, and else a bias as for eager."""
+    family = type(config).__module__
+    if _ignores_interface(family):
+        raise ValueError(f"{config.model_type} models have attention of their own, and cannot use {NAME}")
+    if _supports_sdpa(family):
+        return sdpa_mask(**arguments)
+    keep = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    # Eager's finite minimum would not let the kernels skip a hidden block.
+    return None if keep is None else torch.where(keep, keep.new_zeros((), dtype=dtype), -torch.inf)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    for name in UNSUPPORTED:
+        if others.get(name) is not None:
+            raise ValueError(f"the model passes {name} to its attention, which {NAME} does not take")
+    if others.get("output_attentions"):
+        raise ValueError(
+            f'{NAME} never forms the weights: output_attentions needs attn_implementation="eager"'
+        )
+    sinks = others.get("s_aux", others.get("sinks"))
+    _operator.check_no_dropout("dropout", dropout)
+    _operator.check_tensors(
+        query=query,
+        key=key,
+        value=value,
+        attention_mask=attention_mask,
+        position_bias=position_bias,
+        sinks=sinks,
+    )
+
+    if is_causal is None:
+        config = getattr(module, "config", None)
+        is_trusted = config is None or _supports_sdpa(type(config).__module__)
+        is_causal = is_trusted and getattr(module, "is_causal", True)
+    # Where there is no mask, several queries start at the first key, and one query sees every key.
+    causal_start = 0 if attention_mask is None and is_causal and query.shape[2] > 1 else None
+    # Learned queries come as a batch of one.
+    query = query.expand(key.shape[0], -1, -1, -1) if query.shape[0] == 1 != key.shape[0] else query
+    mask = _with_bias(attention_mask, position_bias)
+    out = _operator.attention(query, key, value, mask, sinks, causal_start, scaling, softcap, True)
+    # Under autocast the queries may be wider than the values.
+    return out.transpose(1, 2).to(value.dtype), None
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
+
+
+def _model_source(family: str) -> Any:
+    """The module that holds the models whose configuration is in the module `family`, if it is known."""
+    source = family.replace(".configuration_", ".modeling_")
+    return sys.modules.get(source) if source != family else None
+
+
+@torch.compiler.assume_constant_result
+def _ignores_interface(family: str) -> bool:
+    """Such a model would add our mask to its scores, and be silently wrong."""
+    source = _model_source(family)
+    return (
+        source is not None
+        and any(map(_is_attention, vars(source)))
+        and not hasattr(source, "ALL_ATTENTION_FUNCTIONS")
+    )
+
+
+def _is_attention(name: str) -> bool:
+    return name.endswith("Attention")
+
+
+@torch.compiler.assume_constant_result
+def _supports_sdpa(family: str) -> bool:
+    """Only then can its models take a boolean mask, and is their layers' `is_causal` sure to be right."""
+    return _all_models_support_sdpa(_model_source(family))
+
+
+@cache
+def _all_models_support_sdpa(source: Any) -> bool:
+    classes: list[Any] = [item for item in vars(source).values() if isinstance(item, type)] if source else []
+    models: list[Any] = [
+        item for item in classes if issubclass(item, PreTrainedModel) and item is not PreTrainedModel
+    ]
+    return bool(models) and all(model._supports_sdpa for model in models)

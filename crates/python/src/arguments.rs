@@ -1,0 +1,117 @@
+//! Attention's keys and options, as Python gives them.
+
+use std::slice;
+
+use pyo3::prelude::*;
+use tilewise_flash_core::{Context, Scoring, SequenceId, Visibility};
+
+use crate::cache::Cache;
+use crate::error::{Error, Result};
+use crate::tensor::{Kind, Tensor, with_floats};
+
+pub(crate) enum Keys {
+    /// Keys and values.
+    Tensors([Tensor; 2]),
+    Cached {
+        cache: Py<Cache>,
+        sequences: Vec<SequenceId>,
+        layer: usize,
+    },
+}
+
+impl Keys {
+    /// From `(key, value)` or `(cache, sequences, layer)`.
+    pub(crate) fn import(keys: &Bound<'_, PyAny>) -> Result<Self> {
+        if keys.len()? == 2 {
+            let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = keys.extract()?;
+            return Ok(Self::Tensors([
+                Tensor::import("key", &key)?,
+                Tensor::import("value", &value)?,
+            ]));
+        }
+        let (cache, sequences, layer): (_, Vec<u64>, _) = keys.extract()?;
+        Ok(Self::Cached {
+            cache,
+            sequences: sequences.into_iter().map(Into::into).collect(),
+            layer,
+        })
+    }
+
+    pub(crate) fn tensors(&self) -> &[Tensor] {
+        if let Self::Tensors(tensors) = self { tensors } else { &[] }
+    }
+
+    pub(crate) fn tensors_mut(&mut self) -> &mut [Tensor] {
+        if let Self::Tensors(tensors) = self { tensors } else { &mut [] }
+    }
+
+    /// It may wait for a cache, so the caller has released the GIL.
+    pub(crate) fn with_context<R>(&self, task: impl FnOnce(Context<'_>) -> Result<R>) -> Result<R> {
+        match self {
+            Self::Tensors([keys, values]) => task(with_floats!(keys, |keys| {
+                with_floats!(values, |values| Context::tensors(keys, values))
+            })),
+            Self::Cached { cache, sequences, layer } => {
+                task(Context::cached(&*cache.get().read()?, *layer, sequences))
+            }
+        }
+    }
+}
+
+/// The fields of `tilewise._options.Options`.
+#[derive(FromPyObject)]
+pub(crate) struct Options {
+    causal: bool,
+    window: Option<(Option<usize>, Option<usize>)>,
+    query_start: Option<i64>,
+    scale: Option<f32>,
+    soft_cap: Option<f32>,
+    #[pyo3(from_py_with = import_mask)]
+    pub(crate) mask: Option<Tensor>,
+    alibi: Option<Vec<f32>>,
+    sinks: Option<Vec<f32>>,
+    round_to_bf16: bool,
+}
+
+fn import_mask(mask: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
+    Ok(if mask.is_none() { None } else { Some(Tensor::import("mask", mask)?) })
+}
+
+impl Options {
+    pub(crate) fn visibility(&self) -> Visibility<'static> {
+        let (left, right) = self.window.unwrap_or_default();
+        let visibility = Visibility::window(left, if self.causal { Some(0) } else { right });
+        self.query_start.map_or(visibility, |start| visibility.query_start(start))
+    }
+
+    pub(crate) fn with_scoring<R>(
+        &self,
+        task: impl FnOnce(&Scoring<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let mut scoring = Scoring::new();
+        scoring = self.scale.map_or(scoring, |scale| scoring.scale(scale));
+        scoring = self.soft_cap.map_or(scoring, |cap| scoring.soft_cap(cap));
+        scoring = self.alibi.as_ref().map_or(scoring, |slopes| scoring.alibi(slopes));
+        scoring = self.sinks.as_ref().map_or(scoring, |sinks| scoring.sinks(sinks));
+        scoring = if self.round_to_bf16 { scoring.round_to_bf16() } else { scoring };
+        match &self.mask {
+            None => task(&scoring),
+            Some(mask) if mask.kind == Kind::Bool => {
+                with_booleans(mask.elements(), |keep| task(&scoring.mask(mask.view_of(keep)?)))
+            }
+            Some(bias) => task(&with_floats!(bias, |bias| scoring.bias(bias))),
+        }
+    }
+}
+
+/// Python takes any byte but 0 for true, and Rust only 1, so a mask with another is copied.
+fn with_booleans<R>(bytes: &[u8], task: impl FnOnce(&[bool]) -> Result<R>) -> Result<R> {
+    if bytes.iter().fold(0, |bits, byte| bits | byte) <= 1 {
+        // SAFETY: every byte was just found to be 0 or 1.
+        return task(unsafe { slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len()) });
+    }
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(bytes.len()).map_err(|error| Error::new(format!("mask: {error}")))?;
+    copy.extend(bytes.iter().map(|&byte| byte != 0));
+    task(&copy)
+}

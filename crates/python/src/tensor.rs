@@ -1,0 +1,236 @@
+//! Python's arrays as views, through DLPack.
+
+use std::ops::Range;
+use std::{ptr, slice};
+
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
+use dlpark::python::{ImportedDlpack, from_dlpack};
+use pyo3::intern;
+use pyo3::prelude::*;
+use tilewise_flash_core::{Element, Output, View, ViewMut, bf16, f16};
+
+use crate::error::{Error, Result, refuse};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    F32,
+    F16,
+    Bf16,
+    Bool,
+    Byte,
+}
+
+impl Kind {
+    fn of(name: &str, dtype: DLDataType) -> Result<Self> {
+        Ok(match (dtype.code, dtype.bits, dtype.lanes) {
+            (DLDataTypeCode::FLOAT, 32, 1) => Self::F32,
+            (DLDataTypeCode::FLOAT, 16, 1) => Self::F16,
+            (DLDataTypeCode::BFLOAT, 16, 1) => Self::Bf16,
+            (DLDataTypeCode::BOOL, 8, 1) => Self::Bool,
+            (DLDataTypeCode::UINT, 8, 1) => Self::Byte,
+            (DLDataTypeCode::FLOAT, bits, _) => {
+                return Err(wrong_type(name, &format!("float{bits}")));
+            }
+            (DLDataTypeCode::INT | DLDataTypeCode::UINT, ..) => {
+                return Err(wrong_type(name, "integers"));
+            }
+            _ => return Err(wrong_type(name, "another type")),
+        })
+    }
+
+    fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::Bool | Self::Byte => 1,
+        }
+    }
+}
+
+fn wrong_type(name: &str, found: &str) -> Error {
+    Error::new(format!("{name} holds {found}, but float32, float16 or bfloat16 is expected"))
+}
+
+/// An array in the CPU's memory, which its owner keeps there until this is dropped.
+pub(crate) struct Tensor {
+    name: &'static str,
+    pub(crate) kind: Kind,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    /// From the first element to the last. It is aligned, and not null unless it is empty.
+    span: *mut [u8],
+    is_read_only: bool,
+    _owner: ImportedDlpack,
+}
+
+// SAFETY: DLPack ties neither the memory nor its release to a thread. Shared references only read.
+unsafe impl Send for Tensor {}
+// SAFETY: as above.
+unsafe impl Sync for Tensor {}
+
+impl Tensor {
+    pub(crate) fn import(name: &'static str, array: &Bound<'_, PyAny>) -> Result<Self> {
+        let storage = torch_storage(name, array)?;
+        let unusable = |cause: &dyn std::fmt::Display| {
+            Error::new(format!("{name} is no usable array: {cause}"))
+        };
+        let owner = from_dlpack(array.as_borrowed(), None, None).map_err(|e| unusable(&e))?;
+        let tensor = owner.validate().map_err(|e| unusable(&e))?;
+        if tensor.device().device_type != DLDeviceType::CPU {
+            refuse!("{name} is not on the CPU");
+        }
+        let kind = Kind::of(name, tensor.dtype())?;
+        let given_strides = tensor.strides_or_compact().map_err(|e| unusable(&e))?;
+        let mut shape = Vec::new();
+        let mut strides = Vec::new();
+        for (&extent, &stride) in tensor.shape().iter().zip(&*given_strides) {
+            let stride = if extent > 1 && tensor.num_elements() > 0 { stride } else { 0 };
+            let (Ok(extent), Ok(stride)) = (extent.try_into(), stride.try_into()) else {
+                refuse!(
+                    "{name} has strides {given_strides:?}, but none may be negative: copy it first"
+                );
+            };
+            shape.push(extent);
+            strides.push(stride);
+        }
+
+        let start = tensor.data_ptr().cast::<u8>().wrapping_add(tensor.byte_offset() as usize);
+        let len = span_bytes(&shape, &strides, kind.size());
+        let end = start.addr().saturating_add(len);
+        let is_held = storage.is_none_or(|held| held.start <= start.addr() && end <= held.end);
+        if len > 0 && (tensor.data_ptr().is_null() || end > isize::MAX as usize || !is_held) {
+            refuse!(
+                "{name} has shape {shape:?} and strides {strides:?}, which reach outside its memory"
+            );
+        }
+        if len > 0 && !start.addr().is_multiple_of(kind.size()) {
+            refuse!("{name} is not aligned to its elements: copy it first");
+        }
+        let span = ptr::slice_from_raw_parts_mut(start.cast_mut(), len);
+        let is_read_only = owner.flags().contains(DlpackFlags::READ_ONLY);
+        Ok(Self { name, kind, shape, strides, span, is_read_only, _owner: owner })
+    }
+
+    /// From PyTorch's order of axes to ours.
+    pub(crate) fn swap_heads_and_tokens(&mut self) {
+        if let Some(heads) = self.shape.len().checked_sub(3) {
+            self.shape.swap(heads, heads + 1);
+            self.strides.swap(heads, heads + 1);
+        }
+    }
+
+    /// `T` has the size of the tensor's elements.
+    pub(crate) fn view<T: Element>(&self) -> Result<View<'_, T>> {
+        self.view_of(self.elements())
+    }
+
+    /// Views `elements` in place of the tensor's own.
+    pub(crate) fn view_of<'a, T>(&self, elements: &'a [T]) -> Result<View<'a, T>> {
+        Ok(View::strided(elements, &self.shape, &self.strides)?)
+    }
+
+    /// The whole span, with any gaps.
+    pub(crate) fn elements<T: Element>(&self) -> &[T] {
+        let (start, len) = self.typed_span();
+        // SAFETY: `import` checked the span, the owner keeps it alive, and any bits are an element.
+        unsafe { slice::from_raw_parts(start, len) }
+    }
+
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        if self.kind != Kind::Byte || self.shape != [self.span.len()] {
+            refuse!("{} is not a contiguous row of bytes", self.name);
+        }
+        Ok(self.elements())
+    }
+
+    /// `inputs` are all the other tensors of the call.
+    pub(crate) fn output<'a>(
+        &mut self,
+        inputs: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<Output<'_>> {
+        if self.is_read_only {
+            refuse!("{} is read-only", self.name);
+        }
+        let ours = self.addresses();
+        for input in inputs {
+            if ours.start.max(input.addresses().start) < ours.end.min(input.addresses().end) {
+                refuse!("{} overlaps {}", self.name, input.name);
+            }
+        }
+        match self.kind {
+            Kind::F32 => self.view_mut::<f32>().map(Output::new),
+            Kind::F16 => self.view_mut::<f16>().map(Output::new),
+            Kind::Bf16 => self.view_mut::<bf16>().map(Output::new),
+            Kind::Bool | Kind::Byte => Err(self.not_floats()),
+        }
+    }
+
+    fn view_mut<T: Element>(&mut self) -> Result<ViewMut<'_, T>> {
+        let (start, len) = self.typed_span();
+        // SAFETY: as in `elements`, and `output` found the span writable and apart from the inputs.
+        let elements = unsafe { slice::from_raw_parts_mut(start, len) };
+        Ok(ViewMut::strided(elements, &self.shape, &self.strides)?)
+    }
+
+    fn typed_span<T>(&self) -> (*mut T, usize) {
+        assert_eq!(size_of::<T>(), self.kind.size());
+        let start = if self.span.is_empty() { ptr::dangling_mut() } else { self.span.cast() };
+        (start, self.span.len() / size_of::<T>())
+    }
+
+    fn addresses(&self) -> Range<usize> {
+        self.span.addr()..self.span.addr() + self.span.len()
+    }
+
+    pub(crate) fn not_floats(&self) -> Error {
+        wrong_type(self.name, if self.kind == Kind::Bool { "bool" } else { "integers" })
+    }
+}
+
+/// Saturates.
+fn span_bytes(shape: &[usize], strides: &[usize], size: usize) -> usize {
+    if shape.contains(&0) {
+        return 0;
+    }
+    let reaches =
+        shape.iter().zip(strides).map(|(extent, stride)| stride.saturating_mul(extent - 1));
+    reaches.fold(1, usize::saturating_add).saturating_mul(size)
+}
+
+/// The addresses that a torch tensor owns. Its DLPack export says nothing of a storage that has
+/// been shrunk, nor of a negation that is still pending.
+fn torch_storage(name: &str, array: &Bound<'_, PyAny>) -> Result<Option<Range<usize>>> {
+    let py = array.py();
+    let Some(storage) = array.getattr_opt(intern!(py, "untyped_storage"))? else { return Ok(None) };
+    if array.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        refuse!("{name} is negated lazily: call resolve_neg() on it");
+    }
+    let addresses = || {
+        let storage = storage.call0()?;
+        let start: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        PyResult::Ok(start..start.saturating_add(storage.len()?))
+    };
+    let dense =
+        addresses().map_err(|error| Error::new(format!("{name} is no dense tensor: {error}")));
+    dense.map(Some)
+}
+
+/// Evaluates `body` with `view` as a view of the tensor's own float type.
+macro_rules! with_floats {
+    ($tensor:expr, |$view:ident| $body:expr) => {{
+        use tilewise_flash_core::{bf16, f16};
+        use $crate::tensor::Kind;
+        match $tensor.kind {
+            Kind::F32 => with_floats!(@as f32, $tensor, $view, $body),
+            Kind::F16 => with_floats!(@as f16, $tensor, $view, $body),
+            Kind::Bf16 => with_floats!(@as bf16, $tensor, $view, $body),
+            Kind::Bool | Kind::Byte => return Err($tensor.not_floats()),
+        }
+    }};
+    (@as $float:ty, $tensor:expr, $view:ident, $body:expr) => {{
+        let $view = $tensor.view::<$float>()?;
+        $body
+    }};
+}
+pub(crate) use with_floats;

@@ -1,0 +1,112 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+import tilewise
+
+tilewise.transformers.register()
+
+SMALL = {
+    "vocab_size": 99,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 16}
+DECODERS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma2": GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 0.5},
+    "gpt_oss": GROUPED | {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "gpt2": SMALL,
+    # It extends its mask, and counts on that being of floats.
+    "deepseek_v4": GROUPED | {"moe_intermediate_size": 16},
+}
+ENCODERS = {"bert": SMALL, "modernbert": SMALL | {"local_attention": 8}}
+
+
+def pair(kind, family, settings):
+    """The same weights, with eager attention and with ours."""
+    torch.manual_seed(1)
+    config = transformers.AutoConfig.for_model(family, **settings)
+    eager, ours = (
+        kind.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("eager", "tilewise")
+    )
+    ours.load_state_dict(eager.state_dict())
+    return eager, ours
+
+
+def batch(padding):
+    ids = torch.randint(3, 99, (2, 20))
+    keep = torch.ones_like(ids)
+    keep[1, padding] = 0
+    return {"input_ids": ids, "attention_mask": keep}
+
+
+@torch.no_grad()
+def assert_same_outputs(models, inputs, kept):
+    with torch.profiler.profile() as profile:
+        want, got = (model(**inputs)[0][kept] for model in models)
+    assert any(event.name == "tilewise::attention" for event in profile.events())
+    torch.testing.assert_close(got, want, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("padding", [slice(0), slice(7)])
+def test_decoders_match_eager_attention(family, padding):
+    models, inputs = pair(transformers.AutoModelForCausalLM, family, DECODERS[family]), batch(padding)
+    assert_same_outputs(models, inputs, inputs["attention_mask"].bool())
+    for cache in ("dynamic", "static"):
+        settings = {"max_new_tokens": 5, "cache_implementation": cache, "output_logits": True}
+        want, got = (model.generate(**inputs, **settings, return_dict_in_generate=True) for model in models)
+        torch.testing.assert_close(got.logits, want.logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+@pytest.mark.parametrize("padding", [slice(0), slice(13, None)])
+def test_encoders_match_eager_attention(family, padding):
+    models, inputs = pair(transformers.AutoModel, family, ENCODERS[family]), batch(padding)
+    assert_same_outputs(models, inputs, inputs["attention_mask"].bool())
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "pegasus_x"])
+def test_cross_attention_and_position_biases_match_eager_attention(family):
+    sizes = {
+        "vocab_size": 99,
+        "d_model": 32,
+        "use_cache": False,
+        "decoder_layers": 1,
+        "encoder_layers": 1,
+    }
+    models = pair(transformers.AutoModel, family, sizes)
+    for padding in (slice(0), slice(13, None)):
+        assert_same_outputs(models, batch(padding) | {"decoder_input_ids": torch.randint(3, 99, (2, 9))}, ...)
+
+
+def test_a_model_compiles_whole():
+    _, model = pair(transformers.AutoModelForCausalLM, "llama", GROUPED)
+    inputs = batch(slice(7)) | {"use_cache": False}
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+
+
+def test_what_would_be_wrong_is_refused():
+    _, model = pair(transformers.AutoModelForCausalLM, "llama", GROUPED | {"attention_dropout": 0.1})
+    with pytest.raises(ValueError, match="no_grad"):
+        model(**batch(slice(0)))
+    with torch.no_grad():
+        with pytest.raises(ValueError, match="output_attentions"):
+            model(**batch(slice(0)), output_attentions=True)
+        with pytest.raises(ValueError, match="dropout"):
+            model.train()(**batch(slice(0)))
+        with pytest.raises(ValueError, match="attention of their own"):
+            pair(transformers.AutoModelForCausalLM, "bloom", SMALL)[1](**batch(slice(0)))
