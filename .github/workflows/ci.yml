@@ -21,6 +21,15 @@ jobs:
       - run: rustup default 1.95
       - run: cargo xtask ci
 
+  python:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: cargo xtask python
+
   oldest-rust:
     runs-on: ubuntu-latest
     steps:

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::shell::{Run, TIERS, cargo, libraries};
+use crate::shell::{Run, TIERS, adapter, cargo, cargo_at, libraries};
 use crate::{codegen, disassembly, peers};
 
 pub(crate) fn run(full: bool) -> Result<()> {
@@ -41,6 +41,7 @@ pub(crate) fn run(full: bool) -> Result<()> {
     }
     disassembly::run()?;
     peers::lint()?;
+    check_adapters()?;
     if full {
         let mut sweep = cargo(
             "test --release --package tilewise-simd --test accuracy -- --nocapture --test-threads 1",
@@ -48,4 +49,13 @@ pub(crate) fn run(full: bool) -> Result<()> {
         sweep.env("TILEWISE_FULL_SWEEP", "1").run()?;
     }
     Ok(())
+}
+
+/// Building the Python package needs Python, and is left to `cargo xtask python`.
+fn check_adapters() -> Result<()> {
+    cargo_at(&adapter("python"), "fmt --check").run()?;
+    let candle = |arguments| cargo_at(&adapter("candle"), arguments);
+    candle("fmt --check").run()?;
+    candle("clippy --locked --all-targets -- -D warnings").run()?;
+    candle("test --locked --quiet").run()
 }

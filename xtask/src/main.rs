@@ -8,6 +8,7 @@ mod cross;
 mod disassembly;
 mod package;
 mod peers;
+mod python;
 mod sanitize;
 mod semver;
 mod shell;
@@ -28,6 +29,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
                      --arm does so for NEON, and counts its cycles
   package            package every crate, and release and use each alone
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
+  python [ARGS]      build the wheel, install it in a new environment, and run pytest there
   sanitize           run the library tests under the address and thread sanitizers, and Miri
   semver REV         compare the public API with an earlier commit";
 
@@ -54,6 +56,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["disassembly", "--arm"] => disassembly::arm::run(),
         ["package"] => package::run(),
         ["peers", rest @ ..] => peers::run(rest),
+        ["python", rest @ ..] => python::run(rest),
         ["sanitize"] => sanitize::run(),
         ["semver", revision] => semver::run(revision),
         _ => bail!(USAGE),

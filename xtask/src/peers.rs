@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::shell::{Run, cargo, command, root};
+use crate::shell::{Run, cargo_at, command, root};
 
 fn folder() -> PathBuf {
     root().join("benches/peers")
@@ -16,6 +16,6 @@ pub(crate) fn run(arguments: &[&str]) -> Result<()> {
 
 /// Python's linters are left to `.ci/run`, so that contributors need no Python.
 pub(crate) fn lint() -> Result<()> {
-    cargo("fmt --all --check").current_dir(folder()).run()?;
-    cargo("clippy --locked --workspace --all-targets -- -D warnings").current_dir(folder()).run()
+    cargo_at(&folder(), "fmt --all --check").run()?;
+    cargo_at(&folder(), "clippy --locked --workspace --all-targets -- -D warnings").run()
 }

@@ -55,6 +55,18 @@ pub(crate) fn cargo(arguments: &str) -> Command {
     cargo
 }
 
+/// The folder of an adapter, which is a workspace of its own.
+pub(crate) fn adapter(name: &str) -> PathBuf {
+    root().join("crates").join(name)
+}
+
+/// Cargo in another of our workspaces. They share one build folder, as two of them build candle.
+pub(crate) fn cargo_at(workspace: &Path, arguments: &str) -> Command {
+    let mut cargo = cargo(arguments);
+    cargo.current_dir(workspace).env("CARGO_TARGET_DIR", target_dir().join("others"));
+    cargo
+}
+
 /// The arguments that select every library crate.
 pub(crate) fn libraries() -> [String; LIBRARIES.len()] {
     LIBRARIES.map(|name| format!("--package=tilewise-{name}"))

@@ -10,7 +10,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use program::{cargo_in, first_example, write_program};
 
-use crate::shell::{LIBRARIES, Run, cargo, command, libraries, root, target_dir};
+use crate::shell::{LIBRARIES, Run, adapter, cargo, command, libraries, root, target_dir};
+
+const CANDLE: &str = "tilewise-candle";
 
 pub(crate) fn run() -> Result<()> {
     let outside = tempfile::tempdir()?;
@@ -18,15 +20,19 @@ pub(crate) fn run() -> Result<()> {
 
     // Cargo orders the crates by their dependencies. They are built below, as a user would.
     cargo("package --allow-dirty --no-verify --package tilewise").args(libraries()).run()?;
+    // A lockfile of another workspace could name only those of our crates that are published.
+    let mut candle = cargo("package --allow-dirty --no-verify --exclude-lockfile");
+    candle.current_dir(adapter("candle")).env("CARGO_TARGET_DIR", target_dir()).run()?;
+
     let names = LIBRARIES.map(|name| format!("tilewise-{name}"));
     let mut patches = String::from("[patch.crates-io]\n");
-    for name in names.iter().map(String::as_str).chain(["tilewise"]) {
+    for name in names.iter().map(String::as_str).chain(["tilewise", CANDLE]) {
         unpack(name, outside)?;
         writeln!(patches, "{name} = {{ path = {:?} }}", outside.join(name))?;
     }
     fs::create_dir(outside.join(".cargo"))?;
     fs::write(outside.join(".cargo/config.toml"), patches)?;
-    for name in &names {
+    for name in names.iter().map(String::as_str).chain([CANDLE]) {
         let program = first_example(&outside.join(name))?;
         write_program(&outside.join("user"), &format!("{name} = \"*\""), &program)?;
         cargo_in(&outside.join("user"), "run --quiet").run()?;
@@ -61,7 +67,8 @@ pub(crate) fn run() -> Result<()> {
 
 /// Unpacks a package into `outside/name`, and checks that it has its own README and licences.
 fn unpack(name: &str, outside: &Path) -> Result<()> {
-    let id = cargo("pkgid --package").arg(name).read()?;
+    let workspace = if name == CANDLE { adapter("candle") } else { root().into() };
+    let id = cargo("pkgid --package").arg(name).current_dir(workspace).read()?;
     let version = id.trim().rsplit(['@', '#']).next().context("a package has a version")?;
     let folder = outside.join(name);
     fs::create_dir(&folder)?;
