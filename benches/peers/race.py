@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from harness import install
@@ -17,6 +18,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("--format", type=str.upper, choices=list(BLOCK_SIZES), help="for the suite blocks")
     parser.add_argument("--only", metavar="TEXT", default="", help="run the workloads whose name has TEXT")
     parser.add_argument("--avx2", action="store_true", help="race PyTorch alone, with both held to AVX2")
+    parser.add_argument(
+        "--python", choices=["sdpa", "cache"], help="race our Python package's attention against PyTorch's"
+    )
     parser.add_argument("--report", action="store_true", help="write the saved results to docs/, and stop")
     parser.add_argument(
         "--divergence",
@@ -28,12 +32,16 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     arguments = parser.parse_args()
     if arguments.format and arguments.suite != "blocks":
         parser.error("--format goes with the suite blocks")
+    suites = [arguments.suite] if arguments.suite else list(SUITES)
+    if arguments.python or (arguments.avx2 and not arguments.suite):
+        allowed = ["decode"] if arguments.python == "cache" else ["prefill", "decode"]
+        if not (suites := [suite for suite in suites if suite in allowed]):
+            parser.error(f"--python {arguments.python} goes with the suite {' or '.join(allowed)}")
     if arguments.shape:
         try:
             return arguments, [custom_attention(arguments.suite, arguments.shape)]
         except ValueError as error:
             parser.error(str(error))
-    suites = [arguments.suite] if arguments.suite else ["prefill", "decode"] if arguments.avx2 else SUITES
     listed = [workload for suite in suites for workload in SUITES[suite]]
     listed = block_products(arguments.format) if arguments.format else listed
     chosen = [workload for workload in listed if arguments.only in workload.name]
@@ -60,9 +68,12 @@ def main() -> None:
     if arguments.report:
         report.write_docs()
         return
-    for result in referee.race(workloads, arguments.avx2):
+    if arguments.python:
+        install.python_package()
+        workloads = [replace(workload, op=arguments.python) for workload in workloads]
+    for result in referee.race(workloads, arguments.avx2, bool(arguments.python)):
         print(result.json() if arguments.json else report.text_line(result), flush=True)
-        if not arguments.shape:
+        if not (arguments.shape or arguments.python):
             results.save(result)
 
 

@@ -65,6 +65,11 @@ def cli() -> Path:
     return cargo("tilewise", ROOT, ROOT / "target")
 
 
+def python_package() -> None:
+    package, target = ROOT / "crates/python", str(ROOT / "target/wheel")
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--force-reinstall", package, CARGO_TARGET_DIR=target)
+
+
 @cache
 def rivals() -> Path:
     return cargo("rivals", HERE, INSTALLED / "native", "-C target-cpu=native")

@@ -41,6 +41,7 @@ MODULES = {
     "ctranslate2": "ct2",
     "transformers": "hugging_face",
     "cli": "tilewise_cli",
+    "package": "tilewise_python",
 }
 
 
@@ -89,7 +90,7 @@ class Contestant:
         for index, name in enumerate(self.ask(prepare=asdict(workload))["variants"]):
             got = np.fromfile(Path(workload.folder, f"answer-{index}.f32"), np.float32)
             if reason := reference.disagreement(workload, name, got, want):
-                if self.name in ("ours", "cli"):
+                if self.name in ("ours", "cli", "package"):
                     sys.exit(f"{workload.name}: our answer as {name} is wrong: {reason}")
                 print(f"{workload.name}: {self.name} as {name} is left out: {reason}", file=sys.stderr)
             else:
@@ -130,12 +131,13 @@ class Limits:
         return peak, size / self.meter.time(self.reader.variant) if workload.bytes else 0
 
 
-def race(workloads: list[Workload], avx2: bool) -> Iterator[Result]:
+def race(workloads: list[Workload], avx2: bool, from_python: bool) -> Iterator[Result]:
     os.environ.update({"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", **(AVX2 if avx2 else {})})
     tier = subprocess.check_output([install.ours(), "tier"], text=True).strip()
     for suite, group in groupby(workloads, lambda workload: workload.suite):
-        ours, meter = Contestant("cli" if suite in MODEL_SUITES else "ours"), Contestant("ours")
-        peers = [Contestant(name) for name in (["torch"] if avx2 else PEERS[suite])]
+        ours = Contestant("package" if from_python else "cli" if suite in MODEL_SUITES else "ours")
+        meter = Contestant("ours")
+        peers = [Contestant(name) for name in (["torch"] if avx2 or from_python else PEERS[suite])]
         try:
             with tempfile.TemporaryDirectory(dir=install.INSTALLED) as folder:
                 limits = Limits(meter, folder)

@@ -46,7 +46,12 @@ def prepare(workload: Workload) -> Variants:
     }
 
 
-def attention(workload: Workload, dtype: str, folded: bool) -> Variant:
+def attention(
+    workload: Workload,
+    dtype: str,
+    folded: bool,
+    attend: Callable[..., torch.Tensor] = functional.scaled_dot_product_attention,
+) -> Variant:
     batch, heads, kv_heads, queries, keys, dim = workload.shape
     q, k, v = (torch.from_numpy(array).to(TYPES[dtype], copy=True) for array in attention_inputs(workload))
     copies = [(k.clone(), v.clone()) for _ in range(workload.copies)]
@@ -59,11 +64,7 @@ def attention(workload: Workload, dtype: str, folded: bool) -> Variant:
     if folded:
         q = q.reshape(batch, kv_heads, -1, dim)
         mask = None if mask is None else mask.repeat(heads // kv_heads, 1)
-    return variant(
-        lambda copy: functional.scaled_dot_product_attention(
-            q, *copies[copy], mask, is_causal=square, enable_gqa=not folded
-        )
-    )
+    return variant(lambda copy: attend(q, *copies[copy], mask, is_causal=square, enable_gqa=not folded))
 
 
 def capped_attention(workload: Workload, block: int = 128) -> Variant:
