@@ -237,6 +237,32 @@ fn long_rows_of_a_large_input_lose_no_element() -> Result<()> {
 }
 
 #[test]
+fn extremes_of_long_rows_hold_for_any_mixture_of_signs() -> Result<()> {
+    let negative_nan = f32::from_bits(0xFFC0_0001);
+    let kinds = [f32::NEG_INFINITY, -3.0, -1e-40, -0.0, 0.0, 1e-40, 3.0, f32::INFINITY];
+    let kinds = [&kinds[..], &[f32::NAN, negative_nan]].concat();
+    for picks in indices(&[kinds.len(); 3]) {
+        let [common, first, second] = [0, 1, 2].map(|place| kinds[picks[place]]);
+        let mut row = vec![common; 3001];
+        row[700] = first;
+        row[3000] = second;
+        let mut sorted = [common, first, second];
+        sorted.sort_by(f32::total_cmp);
+        if let Some(place) = row.iter().position(|x| x.is_nan()) {
+            assert!(min(&row).is_nan() && max(&row).is_nan());
+            assert_eq!([argmin(&row)?, argmax(&row)?], [place; 2]);
+        } else {
+            assert_eq!(
+                [min(&row), max(&row)].map(f32::to_bits),
+                [sorted[0], sorted[2]].map(f32::to_bits)
+            );
+            assert_eq!(Some(argmax(&row)?), row.iter().position(|&x| x == sorted[2]));
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn threads_change_nothing() {
     let x = random::<f32>(1, 1 << 20);
     same_on_any_threads(|| {

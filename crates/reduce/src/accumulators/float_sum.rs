@@ -68,7 +68,10 @@ fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) 
 
 #[inline(always)]
 fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &[T]) -> f64 {
-    let lead = (size_of_val(values) >= WORTH_FETCHING).then(|| Fetching::best().lead());
+    // Zen 3 follows a row of `f32` better alone.
+    let is_followed = || size_of::<T>() == 4 && Fetching::best() == Fetching::Near;
+    let fetches = size_of_val(values) >= WORTH_FETCHING && !is_followed();
+    let lead = fetches.then(|| Fetching::best().lead());
     for block in values.chunks(BLOCK) {
         let mut sums = [s.splat(0.0); VECTORS];
         let (whole, tail) = block.as_chunks::<LANES>();

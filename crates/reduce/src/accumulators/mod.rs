@@ -4,11 +4,13 @@ mod arg;
 mod exact;
 mod float_sum;
 mod log_sum_exp;
+mod monoids;
 
 pub(crate) use arg::Arg;
-pub(crate) use exact::{AbsMax, Exact, Extreme, IntegerMean, IntegerSum, MinMax};
+pub(crate) use exact::Exact;
 pub(crate) use float_sum::{FloatSum, Mean};
 pub(crate) use log_sum_exp::LogSumExp;
+pub(crate) use monoids::{AbsMax, Extreme, IntegerMean, IntegerSum, MinMax};
 use tilewise_dtypes::Element;
 
 /// Turns an earlier result back into a total, if that can be done.
