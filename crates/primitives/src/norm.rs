@@ -4,6 +4,7 @@ use tilewise_dtypes::internal::same_len;
 use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
 use tilewise_simd::{Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{MatRef, Raw, RawMut};
+use tilewise_tile::Fetching;
 
 use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of, sums_of};
 
@@ -86,17 +87,20 @@ impl<'a> Norm<'a> {
         same_len("bias", self.bias.map_or(len, |bias| bias.shape()[1]), len)?;
         let companions =
             [Companion::Shared(self.weight), self.bias.map_or(Companion::None, Companion::Shared)];
+        // The next row most likely follows, and its sums would wait for it. Zen 3 does better alone.
+        let fetches_next_row = Fetching::best() != Fetching::Near;
         for_each_row(x, out, companions, &|_, data, [weight, bias]| {
-            dispatch!(|s| if self.centred {
-                self.row::<_, true>(s, data, weight, bias)
-            } else {
-                self.row::<_, false>(s, data, weight, bias)
+            dispatch!(|s| match (self.centred, fetches_next_row) {
+                (true, true) => self.row::<_, true, true>(s, data, weight, bias),
+                (true, false) => self.row::<_, true, false>(s, data, weight, bias),
+                (false, true) => self.row::<_, false, true>(s, data, weight, bias),
+                (false, false) => self.row::<_, false, false>(s, data, weight, bias),
             })
         })
     }
 
     #[inline(always)]
-    fn row<S: Simd, const CENTRED: bool>(
+    fn row<S: Simd, const CENTRED: bool, const FETCHES: bool>(
         &self,
         s: S,
         data: InOut<'_>,
@@ -118,8 +122,9 @@ impl<'a> Norm<'a> {
             let bias = bias.get(own);
             each_vector!(S, part.len(), |lanes| {
                 let x = &part.input()[lanes()];
-                // The next row most likely follows, and its sums would have to wait for it.
-                prefetch(x.as_ptr().wrapping_add(len));
+                if FETCHES {
+                    prefetch(x.as_ptr().wrapping_add(len));
+                }
                 let normal = ((s.load(x) - rough) - rest) * scale;
                 let factor = s.load(&weight[lanes()]) + offset;
                 let y = match bias {
