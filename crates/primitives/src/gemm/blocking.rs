@@ -156,10 +156,6 @@ impl Blocking {
         task / self.tasks_per_strip
     }
 
-    pub(super) fn share_a_strip(&self, task: usize, other: usize) -> bool {
-        self.strip_of(task) == self.strip_of(other)
-    }
-
     /// Tasks that follow each other share their rows of A, or go on to the next ones.
     pub(super) fn task(&self, product: &Product<'_>, index: usize) -> Task {
         if self.strips * self.tasks_per_strip == 1 {

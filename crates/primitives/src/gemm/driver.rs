@@ -60,7 +60,7 @@ fn run_tasks<T: Arithmetic>(
         let (a, is_packed) = match source {
             Source::Packer(packer) => {
                 let a = PackedA::<T>::new(blocking, product, &task, packer, cast_mut(a));
-                let same_strip = |index| blocking.share_a_strip(index, drawn.index);
+                let same_strip = |index| blocking.strip_of(index) == blocking.strip_of(drawn.index);
                 let is_packed = a.holds_all && drawn.previous.is_some_and(same_strip);
                 (a, is_packed)
             }
