@@ -3,6 +3,7 @@
 use std::slice;
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use tilewise_flash_core::{Context, Scoring, SequenceId, Visibility};
 
 use crate::cache::Cache;
@@ -29,12 +30,9 @@ impl Keys {
                 Tensor::import("value", &value)?,
             ]));
         }
-        let (cache, sequences, layer): (_, Vec<u64>, _) = keys.extract()?;
-        Ok(Self::Cached {
-            cache,
-            sequences: sequences.into_iter().map(Into::into).collect(),
-            layer,
-        })
+        let (cache, sequences, layer): (_, Bound<'_, PyList>, _) = keys.extract()?;
+        let sequences = sequences.iter().map(|handle| handle.extract::<u64>().map(Into::into));
+        Ok(Self::Cached { cache, sequences: sequences.collect::<PyResult<_>>()?, layer })
     }
 
     pub(crate) fn tensors(&self) -> &[Tensor] {
@@ -68,13 +66,21 @@ pub(crate) struct Options {
     soft_cap: Option<f32>,
     #[pyo3(from_py_with = import_mask)]
     pub(crate) mask: Option<Tensor>,
+    #[pyo3(from_py_with = float_list)]
     alibi: Option<Vec<f32>>,
+    #[pyo3(from_py_with = float_list)]
     sinks: Option<Vec<f32>>,
     round_to_bf16: bool,
 }
 
 fn import_mask(mask: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     Ok(if mask.is_none() { None } else { Some(Tensor::import("mask", mask)?) })
+}
+
+/// Only a real list will do: pyo3 believes any sequence's length, and aborts if it cannot allocate that.
+pub(crate) fn float_list(list: &Bound<'_, PyAny>) -> PyResult<Option<Vec<f32>>> {
+    let list: Option<Bound<'_, PyList>> = list.extract()?;
+    list.map(|list| list.iter().map(|item| item.extract()).collect()).transpose()
 }
 
 impl Options {

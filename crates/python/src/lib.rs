@@ -10,11 +10,10 @@ mod threads;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
+    use pyo3::types::{PyByteArray, PyList};
+    use tilewise_flash_core::{ShardState, attention};
 
-    use pyo3::types::PyByteArray;
-    use tilewise_flash_core::{Output, ShardState};
-
-    use crate::arguments::{Keys, Options};
+    use crate::arguments::{Keys, Options, float_list};
     #[pymodule_export]
     use crate::cache::Cache;
     use crate::error::{Result, refuse};
@@ -55,14 +54,12 @@ mod _native {
         }
         threads.run(py, || {
             let inputs = keys.tensors().iter().chain([&query]).chain(&options.mask);
-            let out: Output<'_> = out.output(inputs)?;
+            let out = out.output(inputs)?;
+            let visibility = options.visibility();
             keys.with_context(|context| {
                 options.with_scoring(|scoring| {
                     with_floats!(query, |query| {
-                        let visibility = options.visibility();
-                        Ok(tilewise_flash_core::attention(
-                            query, context, out, visibility, scoring,
-                        )?)
+                        Ok(attention(query, context, out, visibility, scoring)?)
                     })
                 })
             })
@@ -98,12 +95,12 @@ mod _native {
 
     #[pyfunction]
     fn finish_shards(
-        states: Vec<Bound<'_, PyAny>>,
-        sinks: Option<Vec<f32>>,
+        states: &Bound<'_, PyList>,
+        #[pyo3(from_py_with = float_list)] sinks: Option<Vec<f32>>,
         out: &Bound<'_, PyAny>,
     ) -> Result<()> {
         let py = out.py();
-        let states = states.iter().map(|state| Tensor::import("a state", state));
+        let states = states.iter().map(|state| Tensor::import("a state", &state));
         let states = states.collect::<Result<Vec<_>>>()?;
         let mut out = Tensor::import("out", out)?;
         py.detach(|| {

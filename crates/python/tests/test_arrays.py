@@ -2,6 +2,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,6 +132,20 @@ def test_the_private_module_checks_its_output():
             _native.attend(Q, (K, K), out, Options(), (2, False), False)
 
 
+def test_the_private_module_believes_no_length():
+    endless, out = range(2**50), np.empty_like(Q)
+    for call in [
+        lambda: _native.attend(Q, (K, K), out, Options(alibi=endless), (1, False), False),
+        lambda: _native.attend(
+            Q, (tilewise.KvCache(1, 1, 1)._cache, endless, 0), out, Options(), (1, False), False
+        ),
+        lambda: _native.finish_shards(endless, None, out),
+        lambda: _native.finish_shards([], endless, out),
+    ]:
+        with pytest.raises(TypeError):
+            call()
+
+
 def test_no_result_depends_on_the_threads():
     q, kv = random(300, 4, 64), random(2000, 2, 64)
     before, results = tilewise.get_num_threads(), []
@@ -168,6 +183,13 @@ def test_importing_needs_neither_torch_nor_numpy(run_python):
         "import sys; sys.modules.update(torch=None, numpy=None); import tilewise as t; print(t.simd_tier())"
     )
     assert run_python("-c", program) == tilewise.simd_tier()
+
+
+def test_the_readmes_example_runs():
+    readme = (Path(__file__).parent.parent / "README.md").read_text()
+    names = {}
+    exec(readme.split("## Arrays")[1].split("```python")[1].split("```")[0], names)  # noqa: S102
+    assert np.allclose(names["last"], names["out"][-1:])
 
 
 def test_a_cache_gives_the_bits_of_its_tensors_token_by_token():

@@ -5,7 +5,7 @@ from ._options import Options
 
 __all__ = ["KEY_MULTIPLE", "Cache", "attend", "finish_shards", "shard_state", "simd_tier"]
 
-_Keys: TypeAlias = tuple[Any, Any] | tuple[Cache, Sequence[int], int]
+_Keys: TypeAlias = tuple[Any, Any] | tuple[Cache, list[int], int]
 _Threads: TypeAlias = tuple[int, bool]
 
 KEY_MULTIPLE: int
@@ -29,4 +29,4 @@ def attend(
 def shard_state(
     query: Any, keys: _Keys, first_key: int, options: Options, threads: _Threads
 ) -> bytearray: ...
-def finish_shards(states: Sequence[Any], sinks: Sequence[float] | None, out: Any) -> None: ...
+def finish_shards(states: list[Any], sinks: list[float] | None, out: Any) -> None: ...
