@@ -72,13 +72,7 @@ fn merge_into(shards: &[Partial<'_>], sinks: Option<&[f32]>, mut out: Output<'_>
         for shard in shards {
             total.merge(shard.state(row));
         }
-        if let Some(log_sum_exp) = &mut out.log_sum_exp {
-            let offset = log_sum_exp.layout().offset_of(last, row);
-            copy(
-                MatRef::row(&[total.log_sum_exp()]),
-                log_sum_exp.own_matrix(Placement::line(offset, 1)),
-            );
-        }
+        out.write_log_sum_exp(row, &total);
         let mut result = out.values.own_matrix(Placement::row_of(&layout, row));
         for dims in (0..dim.div_ceil(PANEL)).map(|panel| panel_range(panel, dim)) {
             // A NaN sink must show even where every shard is empty.

@@ -2,7 +2,9 @@
 
 use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{Float, Result, ViewMut};
-use tilewise_strided::RawMut;
+use tilewise_strided::{MatRef, Placement, RawMut, copy};
+
+use crate::OnlineSoftmax;
 
 /// The caller's buffers for a result. A [`ViewMut`] converts into one.
 #[derive(Debug)]
@@ -31,6 +33,14 @@ impl<'a> Output<'a> {
     pub(crate) fn is_empty(&self) -> bool {
         let of_rows = self.log_sum_exp.iter().chain(self.softmax.iter().flatten());
         of_rows.chain([&self.values]).all(|out| out.layout().count() == 0)
+    }
+
+    /// Writes that of the `row`th row in row-major order, if it is asked for.
+    pub(crate) fn write_log_sum_exp(&mut self, row: usize, softmax: &OnlineSoftmax) {
+        if let Some(out) = &mut self.log_sum_exp {
+            let offset = out.layout().offset_of(out.shape().len(), row);
+            copy(MatRef::row(&[softmax.log_sum_exp()]), out.own_matrix(Placement::line(offset, 1)));
+        }
     }
 
     pub(crate) fn check_log_sum_exp(&self, rows: &[usize]) -> Result<()> {

@@ -6,7 +6,7 @@ mod wire;
 use std::fmt;
 use std::ops::Range;
 
-use subtree::{Rows, Subtree};
+use subtree::{ResultShape, Subtree};
 use tilewise_dtypes::internal::{element_count, reserve, same_len, same_shape};
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_strided::{MatRef, Placement, Raw, copy};
@@ -51,7 +51,7 @@ use crate::{Context, OnlineSoftmax, Output, Scoring, Storage, Visibility};
 /// ```
 pub struct ShardState {
     maker: Maker,
-    rows: Rows,
+    rows: ResultShape,
     keys: Range<usize>,
     /// In order. Those that no query sees are left out.
     subtrees: Vec<Subtree>,
@@ -95,7 +95,7 @@ impl ShardState {
             matches!(context.0, Origin::Cached { cache, .. } if cache.storage() == Storage::Int4);
         let mut state = Self {
             maker: Maker::current(scoring.is_rounded, is_rotated),
-            rows: Rows::new(&queries.shape()[..queries.shape().len() - 1], value_dim)?,
+            rows: ResultShape::new(&queries.shape()[..queries.shape().len() - 1], value_dim)?,
             keys: shard_keys(first_key, len)?,
             subtrees: Vec::new(),
         };
@@ -180,11 +180,7 @@ impl ShardState {
         for row in 0..rows.count() {
             let mut softmax = OnlineSoftmax { max: maxima[row], sum: sums[row] };
             let factor = softmax.close(sinks.map(|sinks| sinks[row % heads]));
-            if let Some(log_sum_exp) = &mut out.log_sum_exp {
-                let offset = log_sum_exp.layout().offset_of(rows.shape().len(), row);
-                let cell = log_sum_exp.own_matrix(Placement::line(offset, 1));
-                copy(MatRef::row(&[softmax.log_sum_exp()]), cell);
-            }
+            out.write_log_sum_exp(row, &softmax);
             let values = &mut values[row * rows.value_dim()..][..rows.value_dim()];
             if self.maker.is_rotated() {
                 nibbles::unrotate(values);

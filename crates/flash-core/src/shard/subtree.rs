@@ -11,12 +11,12 @@ use crate::online::merge_values;
 use crate::{OnlineSoftmax, Output};
 
 /// The shape of a result: two or three axes of rows, and then the values' head size.
-pub(super) struct Rows {
+pub(super) struct ResultShape {
     axes: [usize; 4],
     rank: usize,
 }
 
-impl Rows {
+impl ResultShape {
     /// `shape` has two or three axes.
     pub(super) fn new(shape: &[usize], value_dim: usize) -> Result<Self> {
         let mut axes = [value_dim; 4];
@@ -57,25 +57,25 @@ pub(super) struct Subtree {
 
 impl Subtree {
     /// For the caller to fill.
-    pub(super) fn new(step: usize, rows: &Rows) -> Result<Self> {
+    pub(super) fn new(step: usize, rows: &ResultShape) -> Result<Self> {
         Ok(Self { step, state: Buffer::zeroed(rows.state_bytes())? })
     }
 
     /// The result over no keys.
-    pub(super) fn empty(rows: &Rows) -> Result<Self> {
+    pub(super) fn empty(rows: &ResultShape) -> Result<Self> {
         let mut empty = Self::new(0, rows)?;
         empty.parts_mut(rows)[0].fill(f32::NEG_INFINITY);
         Ok(empty)
     }
 
-    pub(super) fn parts_mut(&mut self, rows: &Rows) -> [&mut [f32]; 3] {
+    pub(super) fn parts_mut(&mut self, rows: &ResultShape) -> [&mut [f32]; 3] {
         let (maxima, rest) = self.state.as_mut_slice().split_at_mut(rows.count());
         let (sums, values) = rest.split_at_mut(rows.count());
         [maxima, sums, values]
     }
 
     /// Has the kernel write its unfinished state here.
-    pub(super) fn output(&mut self, rows: &Rows) -> Result<Output<'_>> {
+    pub(super) fn output(&mut self, rows: &ResultShape) -> Result<Output<'_>> {
         let [maxima, sums, values] = self.parts_mut(rows);
         let softmax = [ViewMut::new(maxima, rows.shape())?, ViewMut::new(sums, rows.shape())?];
         let values = Output::new(ViewMut::new(values, rows.value_shape())?);
@@ -95,7 +95,7 @@ pub(super) fn cover(mut steps: Range<usize>) -> impl Iterator<Item = Range<usize
 
 /// Merges the neighbours that meet within `steps`, lowest in the tree first. Any other pair must
 /// wait, as one of the two may still have to merge with a step that is not here.
-pub(super) fn fold(subtrees: &mut Vec<Subtree>, steps: Range<usize>, rows: &Rows) {
+pub(super) fn fold(subtrees: &mut Vec<Subtree>, steps: Range<usize>, rows: &ResultShape) {
     while let Some((index, _)) = (subtrees.array_windows())
         .map(|[earlier, later]| meeting(earlier.step, later.step))
         .enumerate()

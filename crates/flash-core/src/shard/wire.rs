@@ -13,7 +13,7 @@ use tilewise_dtypes::internal::{error, reserve};
 use tilewise_dtypes::{Error, ErrorKind, Result, ensure, simd_tier};
 use tilewise_simd::Bf16Unit;
 
-use super::subtree::{Rows, Subtree};
+use super::subtree::{ResultShape, Subtree};
 use super::{ShardState, shard_keys, steps_of};
 
 const MAKER_BYTES: usize = 64;
@@ -106,7 +106,8 @@ impl ShardState {
         let [rank @ (3 | 4), ref shape @ .., first_key, len, count] = header else {
             return Err(malformed());
         };
-        let rows = Rows::new(&shape[..rank - 1], shape[rank - 1]).map_err(|_| malformed())?;
+        let rows =
+            ResultShape::new(&shape[..rank - 1], shape[rank - 1]).map_err(|_| malformed())?;
         let keys = shard_keys(first_key, len).map_err(|_| malformed())?;
         let size = rows.state_bytes().saturating_add(WORD);
         if count > 2 * usize::BITS as usize
