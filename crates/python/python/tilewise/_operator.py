@@ -9,7 +9,7 @@ from ._options import Options
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-# `torch.library.custom_op` would add more time to a call than a short decode step takes.
+# Not `torch.library.custom_op`, which wraps each call in more Python.
 _library = torch.library.Library("tilewise", "DEF")
 _library.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, SymInt? causal_start,"
