@@ -151,7 +151,7 @@ impl Pool {
         let mut fresh = Vec::new();
         reserve(&mut fresh, missing)?;
         for _ in 0..missing {
-            fresh.push(Buffer::zeroed(self.page_bytes)?);
+            fresh.push(Buffer::on_huge_pages(self.page_bytes)?);
         }
         for memory in fresh {
             let page = self.vacant.pop().unwrap_or(self.pages.len());
@@ -209,7 +209,7 @@ impl Pool {
         }
     }
 
-    /// Returns spare pages to the allocator, until none is left or only so many are `allocated`.
+    /// Frees spare pages, until none is left or only so many are `allocated`.
     pub(crate) fn shrink_to(&mut self, allocated: usize) {
         while self.allocated() > allocated
             && let Some(page) = self.spare.pop()

@@ -1,17 +1,36 @@
 //! Allocation that fails with an error.
 
-use std::{alloc, fmt};
+use std::num::NonZero;
+use std::ptr::NonNull;
+use std::{alloc, fmt, slice};
 
 use tilewise_dtypes::internal::{cast, cast_mut, out_of_memory};
 use tilewise_dtypes::{Element, Result};
 use tilewise_simd::LINE;
 
+use crate::huge_pages::Mapping;
+
+/// From this size, the C library too gives an allocation a mapping of its own.
+const WORTH_MAPPING: usize = 128 << 10;
+
 /// Zeroed bytes that start on a cache line. The system maps large ones as they are first touched.
-#[derive(Default)]
 pub struct Buffer {
-    storage: Vec<u32>,
+    start: NonNull<u8>,
     len: usize,
+    _owner: Owner,
 }
+
+/// What frees a buffer's memory.
+#[expect(dead_code, reason = "the fields are only dropped")]
+enum Owner {
+    Heap(Vec<u32>),
+    HugePages(Mapping),
+}
+
+// SAFETY: it owns plain bytes, and lends them only by the usual rules.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
 
 impl Buffer {
     /// `len` zero bytes.
@@ -20,35 +39,24 @@ impl Buffer {
         let words = len / 4 + LINE / 4 + 1;
         let layout = alloc::Layout::array::<u32>(words).map_err(|_| out_of_memory(len))?;
         // SAFETY: the layout is not empty.
-        let start = unsafe { alloc::alloc_zeroed(layout) };
-        if start.is_null() {
-            return Err(out_of_memory(len));
-        }
+        let first = unsafe { alloc::alloc_zeroed(layout) };
+        let first = NonNull::new(first).ok_or_else(|| out_of_memory(len))?;
         // SAFETY: the global allocator made `words` initialised `u32` with this layout.
-        Ok(Self { storage: unsafe { Vec::from_raw_parts(start.cast(), words, words) }, len })
+        let storage = unsafe { Vec::from_raw_parts(first.as_ptr().cast(), words, words) };
+        // SAFETY: `words` has room for a line more than `len`.
+        let start = unsafe { first.add(first.addr().get().wrapping_neg() % LINE) };
+        Ok(Self { start, len, _owner: Owner::Heap(storage) })
     }
 
-    /// Asks the system for huge pages, which spare a reader of the whole buffer most of its page
-    /// walks. They are mapped whole, so this suits only a buffer that is about to be filled.
-    pub fn prefer_huge_pages(&mut self) {
-        #[cfg(all(target_os = "linux", not(miri)))]
+    /// Like [`zeroed`](Self::zeroed), for what will be filled and then read many times. On Linux, a
+    /// large one comes from the system in huge pages, and not from the global allocator.
+    pub fn on_huge_pages(len: usize) -> Result<Self> {
+        if len >= WORTH_MAPPING
+            && let Some(mapping) = Mapping::new(len)
         {
-            use std::ffi::{c_int, c_void};
-            unsafe extern "C" {
-                fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int;
-            }
-            const MADV_HUGEPAGE: c_int = 14;
-            const HUGE_PAGE: usize = 2 << 20;
-
-            let bytes = self.as_mut_slice::<u8>();
-            let head = (bytes.as_ptr().addr().wrapping_neg() % HUGE_PAGE).min(bytes.len());
-            let pages = bytes[head..].as_chunks_mut::<HUGE_PAGE>().0;
-            if !pages.is_empty() {
-                // SAFETY: the pages lie within this buffer, and the advice changes none of their
-                // bytes. It is a hint, so a refusal is ignored.
-                unsafe { madvise(pages.as_mut_ptr().cast(), size_of_val(pages), MADV_HUGEPAGE) };
-            }
+            return Ok(Self { start: mapping.start(), len, _owner: Owner::HugePages(mapping) });
         }
+        Self::zeroed(len)
     }
 
     /// The size in bytes.
@@ -69,42 +77,62 @@ impl Buffer {
     /// The contents.
     #[inline]
     pub fn as_slice<T: Element>(&self) -> &[T] {
-        if self.len == 0 {
-            return &[];
-        }
-        // SAFETY: the words are initialised, and `zeroed` made room for the padding and `len` bytes.
-        cast::<u8, T>(unsafe {
-            std::slice::from_raw_parts(
-                self.storage.as_ptr().cast::<u8>().add(self.padding()),
-                self.len,
-            )
-        })
+        // SAFETY: the owner keeps `len` initialised bytes from `start`.
+        cast::<u8, T>(unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) })
     }
 
     /// The contents.
     #[inline]
     pub fn as_mut_slice<T: Element>(&mut self) -> &mut [T] {
-        if self.len == 0 {
-            return &mut [];
-        }
-        let padding = self.padding();
-        // SAFETY: the words are initialised, and `zeroed` made room for the padding and `len` bytes.
-        cast_mut::<u8, T>(unsafe {
-            std::slice::from_raw_parts_mut(
-                self.storage.as_mut_ptr().cast::<u8>().add(padding),
-                self.len,
-            )
-        })
+        // SAFETY: the owner keeps `len` initialised bytes from `start`.
+        cast_mut::<u8, T>(unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) })
     }
+}
 
-    #[inline]
-    fn padding(&self) -> usize {
-        self.storage.as_ptr().addr().wrapping_neg() % LINE
+impl Default for Buffer {
+    fn default() -> Self {
+        let start = NonNull::without_provenance(const { NonZero::new(LINE).unwrap() });
+        Self { start, len: 0, _owner: Owner::Heap(Vec::new()) }
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} bytes)", self.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tilewise_dtypes::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    #[cfg_attr(miri, ignore = "Miri has no huge pages")]
+    fn buffers_on_huge_pages_start_as_zeros_and_outlive_their_neighbours() -> Result<()> {
+        let lens = [1, WORTH_MAPPING, WORTH_MAPPING + 1, 3 << 20, 40 << 20, 70 << 20, 300_001];
+        let mut kept = Vec::new();
+        for (mark, len) in (1_u8..).zip(lens.repeat(2)) {
+            let mut buffer = Buffer::on_huge_pages(len)?;
+            let bytes = buffer.as_mut_slice::<u8>();
+            assert!(bytes.as_ptr().addr().is_multiple_of(LINE) && *bytes == vec![0; len]);
+            bytes.fill(mark);
+            if mark % 2 == 0 {
+                kept.push((mark, buffer));
+            }
+        }
+        for (mark, buffer) in kept {
+            assert!(buffer.as_slice::<u8>() == vec![mark; buffer.size()]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "Miri aborts when its memory runs out")]
+    fn more_memory_than_there_is_gives_an_error() {
+        for len in [usize::MAX / 2 + 1, usize::MAX - (1 << 20), usize::MAX] {
+            assert_eq!(Buffer::on_huge_pages(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        }
     }
 }

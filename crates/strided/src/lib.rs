@@ -4,6 +4,11 @@ mod axes;
 mod buffer;
 mod copy;
 mod formats;
+#[cfg_attr(
+    any(miri, not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))),
+    path = "no_huge_pages.rs"
+)]
+mod huge_pages;
 mod matrix;
 mod order;
 mod quantize;

@@ -27,8 +27,7 @@ pub fn all(workload: &Workload) -> Result<Variants> {
         ("bf16 peak", on_all(bf16_peak)),
     ];
 
-    let mut data = Buffer::zeroed(bytes)?;
-    data.prefer_huge_pages();
+    let mut data = Buffer::on_huge_pages(bytes)?;
     // Pages that are all alike might be merged by the host, and then come from cache.
     data.as_mut_slice::<i32>().iter_mut().zip(0..).for_each(|(word, index)| *word = index);
     let data = Arc::new(data);

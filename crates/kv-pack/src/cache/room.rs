@@ -55,7 +55,7 @@ impl KvCache {
         self.pool.allocated() * self.page_bytes()
     }
 
-    /// Returns the pages kept for reuse to the allocator.
+    /// Frees the pages that are kept for reuse.
     pub fn shrink_to_fit(&mut self) {
         self.pool.shrink_to(0);
     }

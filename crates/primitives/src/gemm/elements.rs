@@ -25,8 +25,7 @@ impl PackedElements {
     fn zeroed(b: &Raw<'_>, format: Format) -> Result<Self> {
         let [k, n] = matrix_shape("b", b.shape())?;
         let bytes = element_count("b", &[k, n.next_multiple_of(COLUMN_GROUP), format.size()])?;
-        let mut data = Buffer::zeroed(bytes)?;
-        data.prefer_huge_pages();
+        let data = Buffer::on_huge_pages(bytes)?;
         Ok(Self { data, shape: [k, n], format, scales: None, largest_magnitude: 0 })
     }
 

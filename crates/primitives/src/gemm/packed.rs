@@ -15,6 +15,8 @@ use crate::work::Batches;
 ///
 /// It keeps its element type or block format, so narrow weights stay narrow. For a linear layer's
 /// `[n, k]` weights, pass the [`transposed`](View::transposed) view.
+///
+/// On Linux, one of 128 KiB or more is mapped in huge pages, so the global allocator does not see it.
 #[derive(Debug)]
 pub struct PackedMatrix(pub(super) Packing);
 

@@ -22,8 +22,7 @@ impl PackedBlocks {
         let row_bytes = size_bytes(format, k)?;
         same_len("blocks", blocks.len(), element_count("blocks", &[n, row_bytes])?)?;
         let column_bytes = column_bytes(format, k);
-        let mut data = Buffer::zeroed(n * column_bytes)?;
-        data.prefer_huge_pages();
+        let mut data = Buffer::on_huge_pages(n * column_bytes)?;
         let shared = RawMut::slice(data.as_mut_slice::<u8>());
         let panels = if k == 0 { 0 } else { n.div_ceil(PANEL) };
         Batches::new(panels, k.saturating_mul(PANEL)).run_with_scratch(
