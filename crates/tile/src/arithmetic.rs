@@ -27,4 +27,15 @@ pub trait Arithmetic {
         staging: &mut [f32],
         ahead: &mut Lookahead,
     );
+
+    /// Multiplies one packed row by a panel of any depth, if there is a faster way than block by
+    /// block, and says whether it did. The bits are the same.
+    fn multiply_row(
+        _a: &[Self::A],
+        _b: MatRef<'_>,
+        _sums: &mut [Self::Sum],
+        _staging: &mut [f32],
+    ) -> bool {
+        false
+    }
 }

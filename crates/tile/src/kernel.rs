@@ -49,7 +49,7 @@ pub(crate) trait Kernel<S: Simd>: Position {
 pub(crate) type Sums<K, S> = <<K as Kernel<S>>::Sum as Sum>::Vector<S>;
 
 /// An element of C.
-pub(crate) trait Sum: Copy {
+pub(crate) trait Sum: Copy + Default {
     type Vector<S: Simd>: Copy + std::ops::Add<Output = Self::Vector<S>>;
 
     fn zero<S: Simd>(s: S) -> Self::Vector<S>;

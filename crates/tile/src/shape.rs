@@ -22,7 +22,8 @@ pub struct Extent {
     pub rows: Range<usize>,
     /// Columns of A and rows of B.
     pub depth: Range<usize>,
-    /// Columns of B and C, between multiples of [`COLUMN_GROUP`].
+    /// Columns of B and C, from a multiple of [`COLUMN_GROUP`]. The rest of the last group must
+    /// exist, and may or may not be computed.
     pub columns: Range<usize>,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,

@@ -54,6 +54,8 @@ struct Loop {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Floats,
+    /// One row of floats, whose sums go back to memory after each turn of a stream.
+    Turns,
     Pairs,
     /// Block weights, times rounded activations.
     Quads,
@@ -76,10 +78,12 @@ impl Loop {
         .into_iter()
         .find(|(_, products)| !products.is_empty())?;
         let register = ["%zmm", "%ymm"].into_iter().find(|name| products[0].contains(name))?;
+        let stores = named(&["vmov"]).iter().filter(|text| text.ends_with(')')).count();
+        let is_turn = kind == Kind::Floats && stores * UNROLL == products.len();
         let spills = named(&["(%rsp)"]).iter().filter(|text| text.contains(register)).count();
         Some(Self {
             register,
-            kind,
+            kind: if is_turn { Kind::Turns } else { kind },
             products: products.len(),
             spills,
             calls: named(&["call"]).len(),
@@ -90,7 +94,7 @@ impl Loop {
     /// still faster than narrower ones.
     fn spills_too_much(&self) -> bool {
         match self.kind {
-            Kind::Floats => self.spills > 0,
+            Kind::Floats | Kind::Turns => self.spills > 0,
             // Without VNNI a result may need three sums, of which most then stay in memory.
             Kind::Quads => 2 * self.spills > 3 * self.products,
             Kind::Pairs => 3 * self.spills > self.products,
@@ -113,7 +117,7 @@ fn check_loops(
                 has(this.products * UNROLL),
             ),
             Kind::Quads => (this.products % 16 == 0, false),
-            Kind::Dequantizing => (true, false),
+            Kind::Turns | Kind::Dequantizing => (true, false),
         };
         let is_good = is_unrolled && !this.spills_too_much();
         ensure!(this.calls == 0 && (is_good || is_remainder), "{} has {this:?}", function.name);

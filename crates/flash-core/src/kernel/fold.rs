@@ -1,7 +1,7 @@
 //! Merging the results of steps along a fixed tree.
 
 use tilewise_simd::{Simd, dispatch};
-use tilewise_tile::{COLUMN_GROUP, PANEL};
+use tilewise_tile::PANEL;
 
 use super::rows::StripRows;
 use super::state::State;
@@ -71,8 +71,7 @@ impl<'a> Fold<'a> {
             self.memory[(self.depth - 1) * self.state_len..].split_at_mut(self.state_len);
         let below = State::new(below, self.rows);
         let top = State::new(top, self.rows);
-        let width = self.value_dim.next_multiple_of(COLUMN_GROUP);
-        dispatch!(|s| merge(s, below, &top, width));
+        dispatch!(|s| merge(s, below, &top, self.value_dim));
     }
 }
 

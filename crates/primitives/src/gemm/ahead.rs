@@ -5,6 +5,8 @@
 //! | Few, on packed weights | The memory that follows the block | |
 //! | Few, on a plain B | The next block | |
 //! | More | The next block | A few rows of the [`Aside`] |
+//!
+//! A single row that [takes a whole panel](Arithmetic::multiply_row) does its own fetching.
 
 use tilewise_strided::MatRef;
 use tilewise_tile::{Arithmetic, Lookahead, PANEL, Region, TILE_ROWS};

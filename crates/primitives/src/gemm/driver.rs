@@ -133,6 +133,12 @@ impl<T: Arithmetic> Worker<'_, T> {
         aside: &mut Aside<'_>,
     ) {
         let b = self.product.b.panel(task.batch, panel);
+        if task.rows.len() == 1
+            && slab.depth.len() == self.product.k
+            && T::multiply_row(self.a.block(slab, 0), b, sums, self.staging)
+        {
+            return;
+        }
         for depth in pieces(slab.depth.clone(), T::DEPTH) {
             let block = b.part(depth.clone(), 0..b.shape()[1]);
             let arriving = aside.next_rows();

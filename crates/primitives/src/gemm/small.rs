@@ -47,7 +47,7 @@ pub(super) fn run(product: Product<'_>) -> Result<()> {
             for depth in pieces(0..k, PANEL) {
                 let a = &cast(a.bytes)[a_start + depth.start..];
                 let block = Block::copied(b.part(depth.clone(), 0..b.shape()[1]), staging);
-                let extent = Extent::whole(m, block.shape(), depth.start > 0);
+                let extent = Extent::whole(m, [depth.len(), width], depth.start > 0);
                 if ragged {
                     multiply_strided(&extent, a, &block, spare, [a_stride, PANEL]);
                 } else {

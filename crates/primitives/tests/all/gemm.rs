@@ -186,9 +186,11 @@ fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
 
 #[test]
 fn a_row_ignores_its_neighbours_and_the_threads_in_f32_i16_or_bf16() {
-    let m = 300;
-    let n = 450;
-    let k = 333;
+    // One row takes the second depth whole, and the third in more than one go.
+    [[300, 450, 333], [37, 130, 580], [37, 70, 8300]].into_iter().for_each(row_against_rows);
+}
+
+fn row_against_rows([m, n, k]: [usize; 3]) {
     let a = random::<f32>(1, m * k);
     let b = random::<bf16>(2, k * n);
     let view = View::new(&b, &[k, n]).unwrap();
@@ -202,7 +204,8 @@ fn a_row_ignores_its_neighbours_and_the_threads_in_f32_i16_or_bf16() {
             c
         })
     };
-    assert_close(&last(m, Gemm::new(), &packed)[..20 * n], &naive(&a, &b, 20, [k, n]), 1e-5);
+    let want = naive(&a, &b, 20, [k, n]);
+    assert_close(&last(m, Gemm::new(), &packed)[..20 * n], &want, 3e-8 * k as f64);
     for (gemm, b) in [
         (Gemm::new(), &packed),
         (Gemm::new().round_to_i16(), &quantized),
@@ -235,7 +238,7 @@ fn batches_with_ragged_strips_ignore_the_threads() {
 
 #[test]
 fn small_products_have_the_bits_of_large_ones() -> Result<()> {
-    [80, 77].into_iter().try_for_each(small_against_large)
+    [80, 77, 65].into_iter().try_for_each(small_against_large)
 }
 
 fn small_against_large(n: usize) -> Result<()> {

@@ -27,6 +27,14 @@ impl Fetching {
         if self == Self::Near { 1536 } else { 4096 }
     }
 
+    /// Whether a loop that only waits for memory should read a few places side by side, and leave
+    /// fetching to the core. On Zen 3 that is up to a third faster than reading in order. No other
+    /// core has been timed.
+    #[inline]
+    pub fn gains_from_streams(self) -> bool {
+        self == Self::Near && cfg!(target_arch = "x86_64")
+    }
+
     fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         {

@@ -39,7 +39,7 @@ impl<'a> Block<'a> {
 
     /// Reads `b` where it lies, if its rows are contiguous and need no padding. The first tile of
     /// a tall product then copies them to `staging`.
-    #[inline]
+    #[inline(always)]
     pub fn new(b: MatRef<'a>, staging: &'a mut [f32]) -> Self {
         let shape = b.shape();
         let [stride, column_stride] = b.strides();
@@ -56,15 +56,11 @@ impl<'a> Block<'a> {
     }
 
     /// Widens `b` into `staging`, and pads its width with zeros.
+    // If a call returned the block, its callers would keep every block in memory, and stall on copying it.
+    #[inline(always)]
     pub fn copied(b: MatRef<'_>, staging: &'a mut [f32]) -> Self {
         let [depth, width] = b.shape();
-        if !width.is_multiple_of(COLUMN_GROUP) {
-            let last_group = width - width % COLUMN_GROUP;
-            for row in staging.chunks_exact_mut(PANEL).take(depth) {
-                row[last_group..last_group + COLUMN_GROUP].fill(0.0);
-            }
-        }
-        copy(b, MatMut::rows(staging, b.shape(), PANEL));
+        copy_padded(b, staging);
         Self::staged(staging, [depth, width.next_multiple_of(COLUMN_GROUP)])
     }
 
@@ -106,4 +102,15 @@ impl<'a> Block<'a> {
             self.stride = PANEL;
         }
     }
+}
+
+fn copy_padded(b: MatRef<'_>, staging: &mut [f32]) {
+    let [depth, width] = b.shape();
+    if !width.is_multiple_of(COLUMN_GROUP) {
+        let last_group = width - width % COLUMN_GROUP;
+        for row in staging.chunks_exact_mut(PANEL).take(depth) {
+            row[last_group..last_group + COLUMN_GROUP].fill(0.0);
+        }
+    }
+    copy(b, MatMut::rows(staging, b.shape(), PANEL));
 }

@@ -4,15 +4,15 @@ mod block;
 mod kernels;
 
 pub use block::Block;
-use kernels::Keeping;
+use kernels::{Keeping, Widening};
 use tilewise_simd::dispatch;
-use tilewise_strided::{MatMut, MatRef, copy};
+use tilewise_strided::{MatMut, MatRef, copy, with_float};
 
 use crate::fetch::policy::{Cached, Small, Streamed, Tall};
 use crate::kernel::Position;
-use crate::loops::Tiles;
+use crate::loops::{Tiles, row};
 use crate::shape::Stack;
-use crate::{Arithmetic, Extent, Lookahead, PANEL, TILE_ROWS};
+use crate::{Arithmetic, COLUMN_GROUP, Extent, Lookahead, PANEL, TILE_ROWS};
 
 /// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
 pub(crate) const WORTH_KEEPING: usize = 2 * TILE_ROWS;
@@ -36,7 +36,7 @@ pub(crate) use with_widened;
 ///
 /// # Panics
 ///
-/// If an operand is too small for `extent`, or its columns are not whole groups.
+/// If an operand is too small for `extent`, or its columns start within a group.
 #[inline(always)]
 pub fn multiply(
     extent: &Extent,
@@ -48,7 +48,7 @@ pub fn multiply(
     let mut tiles = Tiles::new(extent, a, b.shape(), c, [PANEL; 2], ahead);
     let mut rows = extent.rows.len();
     if rows > WORTH_KEEPING
-        && [extent.depth.len(), extent.columns.len()] == b.shape()
+        && [extent.depth.len(), extent.columns.len().next_multiple_of(COLUMN_GROUP)] == b.shape()
         && let Some(copy) = b.spare()
     {
         // SAFETY: there is more than a tile of rows, and the extent is all of `b`.
@@ -149,5 +149,60 @@ impl Arithmetic for Floats {
     ) {
         let b = &mut Block::new(b, staging);
         multiply(&Extent::whole(sums.len() / PANEL, b.shape(), accumulate), a, b, sums, ahead);
+    }
+
+    fn multiply_row(a: &[f32], b: MatRef<'_>, sums: &mut [f32], staging: &mut [f32]) -> bool {
+        // Widening bytes takes as long as reading them.
+        if !b.format().is_float() || !row::suits(&b) {
+            return false;
+        }
+        let a = &a[..b.shape()[0]];
+        let room = staging.as_chunks_mut().0;
+        with_float!(b.format(), |T| {
+            let start = b.as_ptr().cast::<T>();
+            // SAFETY: `suits` found a whole panel, `a` is cut to its depth, and `T` is its type.
+            unsafe {
+                dispatch!(|s| row::multiply(s, a, Widening { start, stride: PANEL }, sums, room))
+            }
+        });
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{STAGING, panel_range};
+
+    /// Only some CPUs choose streams, so this calls them by name.
+    #[test]
+    fn a_row_in_streams_has_the_bits_of_the_tile() {
+        let wave = |len: usize| Vec::from_iter((0..len).map(|i| (i as f32).sin()));
+        for depth in [4, 64, 260, 576, 712] {
+            let a = wave(depth);
+            let b = wave(depth * PANEL);
+            let mut want = [f32::NAN; PANEL];
+            for block in 0..depth.div_ceil(PANEL) {
+                let rows = panel_range(block, depth);
+                let b = MatRef::rows(&b[rows.start * PANEL..], [rows.len(), PANEL], PANEL);
+                let staging = &mut vec![f32::NAN; STAGING];
+                Floats::multiply(
+                    &a[rows],
+                    b,
+                    &mut want,
+                    block > 0,
+                    staging,
+                    &mut Lookahead::none(),
+                );
+            }
+            for chains in [1, 5, 12] {
+                let mut got = [f32::NAN; PANEL];
+                let room = &mut vec![[f32::NAN; PANEL]; chains];
+                let b = Widening { start: b.as_ptr(), stride: PANEL };
+                // SAFETY: `b` has a row of `PANEL` for each element of `a`.
+                unsafe { dispatch!(|s| row::multiply(s, &a, b, &mut got, room)) };
+                assert_eq!(got.map(f32::to_bits), want.map(f32::to_bits), "depth {depth}");
+            }
+        }
     }
 }

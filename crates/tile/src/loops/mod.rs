@@ -33,6 +33,9 @@ macro_rules! unrolled {
     };
 }
 
+// It uses the macro above.
+pub(crate) mod row;
+
 /// The rows of A and C that are still to do, checked against an extent.
 pub(crate) struct Tiles<'a, A, C> {
     a: *const A,
@@ -40,6 +43,8 @@ pub(crate) struct Tiles<'a, A, C> {
     c: *mut C,
     c_stride: usize,
     depth: usize,
+    /// The columns that are asked for, and those that may be touched, in whole groups.
+    wanted: usize,
     width: usize,
     accumulate: bool,
     pub(crate) ahead: &'a mut Lookahead,
@@ -47,7 +52,7 @@ pub(crate) struct Tiles<'a, A, C> {
 }
 
 impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
-    /// Panics if A, C or the shape of B is too small for `extent`, or its columns are not whole groups.
+    /// Panics if A, C or the shape of B is too small for `extent`, or its columns start within a group.
     #[inline(always)]
     pub(crate) fn new(
         extent: &Extent,
@@ -60,18 +65,20 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
         let Extent { rows, depth, columns, accumulate } = extent;
         assert!(rows.start < rows.end && u32::try_from(rows.end).is_ok());
         assert!(depth.start <= depth.end && depth.end <= b_shape[0]);
-        assert!(columns.start <= columns.end && columns.end <= b_shape[1]);
-        assert!((columns.start | columns.end).is_multiple_of(COLUMN_GROUP));
+        assert!(columns.start <= columns.end && columns.start.is_multiple_of(COLUMN_GROUP));
+        assert!(columns.end <= b_shape[1] - b_shape[1] % COLUMN_GROUP);
+        let padded_end = columns.end.next_multiple_of(COLUMN_GROUP);
         let last_row = |stride: usize| (rows.end - 1).saturating_mul(stride);
         assert!(a[last_row(a_stride)..].len() >= depth.end);
-        assert!(c[last_row(c_stride)..].len() >= columns.end);
+        assert!(c[last_row(c_stride)..].len() >= padded_end);
         Self {
             a: a.as_ptr().wrapping_add(rows.start * a_stride + depth.start),
             a_stride,
             c: c.as_mut_ptr().wrapping_add(rows.start * c_stride + columns.start),
             c_stride,
             depth: depth.len(),
-            width: columns.len(),
+            wanted: columns.len(),
+            width: padded_end - columns.start,
             accumulate: *accumulate,
             ahead,
             borrow: PhantomData,
@@ -119,8 +126,8 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
     {
         for _ in 0..tiles {
             let mut column = 0;
-            while column < self.width {
-                let vectors = (self.width - column) / S::LANES;
+            while column < self.wanted {
+                let vectors = (self.wanted - column).div_ceil(S::LANES);
                 // SAFETY: the caller vouches for this tile's rows, and for `b`.
                 column += unsafe {
                     if const { ROWS == 1 && S::LANES < MAX_LANES } && vectors >= 8 {
@@ -131,7 +138,7 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
                         self.pass::<S, K, P, ROWS, 4>(s, b, column)
                     } else if const { S::LANES == MAX_LANES } && vectors == 3 {
                         self.pass::<S, K, P, ROWS, 3>(s, b, column)
-                    } else if const { S::LANES < MAX_LANES } || vectors == 2 {
+                    } else if const { S::LANES < MAX_LANES / 2 } || vectors >= 2 {
                         self.pass::<S, K, P, ROWS, 2>(s, b, column)
                     } else {
                         self.pass::<S, K, P, ROWS, 1>(s, b, column)

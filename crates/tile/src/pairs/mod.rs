@@ -12,9 +12,12 @@ use tilewise_strided::{MatMut, MatRef, copy};
 use crate::fetch::Policy;
 use crate::fetch::policy::{Cached, Streamed};
 use crate::kernel::Kernel;
-use crate::loops::Tiles;
+use crate::loops::{Tiles, row};
 use crate::shape::Stack;
-use crate::{Arithmetic, COLUMN_GROUP, Extent, Lookahead, PANEL, STAGING, TILE_ROWS};
+use crate::{Arithmetic, COLUMN_GROUP, Extent, Lookahead, PANEL, Region, STAGING, TILE_ROWS};
+
+/// The bytes by which fetching leads a single row through a whole panel.
+const ROW_LEAD: usize = 4096;
 
 /// Bytes or `i16` times `i8` or `i16`.
 #[derive(Debug)]
@@ -51,11 +54,8 @@ impl Arithmetic for Pairs {
         let is_whole = [2 * shape[0], shape[1]] == b.shape() && b.strides()[1] == 1;
         // A single tile would read a copy only once.
         if rows <= TILE_ROWS && b.format() == Format::I8 && is_whole {
-            return with_dots!(|dots| {
-                let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], dots };
-                // SAFETY: `b` has two contiguous rows of bytes for each row of the shape.
-                unsafe { run::<_, _, Streamed>(dots, tiles, b, rows) }
-            });
+            // SAFETY: `b` has two contiguous rows of bytes for each row of the shape.
+            return unsafe { run_in_place(tiles, b, rows) };
         }
         let (lanes, spare) = staging.split_at_mut(STAGING);
         let lanes = cast_mut(lanes);
@@ -70,6 +70,32 @@ impl Arithmetic for Pairs {
             unsafe { run::<_, _, Cached>(dots, tiles, b, rows) }
         });
     }
+
+    /// Integer sums need no cuts, so one tile takes the whole depth. Streams gain nothing more.
+    fn multiply_row(a: &[i16], b: MatRef<'_>, sums: &mut [i32], _: &mut [f32]) -> bool {
+        if b.format() != Format::I8 || !row::suits(&b) {
+            return false;
+        }
+        let shape = [b.shape()[0] / 2, PANEL];
+        let extent = Extent::whole(1, shape, false);
+        let ahead = &mut Lookahead::new(Region::of(b).shifted(ROW_LEAD), 1);
+        let tiles = &mut Tiles::new(&extent, a.as_chunks().0, shape, sums, [PANEL; 2], ahead);
+        // SAFETY: `suits` found contiguous rows of the shape's width, and they are bytes.
+        unsafe { run_in_place(tiles, b, 1) };
+        true
+    }
+}
+
+/// # Safety
+///
+/// `tiles` has `rows` rows at strides of [`PANEL`], and `b` has two contiguous rows of bytes for
+/// each row of their block.
+unsafe fn run_in_place(tiles: &mut Tiles<'_, [i16; 2], i32>, b: MatRef<'_>, rows: usize) {
+    with_dots!(|dots| {
+        let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], dots };
+        // SAFETY: the caller vouches for all of it.
+        unsafe { run::<_, _, Streamed>(dots, tiles, b, rows) }
+    })
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tilewise_kv_pack::internal::Half;
-use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, row_tiles};
+use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, panel_range, row_tiles};
 
 use super::Step;
 use super::feed::{Feed, InPlaceFeed, Turn};
@@ -81,7 +81,8 @@ impl Step<'_> {
             for panel in 0..dims[half as usize].div_ceil(PANEL) {
                 let turn = Turn { half, page: self.first_page + page, panel, next_page, dims };
                 let (b, ahead) = &mut feed.operand(turn, how, self.staging);
-                let [depth, width] = b.shape();
+                let depth = b.shape()[0];
+                let width = panel_range(panel, dims[half as usize]).len();
                 let scores = &mut self.scores[page * height * PANEL..];
                 let panel_start = panel * height * PANEL;
                 for Band { rows, keys, started } in self.bands[..bands].iter().cloned() {
