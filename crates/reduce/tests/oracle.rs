@@ -282,6 +282,21 @@ fn threads_change_nothing() {
 }
 
 #[test]
+fn each_row_of_an_input_beyond_the_caches_has_its_own_result() -> Result<()> {
+    for shape @ [rows, len] in [[3853, 1101], [467, 9001], [103, 41_003]] {
+        let x = random::<f32>(1, rows * len);
+        let view = View::new(&x, &shape)?;
+        let mut sums = vec![f32::NAN; rows];
+        let mut maxima = vec![f32::NAN; rows];
+        Reduction::over(&[1]).sum(view, (&mut sums[..]).into())?;
+        Reduction::over(&[1]).max(view, (&mut maxima[..]).into())?;
+        assert_eq!(sums, Vec::from_iter(x.chunks(len).map(sum)));
+        assert_eq!(maxima, Vec::from_iter(x.chunks(len).map(max)));
+    }
+    Ok(())
+}
+
+#[test]
 fn errors_name_their_cause() {
     let x = View::new(&[1.0_f32; 6], &[2, 3]).unwrap();
     let mut out = [7.0; 2];

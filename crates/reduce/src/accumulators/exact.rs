@@ -5,7 +5,7 @@ use tilewise_dtypes::Element;
 use tilewise_simd::{LINE, Simd, dispatch, prefetch_beyond};
 use tilewise_tile::Fetching;
 
-use super::{Accumulator, Indices, Resume, Rows};
+use super::{Accumulator, Indices, Resume, Rows, STREAMS};
 
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
@@ -71,6 +71,16 @@ impl<M: Monoid> Accumulator for Exact<M> {
         Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
     }
 
+    fn rows_side_by_side(
+        rows: Rows<'_, M::Input>,
+        len: usize,
+        indices: Indices,
+        totals: &mut [M::Total],
+    ) {
+        let done = dispatch!(|_s| side_by_side::<M>(rows, len, totals));
+        Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
+    }
+
     fn columns(rows: Rows<'_, M::Input>, _: Indices, totals: &mut [M::Total]) {
         dispatch!(|_s| sweep::<M>(rows, totals));
     }
@@ -117,6 +127,32 @@ fn along_fetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut 
             *total = M::merge(*total, lane);
         }
     }
+}
+
+/// The rows take turns at four lines each. Returns the length that makes whole turns.
+#[inline(always)]
+fn side_by_side<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) -> usize {
+    let per_line = LINE / size_of::<M::Input>();
+    let turns = len / (4 * per_line);
+    let mut lanes = [[M::IDENTITY; LINE]; STREAMS];
+    for turn in 0..turns {
+        for (row, lanes) in lanes[..totals.len()].iter_mut().enumerate() {
+            let lines = rows.run(row, turn * 4 * per_line, 4 * per_line);
+            for lane in 0..per_line {
+                let mut total = lanes[lane];
+                for line in 0..4 {
+                    total = M::merge(total, M::lift(lines[line * per_line + lane]));
+                }
+                lanes[lane] = total;
+            }
+        }
+    }
+    for (total, lanes) in totals.iter_mut().zip(&lanes) {
+        for &lane in &lanes[..per_line] {
+            *total = M::merge(*total, lane);
+        }
+    }
+    turns * 4 * per_line
 }
 
 /// Four rows a sweep, so that the totals are loaded and stored a quarter as often.

@@ -11,7 +11,7 @@ use tilewise_simd::{Lane, Simd, dispatch, lanes_of, prefetch_beyond};
 use tilewise_strided::with_float;
 use tilewise_tile::Fetching;
 
-use super::{Accumulator, Indices, Resume, Rows};
+use super::{Accumulator, Indices, Resume, Rows, STREAMS};
 
 const LANES: usize = 64;
 const BLOCK: usize = 16 * LANES;
@@ -42,6 +42,15 @@ impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T
         ));
     }
 
+    fn rows_side_by_side(rows: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
+        let Rows { data, stride, count } = rows;
+        with_float!(T::FORMAT, |L| side_by_side::<L, SQUARED>(
+            Rows { data: lanes_of(bytes(data)), stride, count },
+            len,
+            totals
+        ));
+    }
+
     fn columns(Rows { data, stride, count }: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
         with_float!(T::FORMAT, |L| columns::<L, SQUARED>(
             Rows { data: lanes_of(bytes(data)), stride, count },
@@ -60,6 +69,10 @@ fn rows<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mu
             *total = row_on::<_, T, SQUARED>(s, *total, rows.run(row, 0, len));
         }
     });
+}
+
+fn side_by_side<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mut [f64]) {
+    dispatch!(|s| side_by_side_on::<_, T, SQUARED>(s, rows, len, totals));
 }
 
 fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) {
@@ -82,17 +95,46 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
             add::<S, T, SQUARED>(s, &mut sums, run);
         }
         add::<S, T, SQUARED>(s, &mut sums, tail);
-
-        // Halve the lanes again and again: across vectors first, and then within one.
-        for level in 0..(LANES / S::LANES).ilog2() {
-            let half = (LANES / S::LANES) >> (level + 1);
-            for vector in 0..half {
-                sums[vector] = sums[vector] + sums[vector + half];
-            }
-        }
-        total += f64::from(s.sum_lanes(sums[0]));
+        total += sum_of_lanes(s, sums);
     }
     total
+}
+
+/// The additions of [`row_on`], with the rows taking turns.
+#[inline(always)]
+fn side_by_side_on<S: Simd, T: Lane, const SQUARED: bool>(
+    s: S,
+    rows: Rows<'_, T>,
+    len: usize,
+    totals: &mut [f64],
+) {
+    for start in (0..len).step_by(BLOCK) {
+        let end = len.min(start + BLOCK);
+        let tail = end - end % LANES;
+        let mut sums = [[s.splat(0.0); VECTORS]; STREAMS];
+        let sums = &mut sums[..totals.len()];
+        for first in (start..tail).step_by(LANES) {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                add::<S, T, SQUARED>(s, sums, rows.run(row, first, LANES));
+            }
+        }
+        for (row, (total, sums)) in totals.iter_mut().zip(sums).enumerate() {
+            add::<S, T, SQUARED>(s, sums, rows.run(row, tail, end - tail));
+            *total += sum_of_lanes(s, *sums);
+        }
+    }
+}
+
+/// Halves the lanes again and again: across vectors first, and then within one.
+#[inline(always)]
+fn sum_of_lanes<S: Simd>(s: S, mut sums: [S::F32; VECTORS]) -> f64 {
+    for level in 0..(LANES / S::LANES).ilog2() {
+        let half = (LANES / S::LANES) >> (level + 1);
+        for vector in 0..half {
+            sums[vector] = sums[vector] + sums[vector + half];
+        }
+    }
+    f64::from(s.sum_lanes(sums[0]))
 }
 
 #[inline(always)]

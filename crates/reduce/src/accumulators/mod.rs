@@ -13,6 +13,9 @@ pub(crate) use log_sum_exp::LogSumExp;
 pub(crate) use monoids::{AbsMax, Extreme, IntegerMean, IntegerSum, MinMax};
 use tilewise_dtypes::Element;
 
+/// The most rows that are read side by side.
+pub(crate) const STREAMS: usize = 4;
+
 /// Turns an earlier result back into a total, if that can be done.
 pub(crate) type Resume<Output, Total> = Option<fn(Output) -> Total>;
 
@@ -32,6 +35,15 @@ pub(crate) trait Accumulator {
     fn rows(rows: Rows<'_, Self::Input>, len: usize, indices: Indices, totals: &mut [Self::Total]);
     /// Like [`rows`](Self::rows), for long rows that no cache holds.
     fn distant_rows(
+        rows: Rows<'_, Self::Input>,
+        len: usize,
+        indices: Indices,
+        totals: &mut [Self::Total],
+    ) {
+        Self::rows(rows, len, indices, totals);
+    }
+    /// Like [`distant_rows`](Self::distant_rows), for a few rows that should be read side by side.
+    fn rows_side_by_side(
         rows: Rows<'_, Self::Input>,
         len: usize,
         indices: Indices,
@@ -67,5 +79,45 @@ impl<'a, T> Rows<'a, T> {
     #[inline(always)]
     fn run(&self, row: usize, first: usize, len: usize) -> &'a [T] {
         &self.data[row * self.stride + first..][..len]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Debug;
+
+    use tilewise_dtypes::f16;
+    use tilewise_testkit::{Number, random};
+
+    use super::*;
+
+    fn side_by_side_agrees<A: Accumulator<Input: Number, Total: PartialEq + Debug>>() {
+        let stride = 2500;
+        let data = random::<A::Input>(1, STREAMS * stride);
+        let indices = Indices { first: 0, step: 1 };
+        for len in [0, 63, 64, 257, 1024, 1025, 2499] {
+            for count in 1..=STREAMS {
+                let rows = Rows { data: &data, stride, count };
+                let mut got = vec![A::IDENTITY; count];
+                let mut want = got.clone();
+                // The second chunk continues the totals.
+                for _chunk in 0..2 {
+                    A::rows_side_by_side(rows, len, indices, &mut got);
+                    A::rows(rows, len, indices, &mut want);
+                }
+                assert_eq!(got, want, "{count} rows of {len}");
+            }
+        }
+    }
+
+    /// Only some CPUs choose streams, so this calls them by name.
+    #[test]
+    fn rows_side_by_side_have_the_totals_of_rows_in_order() {
+        side_by_side_agrees::<FloatSum<f32, false>>();
+        side_by_side_agrees::<FloatSum<f16, true>>();
+        side_by_side_agrees::<Exact<IntegerSum<i8, false>>>();
+        side_by_side_agrees::<Exact<Extreme<f32, false>>>();
+        side_by_side_agrees::<Exact<Extreme<i8, true>>>();
+        side_by_side_agrees::<Exact<MinMax<f16>>>();
     }
 }
