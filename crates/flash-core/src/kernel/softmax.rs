@@ -80,7 +80,8 @@ impl Softmax<'_> {
         if self.key_scales[first].is_some() {
             outline!(s, rescale(s, tile, &self.key_scales));
         }
-        let hides = self.visible[tile.rows.clone()].iter().any(|bits| *bits != [u64::MAX; _]);
+        let is_cut = |bits: &Bits| bits[tile.pages.clone()].iter().any(|&page| page != u64::MAX);
+        let hides = self.visible[tile.rows.clone()].iter().any(is_cut);
         // These passes would disguise an infinite product. Without them, `weigh` finds it for less.
         let is_adjusted = hides
             || scoring.soft_cap.is_some()

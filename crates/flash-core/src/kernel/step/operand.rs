@@ -3,6 +3,8 @@
 use tilewise_strided::MatRef;
 use tilewise_tile::{Extent, Lookahead, bf16, floats, nibbles};
 
+/// With the tag in a spare byte of a block, moving one stalls on loads that straddle its stores.
+#[repr(usize)]
 pub(super) enum Operand<'a> {
     Exact(floats::Block<'a>),
     Rounded(bf16::Block<'a>),
