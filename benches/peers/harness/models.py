@@ -47,11 +47,11 @@ def tokenizer_of(model_folder: str) -> Tokenizer:
 
 
 @cache
-def judge(model_folder: str, is_large: bool) -> Any:
-    """A large model stays in its stored type: only quantised ones are checked against it."""
+def judge(model_folder: str) -> Any:
+    """In f32, since a CPU without bf16 instructions takes minutes over a prompt in that type."""
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(model_folder, dtype="auto" if is_large else "float32")
+    return AutoModelForCausalLM.from_pretrained(model_folder, dtype="float32")
 
 
 @cache
@@ -67,7 +67,7 @@ def ranks(model: Any, prompt: tuple[int, ...], new: tuple[int, ...]) -> list[int
 def unlikely_token(workload: Workload, new: tuple[int, ...]) -> str | None:
     """Why a generator's tokens are wrong, if they are. Quantised weights move the logits more."""
     first, later = (3, 10) if workload.dtype == "bf16" else (20, 100)
-    model = judge(folder(workload), workload.suite == "gguf")
+    model = judge(folder(workload))
     for place, rank in enumerate(ranks(model, tuple(inputs(workload)[1][0]), new)):
         if rank >= (later if place else first):
             return f"transformers prefers {rank} others to its new token {place}"
