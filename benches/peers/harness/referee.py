@@ -126,7 +126,8 @@ class Limits:
     def measure(self, workload: Workload, our_variant: str) -> tuple[float, float]:
         """The peak and the bandwidth, or 0 for one that does not bound the workload."""
         flops, size = LIMITS.shape
-        kind = "integer" if workload.suite in INTEGER_SUITES else "bf16" if our_variant == "bf16" else "f32"
+        in_integers = workload.suite in INTEGER_SUITES or workload.dtype == "i8"
+        kind = "integer" if in_integers else "bf16" if our_variant == "bf16" else "f32"
         peak = flops / self.meter.time(self.loops[f"{kind} peak"]) if workload.flops else 0
         return peak, size / self.meter.time(self.reader.variant) if workload.bytes else 0
 

@@ -45,12 +45,13 @@ pub fn all(workload: &Workload) -> Result<Variants> {
 
 type Reader = fn(&[f32]) -> f32;
 
-const READERS: [(&str, Reader); 8] = [
+const READERS: [(&str, Reader); 9] = [
     ("read 1 stream", read::<1, 0>),
     ("read 1 stream, 2 KiB ahead", read::<1, 2048>),
     ("read 1 stream, 8 KiB ahead", read::<1, 8192>),
     ("read 2 streams", read::<2, 0>),
     ("read 2 streams, 4 KiB ahead", read::<2, 4096>),
+    ("read 3 streams", read::<3, 0>),
     ("read 4 streams", read::<4, 0>),
     ("read 4 streams, 2 KiB ahead", read::<4, 2048>),
     ("read 8 streams, 1 KiB ahead", read::<8, 1024>),
