@@ -11,15 +11,15 @@ use tilewise_dtypes::internal::bytes;
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
 use tilewise_tile::Fetching;
 
-use crate::accumulators::{Accumulator, Indices, Rows, STREAMS};
+use crate::accumulators::{Accumulator, Indices, Rows, SIDE_BY_SIDE};
 use crate::plan::{Plan, ROW_CHUNK, STREAM_ROWS, TOTALS_BYTES};
 
 /// An input of up to this size may lie in the second-level cache.
 const CACHED_BYTES: usize = 2 << 20;
 /// In a larger input, rows of this many elements repay fetching ahead.
 const DISTANT_ROW: usize = 1024;
-/// An input of this size comes from memory. In the last-level cache, streams would only cost.
-const STREAMED_BYTES: usize = 16 << 20;
+/// An input of this size is taken to come from memory, where reading side by side pays.
+const UNCACHED_BYTES: usize = 16 << 20;
 
 /// Takes the position of some outputs within their tile, and their totals.
 pub(crate) type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
@@ -36,7 +36,7 @@ pub(crate) fn tile_totals<A: Accumulator>(
     let [along, step, _] = plan.reduced.inner().strides;
     let tile = Tile::<A> { plan, data, start, outputs, across, along, step, chunks, emit };
     match (plan.streaming, if plan.streaming { across == 1 } else { along == 1 }) {
-        (false, true) if tile.suits_streams() => tile.along_streams(),
+        (false, true) if tile.suits_side_by_side() => tile.along_rows_side_by_side(),
         (false, true) => tile.along_rows(None),
         (false, false) => with_buffer(&|buffer| tile.along_rows(Some(buffer))),
         (true, false) => {
@@ -110,8 +110,8 @@ impl<A: Accumulator> Tile<'_, A> {
         }
     }
 
-    fn suits_streams(&self) -> bool {
-        size_of_val(self.data) >= STREAMED_BYTES
+    fn suits_side_by_side(&self) -> bool {
+        size_of_val(self.data) >= UNCACHED_BYTES
             && self.outputs > 1
             && self.plan.reduced.inner().extent >= DISTANT_ROW
             && Fetching::best().gains_from_streams()
@@ -119,19 +119,19 @@ impl<A: Accumulator> Tile<'_, A> {
 
     /// Cuts the rows into a few runs, and reads one row of each side by side.
     #[inline(never)]
-    fn along_streams(&self) {
+    fn along_rows_side_by_side(&self) {
         let Self { plan, data, start, outputs, across, step, .. } = *self;
-        let run = outputs.div_ceil(STREAMS);
+        let run = outputs.div_ceil(SIDE_BY_SIDE);
         for first_output in 0..run {
             let count = (outputs - first_output).div_ceil(run);
-            let totals = &mut [A::IDENTITY; STREAMS][..count];
+            let totals = &mut [A::IDENTITY; SIDE_BY_SIDE][..count];
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let data = &data[start + first_output * across + offset..];
                 let rows = Rows { data, stride: run * across, count };
                 A::rows_side_by_side(rows, len, Indices { first, step }, totals);
             }
-            for (stream, &total) in totals.iter().enumerate() {
-                (self.emit)(first_output + stream * run, &[total]);
+            for (index, &total) in totals.iter().enumerate() {
+                (self.emit)(first_output + index * run, &[total]);
             }
         }
     }

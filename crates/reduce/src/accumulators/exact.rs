@@ -5,7 +5,7 @@ use tilewise_dtypes::Element;
 use tilewise_simd::{LINE, Simd, dispatch, prefetch_beyond};
 use tilewise_tile::Fetching;
 
-use super::{Accumulator, Indices, Resume, Rows, STREAMS};
+use super::{Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
 
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
@@ -134,7 +134,7 @@ fn along_fetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut 
 fn side_by_side<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) -> usize {
     let per_line = LINE / size_of::<M::Input>();
     let turns = len / (4 * per_line);
-    let mut lanes = [[M::IDENTITY; LINE]; STREAMS];
+    let mut lanes = [[M::IDENTITY; LINE]; SIDE_BY_SIDE];
     for turn in 0..turns {
         for (row, lanes) in lanes[..totals.len()].iter_mut().enumerate() {
             let lines = rows.run(row, turn * 4 * per_line, 4 * per_line);

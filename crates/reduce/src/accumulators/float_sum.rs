@@ -11,7 +11,7 @@ use tilewise_simd::{Lane, Simd, dispatch, lanes_of, prefetch_beyond};
 use tilewise_strided::with_float;
 use tilewise_tile::Fetching;
 
-use super::{Accumulator, Indices, Resume, Rows, STREAMS};
+use super::{Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
 
 const LANES: usize = 64;
 const BLOCK: usize = 16 * LANES;
@@ -34,33 +34,26 @@ impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T
         a + b
     }
 
-    fn rows(Rows { data, stride, count }: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
-        with_float!(T::FORMAT, |L| rows::<L, SQUARED>(
-            Rows { data: lanes_of(bytes(data)), stride, count },
-            len,
-            totals
-        ));
+    fn rows(input: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
+        with_float!(T::FORMAT, |L| rows::<L, SQUARED>(as_lanes(input), len, totals));
     }
 
-    fn rows_side_by_side(rows: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
-        let Rows { data, stride, count } = rows;
-        with_float!(T::FORMAT, |L| side_by_side::<L, SQUARED>(
-            Rows { data: lanes_of(bytes(data)), stride, count },
-            len,
-            totals
-        ));
+    fn rows_side_by_side(input: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
+        with_float!(T::FORMAT, |L| side_by_side::<L, SQUARED>(as_lanes(input), len, totals));
     }
 
-    fn columns(Rows { data, stride, count }: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
-        with_float!(T::FORMAT, |L| columns::<L, SQUARED>(
-            Rows { data: lanes_of(bytes(data)), stride, count },
-            totals
-        ));
+    fn columns(input: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
+        with_float!(T::FORMAT, |L| columns::<L, SQUARED>(as_lanes(input), totals));
     }
 
     fn finish(total: f64, count: usize) -> f32 {
         (if MEAN { total / count as f64 } else { total }) as f32
     }
+}
+
+#[inline]
+fn as_lanes<T: Float, L: Lane>(Rows { data, stride, count }: Rows<'_, T>) -> Rows<'_, L> {
+    Rows { data: lanes_of(bytes(data)), stride, count }
 }
 
 fn rows<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mut [f64]) {
@@ -111,7 +104,7 @@ fn side_by_side_on<S: Simd, T: Lane, const SQUARED: bool>(
     for start in (0..len).step_by(BLOCK) {
         let end = len.min(start + BLOCK);
         let tail = end - end % LANES;
-        let mut sums = [[s.splat(0.0); VECTORS]; STREAMS];
+        let mut sums = [[s.splat(0.0); VECTORS]; SIDE_BY_SIDE];
         let sums = &mut sums[..totals.len()];
         for first in (start..tail).step_by(LANES) {
             for (row, sums) in sums.iter_mut().enumerate() {

@@ -14,7 +14,7 @@ pub(crate) use monoids::{AbsMax, Extreme, IntegerMean, IntegerSum, MinMax};
 use tilewise_dtypes::Element;
 
 /// The most rows that are read side by side.
-pub(crate) const STREAMS: usize = 4;
+pub(crate) const SIDE_BY_SIDE: usize = 4;
 
 /// Turns an earlier result back into a total, if that can be done.
 pub(crate) type Resume<Output, Total> = Option<fn(Output) -> Total>;
@@ -93,10 +93,10 @@ mod tests {
 
     fn side_by_side_agrees<A: Accumulator<Input: Number, Total: PartialEq + Debug>>() {
         let stride = 2500;
-        let data = random::<A::Input>(1, STREAMS * stride);
+        let data = random::<A::Input>(1, SIDE_BY_SIDE * stride);
         let indices = Indices { first: 0, step: 1 };
         for len in [0, 63, 64, 257, 1024, 1025, 2499] {
-            for count in 1..=STREAMS {
+            for count in 1..=SIDE_BY_SIDE {
                 let rows = Rows { data: &data, stride, count };
                 let mut got = vec![A::IDENTITY; count];
                 let mut want = got.clone();
@@ -110,7 +110,7 @@ mod tests {
         }
     }
 
-    /// Only some CPUs choose streams, so this calls them by name.
+    /// Only some CPUs choose this kernel, so it is called by name.
     #[test]
     fn rows_side_by_side_have_the_totals_of_rows_in_order() {
         side_by_side_agrees::<FloatSum<f32, false>>();
