@@ -48,7 +48,7 @@ def tokenizer_of(model_folder: str) -> Tokenizer:
 
 @cache
 def judge(model_folder: str) -> Any:
-    """In f32, since a CPU without bf16 instructions takes minutes over a prompt in that type."""
+    """In f32, since a CPU without bf16 instructions must emulate that type."""
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(model_folder, dtype="float32")
