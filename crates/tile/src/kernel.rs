@@ -25,6 +25,9 @@ pub(crate) trait Kernel<S: Simd>: Position {
     /// Whether [`mul_add`](Self::mul_add) can take `a` from one lane of a vector, at no cost.
     const TAKES_A_LANE: bool = false;
 
+    /// Whether [`load`](Self::load) only reads, so that loading a vector again costs next to nothing.
+    const LOAD_IS_CHEAP: bool = false;
+
     /// `a` in every lane.
     fn splat(s: S, a: Self::A) -> Self::Operand;
 

@@ -41,6 +41,7 @@ impl Position for Staged {
 impl<S: Simd> Kernel<S> for Staged {
     in_f32!();
     type B = f32;
+    const LOAD_IS_CHEAP: bool = true;
 
     #[inline(always)]
     unsafe fn load(self, s: S) -> S::F32 {

@@ -1,6 +1,7 @@
 //! The innermost step: a column of A times a row of B.
 
 use std::mem::transmute_copy;
+use std::ops::Range;
 use std::slice;
 
 use tilewise_simd::Simd;
@@ -9,6 +10,7 @@ use crate::kernel::{Kernel, Position, Sums};
 use crate::shape::UNROLL;
 
 /// One column of A and one row of B.
+#[derive(Clone, Copy)]
 pub(super) struct Cursor<A, K> {
     pub(super) a: *const A,
     pub(super) a_stride: usize,
@@ -16,7 +18,7 @@ pub(super) struct Cursor<A, K> {
 }
 
 impl<A: Copy, K: Position> Cursor<A, K> {
-    /// Adds their outer product to `sums`, and moves on to the next ones.
+    /// Adds their outer product to some `rows` of `sums`, and moves on to the next ones.
     ///
     /// # Safety
     ///
@@ -26,6 +28,7 @@ impl<A: Copy, K: Position> Cursor<A, K> {
         &mut self,
         s: S,
         sums: &mut [[Sums<K, S>; VECTORS]; ROWS],
+        rows: Range<usize>,
     ) where
         K: Kernel<S, A = A>,
     {
@@ -39,7 +42,7 @@ impl<A: Copy, K: Position> Cursor<A, K> {
                 }
                 for vector in 0..VECTORS {
                     let b = self.b.moved(0, vector * S::LANES).load(s);
-                    for row in 0..ROWS {
+                    for row in rows.clone() {
                         sums[row][vector] = self.b.mul_add(s, a[row], b, sums[row][vector]);
                     }
                 }
@@ -48,7 +51,7 @@ impl<A: Copy, K: Position> Cursor<A, K> {
                 for vector in 1..VECTORS {
                     b[vector] = self.b.moved(0, vector * S::LANES).load(s);
                 }
-                for row in 0..ROWS {
+                for row in rows {
                     let a = K::splat(s, self.a.add(row * self.a_stride).read());
                     for vector in 0..VECTORS {
                         sums[row][vector] = self.b.mul_add(s, a, b[vector], sums[row][vector]);

@@ -8,16 +8,17 @@
 //! ```
 
 mod cursor;
+mod output;
 
 use std::marker::PhantomData;
-use std::slice;
 
 use cursor::Cursor;
+use output::Output;
 use tilewise_simd::{MAX_LANES, Simd};
 
 use crate::fetch::{Lookahead, NextTile, Policy};
 use crate::kernel::{Kernel, Sum};
-use crate::shape::{COLUMN_GROUP, Extent, PANEL, Stack, UNROLL};
+use crate::shape::{COLUMN_GROUP, Extent, PANEL, Stack, TILE_ROWS, UNROLL};
 
 /// Expands `body` for each row of B in an iteration. The compiler would leave this loop rolled.
 macro_rules! unrolled {
@@ -35,6 +36,10 @@ macro_rules! unrolled {
 
 // It uses the macro above.
 pub(crate) mod row;
+
+/// The rows that a staggered pass finishes and stores together.
+const STAGGER: usize = 2;
+const _: () = assert!(STAGGER * UNROLL >= TILE_ROWS);
 
 /// The rows of A and C that are still to do, checked against an extent.
 pub(crate) struct Tiles<'a, A, C> {
@@ -179,7 +184,9 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
             NextTile::<P>::new([self.a.cast(), self.c.cast()], ROWS, column..column + columns);
 
         let mut sums = [[C::zero(s); VECTORS]; ROWS];
-        let iterations = self.depth / UNROLL;
+        let is_staggered = const { VECTORS > 1 && staggers::<S, K>(ROWS) } && self.depth >= UNROLL;
+        let depth = if is_staggered { self.depth - UNROLL } else { self.depth };
+        let iterations = depth / UNROLL;
         for _ in 0..iterations {
             let mut a = [s.splat(0.0); ROWS];
             if const { K::TAKES_A_LANE } {
@@ -194,35 +201,43 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
                     if const { K::TAKES_A_LANE } {
                         cursor.add_by_lane(s, &a, index, &mut sums)
                     } else {
-                        cursor.add_to(s, &mut sums)
+                        cursor.add_to(s, &mut sums, 0..ROWS)
                     }
                 };
             });
             next_block.advance();
             next_tile.advance();
         }
-        for _ in iterations * UNROLL..self.depth {
+        for _ in iterations * UNROLL..depth {
             // SAFETY: as above.
-            unsafe { cursor.add_to(s, &mut sums) };
+            unsafe { cursor.add_to(s, &mut sums, 0..ROWS) };
         }
 
-        let c = self.c.wrapping_add(column);
-        // SAFETY: the caller vouches for the rows, and the assertion covers the columns.
-        let row_of_c =
-            |row: usize| unsafe { slice::from_raw_parts_mut(c.add(row * c_stride), columns) };
-        if self.accumulate {
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    let earlier = C::load(s, &row_of_c(row)[vector * S::LANES..]);
-                    sums[row][vector] = sums[row][vector] + earlier;
-                }
-            }
+        let start = self.c.wrapping_add(column);
+        let output = Output { start, stride: c_stride, accumulate: self.accumulate };
+        if !is_staggered {
+            // SAFETY: the caller vouches for the rows, and the assertion covers the columns.
+            unsafe { output.store(s, sums, 0..ROWS) };
+            return columns;
         }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                C::store(s, &mut row_of_c(row)[vector * S::LANES..], sums[row][vector]);
+        // The last iteration takes a few rows of A at a time, and stores them while the next multiply.
+        unrolled!(|index| {
+            next_block.fetch(index);
+            next_tile.fetch(index);
+            let rows = ROWS.min(index * STAGGER)..ROWS.min((index + 1) * STAGGER);
+            let mut cursor = cursor;
+            // SAFETY: one iteration of the depth is left, and the rest is as above.
+            unsafe {
+                unrolled!(|_index| { cursor.add_to(s, &mut sums, rows.clone()) });
+                output.store(s, sums, rows);
             }
-        }
+        });
         columns
     }
+}
+
+/// Whether a pass gains from storing its rows [`STAGGER`] at a time. On AVX2, ten or twelve stores
+/// in a burst stall Zen 3 for about 25 cycles, which is a sixteenth of the pass.
+const fn staggers<S: Simd, K: Kernel<S>>(rows: usize) -> bool {
+    K::LOAD_IS_CHEAP && S::LANES == MAX_LANES / 2 && rows > 2 * STAGGER
 }

@@ -120,7 +120,7 @@ unsafe fn take_turn<S: Simd, K: Kernel<S>, const VECTORS: usize>(
         }
         unrolled!(|_index| {
             // SAFETY: the caller vouches for the rows, and whole passes make up their columns.
-            unsafe { cursor.add_to(s, &mut sums) };
+            unsafe { cursor.add_to(s, &mut sums, 0..1) };
         });
         for vector in 0..VECTORS {
             K::Sum::store(s, &mut chain[column + vector * S::LANES..], sums[0][vector]);
