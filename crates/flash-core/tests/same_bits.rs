@@ -223,3 +223,43 @@ fn in_64_calls_at_once_from_a_parallel_iterator() {
         });
     });
 }
+
+/// One tile takes a step's blocks in one call, and a taller strip takes them one by one.
+#[test]
+fn decoded_alone_or_last_of_a_chunk_at_any_head_size() -> Result<()> {
+    const CHUNK: usize = 8;
+    const KEYS: usize = 600;
+    for storage in [Storage::F32, Storage::F16, Storage::Bf16, Storage::Int8] {
+        for (group, dim, value_dim) in
+            [(1, 64, 64), (3, 192, 128), (4, 65, 65), (5, 96, 136), (6, 64, 128), (2, 20, 3)]
+        {
+            let config = CacheConfig::new(1, 1, dim).value_dim(value_dim).storage(storage);
+            let mut cache = KvCache::new(config)?;
+            let id = cache.create()?;
+            let k = random::<f32>(1, KEYS * dim);
+            let v = random::<f32>(2, KEYS * value_dim);
+            cache.append(
+                id,
+                0,
+                View::new(&k, &[KEYS, 1, dim])?,
+                View::new(&v, &[KEYS, 1, value_dim])?,
+            )?;
+            let q = random::<f32>(3, CHUNK * group * dim);
+            let last_of = |queries: usize| -> Result<Vec<f32>> {
+                let mut out = vec![f32::NAN; queries * group * value_dim];
+                attention(
+                    View::new(&q, &[CHUNK, group, dim])?.narrowed(0, CHUNK - queries..CHUNK)?,
+                    Context::cached(&cache, 0, &[id]),
+                    ViewMut::new(&mut out, &[queries, group, value_dim])?,
+                    Visibility::causal(),
+                    &Scoring::new(),
+                )?;
+                Ok(out.split_off((queries - 1) * group * value_dim))
+            };
+            let alone = last_of(1)?;
+            assert!(alone.iter().all(|x| x.is_finite()));
+            assert_same_bits(&alone, &last_of(CHUNK)?);
+        }
+    }
+    Ok(())
+}

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::bytes_mut;
+use tilewise_dtypes::internal::{Format, bytes_mut};
 use tilewise_strided::MatRef;
 use tilewise_tile::{COLUMN_GROUP, nibbles};
 
@@ -37,6 +37,12 @@ impl<'a> Pages<'a> {
     pub fn record(&self, head: usize, page: usize) -> Record<'a> {
         let KvCache { layout, pool, .. } = self.cache;
         Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.home, head)] }
+    }
+
+    /// The format of every [stretch](Record::stretch), if a tile can read it where it lies.
+    #[inline]
+    pub fn format_of_stretches(&self) -> Option<Format> {
+        self.cache.layout.format_of_stretches()
     }
 
     /// The `f32` elements that [`rearranged`](Self::rearranged) needs, in any storage.
@@ -78,6 +84,12 @@ impl<'a> Record<'a> {
     #[inline(always)]
     pub fn panel(&self, half: Half, panel: usize) -> MatRef<'a> {
         self.layout.panel(self.bytes, half, panel)
+    }
+
+    /// All the panels of a half, end to end.
+    #[inline(always)]
+    pub fn stretch(&self, half: Half) -> &'a [u8] {
+        self.layout.stretch(self.bytes, half)
     }
 
     /// One panel of 4-bit storage, as the right operand of its product.

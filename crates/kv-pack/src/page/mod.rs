@@ -117,6 +117,18 @@ impl PageLayout {
     }
 
     #[inline]
+    pub(crate) fn format_of_stretches(&self) -> Option<Format> {
+        // Latent values are transposed, as their keys are.
+        let is_plain = !self.config.is_latent && self.config.storage != Storage::Int4;
+        is_plain.then_some(self.planes[0].format)
+    }
+
+    #[inline]
+    pub(crate) fn stretch<'a>(&self, record: &'a [u8], half: Half) -> &'a [u8] {
+        self.stored(half).elements.elements(record)
+    }
+
+    #[inline]
     pub(crate) fn nibbles<'a>(
         &self,
         record: &'a [u8],

@@ -39,13 +39,19 @@ impl Region {
         let row_bytes = matrix.shape()[1] * matrix.format().size();
         let stride = matrix.strides()[0].wrapping_mul(matrix.format().size());
         if stride <= row_bytes {
-            return Self { start, bytes: rows * stride, ..Self::EMPTY };
+            return Self::span(start, rows * stride);
         }
         let misaligned = start.addr() % LINE;
         let slack = if stride.is_multiple_of(LINE) { misaligned } else { LINE - 1 };
         let row_bytes = (slack + row_bytes).next_multiple_of(LINE);
         let bytes = rows.next_multiple_of(Self::ROWS) * row_bytes;
         Self { start: start.wrapping_sub(misaligned), bytes, stride, row_bytes, column: 0 }
+    }
+
+    /// So many bytes with no gaps.
+    #[inline(always)]
+    pub(crate) fn span(start: *const u8, bytes: usize) -> Self {
+        Self { start, bytes, ..Self::EMPTY }
     }
 
     #[inline(always)]

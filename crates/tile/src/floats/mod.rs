@@ -2,10 +2,12 @@
 
 mod block;
 mod kernels;
+mod stretches;
 
 pub use block::Block;
 use kernels::{Keeping, Widening};
-use tilewise_simd::dispatch;
+pub use stretches::{Along, Stretches};
+use tilewise_simd::{Lane, dispatch};
 use tilewise_strided::{MatMut, MatRef, copy, with_float};
 
 use crate::fetch::policy::{Cached, Small, Streamed, Tall};
@@ -107,8 +109,17 @@ unsafe fn run(tiles: &mut Tiles<'_, f32, f32>, extent: &Extent, b: &Block<'_>, s
     with_widened!(b.format(), |T| {
         let b = b.as_widening::<T>().moved(row, column);
         // SAFETY: the caller vouches for the rows, and `b` is at the corner and of the format's type.
-        unsafe { dispatch!(|s| tiles.stack::<_, _, Streamed>(s, b, stack)) }
+        unsafe { run_streamed(tiles, b, stack) }
     })
+}
+
+/// # Safety
+///
+/// As [`Tiles::stack`], with strides of [`PANEL`].
+#[inline(always)]
+unsafe fn run_streamed<T: Lane>(tiles: &mut Tiles<'_, f32, f32>, b: Widening<T>, stack: Stack) {
+    // SAFETY: the caller vouches for all of it.
+    unsafe { dispatch!(|s| tiles.stack::<_, _, Streamed>(s, b, stack)) }
 }
 
 /// Computes the next full tile, and stages `b` in `copy`.

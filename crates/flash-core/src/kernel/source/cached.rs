@@ -8,7 +8,7 @@ use crate::kernel::rows::StripRows;
 use crate::schedule::STEP_PAGES;
 
 pub(in crate::kernel) struct Cached<'a> {
-    pages: Pages<'a>,
+    pub(in crate::kernel) pages: Pages<'a>,
     head: usize,
     pub(super) keys: usize,
     /// Copies that stand in for the pages of one step, where a branch differs from them.

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
+use tilewise_dtypes::internal::Format;
 use tilewise_kv_pack::internal::Half;
+use tilewise_tile::floats::{Along, Stretches};
 use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, panel_range, row_tiles};
 
 use super::Step;
 use super::feed::{Feed, InPlaceFeed, Turn};
 use super::operand::Use;
-use crate::kernel::source::Source;
+use crate::kernel::source::{Cached, InPlace, Source};
 use crate::kernel::visible::extent;
 use crate::schedule::STEP_PAGES;
 
@@ -28,8 +30,8 @@ impl Step<'_> {
         (page..STEP_PAGES).find(|&page| self.seen[page] != 0)
     }
 
-    /// Queries x keys into the scores, or weights x values into `out`, a block at a time. The page
-    /// that is read after the last is `then`.
+    /// Queries x keys into the scores, or weights x values into `out`. The page that is read after
+    /// the last is `then`.
     #[inline(always)]
     pub(super) fn multiply_pages(
         &mut self,
@@ -37,6 +39,14 @@ impl Step<'_> {
         then: Option<(Half, usize)>,
         out: &mut [f32],
     ) {
+        if self.whole
+            && self.rows.len() <= TILE_ROWS
+            && !self.rows.job.scoring.is_rounded
+            && let Source::InPlace(InPlace::Cached(cached)) = self.source
+            && let Some(format) = cached.pages.format_of_stretches()
+        {
+            return self.multiply_at_once(cached, format, half, then, out);
+        }
         match self.source {
             Source::InPlace(source) => {
                 self.multiply_fed(InPlaceFeed { source, upcoming: None }, half, then, out);
@@ -44,6 +54,29 @@ impl Step<'_> {
             Source::Nibbles(cached) => self.multiply_apart(cached, half, then, out),
             Source::Scattered(scattered) => self.multiply_apart(scattered, half, then, out),
         }
+    }
+
+    /// The usual step of decoding: one tile sees every key, and they are in our cache.
+    #[inline(always)]
+    fn multiply_at_once(
+        &mut self,
+        cached: &Cached<'_>,
+        format: Format,
+        half: Half,
+        then: Option<(Half, usize)>,
+        out: &mut [f32],
+    ) {
+        let each = &mut [&[][..]; STEP_PAGES];
+        for (page, stretch) in each.iter_mut().enumerate() {
+            *stretch = cached.record(self.first_page + page).stretch(half);
+        }
+        let then = then.map(|(half, page)| cached.record(self.first_page + page).stretch(half));
+        let heads = self.rows.job.schedule.heads;
+        let (along, len, a, c) = match half {
+            Half::Keys => (Along::Depth, heads.dim, self.queries, &mut *self.scores),
+            Half::Values => (Along::Width, heads.value_dim, &*self.scores, out),
+        };
+        Stretches { format, each, along, len, then }.multiply(self.rows.len(), a, c);
     }
 
     /// Keeps the rarer feeds out of the common one's code.
