@@ -14,10 +14,9 @@ use crate::fetch::policy::{Cached, Streamed};
 use crate::kernel::Kernel;
 use crate::loops::{Tiles, row};
 use crate::shape::Stack;
-use crate::{Arithmetic, COLUMN_GROUP, Extent, Lookahead, PANEL, Region, STAGING, TILE_ROWS};
-
-/// The bytes by which fetching leads a single row through a whole panel.
-const ROW_LEAD: usize = 4096;
+use crate::{
+    Arithmetic, COLUMN_GROUP, Extent, Fetching, Lookahead, PANEL, Region, STAGING, TILE_ROWS,
+};
 
 /// Bytes or `i16` times `i8` or `i16`.
 #[derive(Debug)]
@@ -78,7 +77,7 @@ impl Arithmetic for Pairs {
         }
         let shape = [b.shape()[0] / 2, PANEL];
         let extent = Extent::whole(1, shape, false);
-        let ahead = &mut Lookahead::new(Region::of(b).shifted(ROW_LEAD), 1);
+        let ahead = &mut Lookahead::new(Region::of(b).shifted(Fetching::best().lead()), 1);
         let tiles = &mut Tiles::new(&extent, a.as_chunks().0, shape, sums, [PANEL; 2], ahead);
         // SAFETY: `suits` found contiguous rows of the shape's width, and they are bytes.
         unsafe { run_in_place(tiles, b, 1) };
