@@ -1,5 +1,7 @@
 //! The same checks for the NEON tier, which is cross-compiled, and a model's count of its cycles.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 
 use super::listing::{disassemble, functions};
@@ -59,12 +61,13 @@ fn is_by_lane(instruction: &str) -> bool {
 
 fn describe(body: &[&str]) -> Option<Loop> {
     let count = |is_counted: fn(&str) -> bool| body.iter().filter(|text| is_counted(text)).count();
-    let products = count(|text| text.starts_with("fmla"));
+    let products = Vec::from_iter(body.iter().filter(|text| text.starts_with("fmla")));
     let masks = count(|text| text.starts_with("and\tv")) > 0;
-    (products > 0).then(|| Loop {
+    (!products.is_empty()).then(|| Loop {
         register: "v",
         kind: if masks { Kind::Dequantizing } else { Kind::Floats },
-        products,
+        products: products.len(),
+        sums: BTreeSet::from_iter(products.iter().map(|text| text.split(',').next())).len(),
         spills: count(|text| {
             text.contains("\tq") && (text.contains("[sp") || text.contains("[x29"))
         }),

@@ -6,6 +6,8 @@
 pub(crate) mod arm;
 mod listing;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use listing::{Function, disassemble, functions};
 
@@ -46,6 +48,8 @@ struct Loop {
     register: &'static str,
     kind: Kind,
     products: usize,
+    /// The registers that they are added to.
+    sums: usize,
     /// The vectors that it loads from the stack or stores there.
     spills: usize,
     calls: usize,
@@ -85,9 +89,16 @@ impl Loop {
             register,
             kind: if is_turn { Kind::Turns } else { kind },
             products: products.len(),
+            sums: BTreeSet::from_iter(products.iter().map(|text| text.rsplit(',').next())).len(),
             spills,
             calls: named(&["call"]).len(),
         })
+    }
+
+    /// A rolled loop adds to each sum once. This tells it from one of constant depth, which has no
+    /// remainder either.
+    fn revisits_sums(&self) -> bool {
+        self.kind == Kind::Floats && self.products > self.sums
     }
 
     /// Floats fit the registers. The tallest integer tiles need a few more than there are, and are
@@ -113,7 +124,8 @@ fn check_loops(
     for this in &loops {
         let (is_unrolled, is_remainder) = match this.kind {
             Kind::Floats | Kind::Pairs => (
-                this.products % UNROLL == 0 && has(this.products / UNROLL),
+                this.products % UNROLL == 0
+                    && (has(this.products / UNROLL) || this.revisits_sums()),
                 has(this.products * UNROLL),
             ),
             Kind::Quads => (this.products % 16 == 0, false),
@@ -144,7 +156,9 @@ mod tests {
         let mut listing = String::from("0000 <kernel>:\n");
         for (index, (count, extra)) in loops.iter().enumerate() {
             listing += &format!("  {index}0:\t{extra}\n");
-            listing += &format!("  {index}1:\tvfmadd231ps %zmm1,%zmm2,%zmm3\n").repeat(*count);
+            for sum in (0..24).cycle().take(*count) {
+                listing += &format!("  {index}1:\tvfmadd231ps %zmm30,%zmm31,%zmm{sum}\n");
+            }
             listing += &format!("  {index}2:\tjne    {index}0 <kernel+0x10>\n");
         }
         Ok(check_loops(&functions(&listing)[0], Loop::on_x86)?.len())
@@ -161,6 +175,12 @@ mod tests {
         ] {
             assert!(check(&[good, bad].concat()).is_err(), "{bad:?}");
         }
+    }
+
+    #[test]
+    fn a_loop_without_a_remainder_must_still_be_unrolled() {
+        assert_eq!(check(&[(96, "nop")]).unwrap(), 1);
+        assert!(check(&[(24, "nop")]).is_err());
     }
 
     #[test]
