@@ -12,6 +12,8 @@ const TARGET: &str = "aarch64-unknown-linux-gnu";
 const FULL_TILE: usize = UNROLL * 6 * 4;
 /// Cores that llvm-mca has a model of, and the vector multiply-adds that each starts in a cycle.
 const CORES: [(&str, usize); 3] = [("neoverse-n1", 2), ("neoverse-v1", 4), ("neoverse-v2", 4)];
+/// Older releases lack these cores, or count them by another's model.
+const OLDEST_MCA: u32 = 17;
 
 pub(crate) fn run() -> Result<()> {
     let folder = target_dir().join("cross");
@@ -38,8 +40,8 @@ pub(crate) fn run() -> Result<()> {
         shortest.with_context(|| format!("no loop has {FULL_TILE} multiply-adds by lane"))?;
     eprintln!("{loops} loops of the NEON tile are as written");
 
-    if command("llvm-mca").arg("--version").read().is_err() {
-        eprintln!("the cycles are not counted: that needs llvm-mca, of LLVM 17 or later");
+    if mca_release().is_none_or(|release| release < OLDEST_MCA) {
+        eprintln!("the cycles are not counted: that needs llvm-mca, of LLVM {OLDEST_MCA} or later");
         return Ok(());
     }
     let source = folder.join("tile.s");
@@ -53,6 +55,12 @@ pub(crate) fn run() -> Result<()> {
         eprintln!("{core}: {cycles:.1} cycles, where {} is the least", FULL_TILE / per_cycle);
     }
     Ok(())
+}
+
+fn mca_release() -> Option<u32> {
+    let banner = command("llvm-mca").arg("--version").read().ok()?;
+    let (_, version) = banner.split_once("LLVM version ")?;
+    version.split('.').next()?.parse().ok()
 }
 
 fn is_by_lane(instruction: &str) -> bool {
