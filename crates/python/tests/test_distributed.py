@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -171,10 +172,37 @@ def death_in_the_kernel(rank, ranks):
     distributed.attention(*context(256))
 
 
-@pytest.mark.parametrize("scenario", [death_before_the_call, death_in_the_kernel])
+def death_between_arrivals(rank, ranks):
+    """Ranks 1 and 3 are waiting when rank 2 dies, and rank 0 finds it dead."""
+    time.sleep([2, 0, 1, 0][rank])
+    if rank == 2:
+        os._exit(1)
+    distributed.attention(*context(256))
+
+
+@pytest.mark.parametrize("scenario", [death_before_the_call, death_in_the_kernel, death_between_arrivals])
 def test_every_survivor_notices_a_death(on_ranks, scenario):
     messages = on_ranks(scenario, 4, survivors=3)
     assert all(message.startswith("RuntimeError: rank 2 has died") for message in messages), messages
+
+
+def death_halfway_through_a_round(rank, ranks):
+    """Only rank 0 misses the notice of rank 2. The others go on, and wait for rank 0's queries."""
+    exchange = _ranks.Ranks.exchange
+
+    def without_rank_0(self, sent, received):
+        exchange(self, *({other: tensors[other] for other in (1, 3)} for tensors in (sent, received)))
+        os._exit(1)
+
+    if rank == 2:
+        _ranks.Ranks.exchange = without_rank_0
+    distributed.attention(*context(256))
+
+
+def test_nobody_waits_for_a_rank_that_gave_up(on_ranks):
+    first, *others = on_ranks(death_halfway_through_a_round, 4, survivors=3)
+    assert first.startswith("RuntimeError: rank 2 has died")
+    assert all(message.startswith("RuntimeError: rank ") for message in others), others
 
 
 def silence(rank, ranks):

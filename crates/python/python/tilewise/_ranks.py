@@ -5,7 +5,9 @@ Ranks talk to each other directly, never round a ring, so each notices for itsel
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 NOTICE_BYTES = 512
+UNSENT_TAG = 2**31 - 1
 
 
 class Ranks:
@@ -25,18 +28,45 @@ class Ranks:
         self.others = [rank for rank in range(dist.get_world_size(group)) if rank != self.own]
 
     def exchange(self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor]) -> None:
-        """Sends each rank its tensor, and fills each rank's."""
-        pending = []
-        try:
-            for rank, tensor in received.items():
-                pending.append((rank, dist.irecv(tensor, group=self.group, group_src=rank)))
-            for rank, tensor in sent.items():
-                pending.append((rank, dist.isend(tensor, group=self.group, group_dst=rank)))
-            for rank, work in pending:  # noqa: B007
+        """Sends each rank its tensor, and fills each rank's.
+
+        A failure is raised only after the other transfers, or their ranks would blame this one for it.
+        """
+        receives = {
+            rank: partial(dist.irecv, tensor, group=self.group, group_src=rank)
+            for rank, tensor in received.items()
+        }
+        sends = {
+            rank: partial(dist.isend, tensor, group=self.group, group_dst=rank)
+            for rank, tensor in sent.items()
+        }
+        pending, failures = [], []
+        for rank, start in [*receives.items(), *sends.items()]:
+            try:
+                pending.append((rank, start()))
+            except RuntimeError as error:
+                failures.append((rank, error))
+        for rank, work in pending:
+            try:
                 if work is not None:
                     work.wait(self.timeout)
-        except RuntimeError as error:
-            raise RuntimeError(f"rank {rank} has died or does not answer: {error}") from error
+            except RuntimeError as error:
+                failures.append((rank, error))
+        if failures:
+            self._hang_up()
+            rank, cause = failures[0]
+            raise RuntimeError(f"rank {rank} has died or does not answer: {cause}") from cause
+
+    def _hang_up(self) -> None:
+        """Wakes the ranks that missed a failure, and went on to wait for this one.
+
+        Gloo has no call for it, but closes all of a rank's connections when any wait times out.
+        """
+        for rank in self.others:
+            with suppress(RuntimeError):
+                work = dist.irecv(torch.empty(1), group=self.group, group_src=rank, tag=UNSENT_TAG)
+                if work is not None:
+                    work.wait(timedelta(milliseconds=1))
 
     def announce(self, notice: Any, failure: Exception | None = None) -> list[Any]:
         """Returns every rank's short notice. If any rank has a failure instead, all of them raise it."""
