@@ -8,7 +8,7 @@ use tilewise_dtypes::internal::{cast, cast_mut, out_of_memory};
 use tilewise_dtypes::{Element, Result};
 use tilewise_simd::LINE;
 
-use crate::huge_pages::Mapping;
+use crate::huge_pages::Allocation;
 
 /// From this size, the C library too gives an allocation a mapping of its own.
 const WORTH_MAPPING: usize = 128 << 10;
@@ -24,7 +24,7 @@ pub struct Buffer {
 #[expect(dead_code, reason = "the fields are only dropped")]
 enum Owner {
     Heap(Vec<u32>),
-    HugePages(Mapping),
+    HugePages(Allocation),
 }
 
 // SAFETY: it owns plain bytes, and lends them only by the usual rules.
@@ -52,9 +52,9 @@ impl Buffer {
     /// large one comes from the system in huge pages, and not from the global allocator.
     pub fn on_huge_pages(len: usize) -> Result<Self> {
         if len >= WORTH_MAPPING
-            && let Some(mapping) = Mapping::new(len)
+            && let Some(pages) = Allocation::new(len)
         {
-            return Ok(Self { start: mapping.start(), len, _owner: Owner::HugePages(mapping) });
+            return Ok(Self { start: pages.start(), len, _owner: Owner::HugePages(pages) });
         }
         Self::zeroed(len)
     }

@@ -1,26 +1,33 @@
-//! Huge pages for buffers of any size, which spare their readers most of their page walks.
+//! Transparent huge pages for buffers of any size, which spare their readers most TLB misses.
 //!
-//! A layer's weights, or a page of a KV cache, are often smaller than a huge page. So buffers are
-//! cut one after another from a long mapping, whose pages the system provides as they are first
-//! touched. Each buffer unmaps its own part, so one that lives long keeps no other's memory.
+//! A layer's weights, or a page of a KV cache, are often smaller than a huge page. So this is a bump
+//! allocator: buffers are cut one after another from a region of 64 MiB, whose memory the system
+//! provides as it is first touched. A buffer gives its memory back when it is dropped, but not its
+//! addresses, since each hole would be one more mapping and a process may have only 65,530. The
+//! region is unmapped whole, once all of it has been released.
 //!
 //! ```text
-//! | huge page           | huge page           | huge page           |
-//! | buffer | (unmapped) | buffer   | buffer | stock, not yet touched
+//!          | huge page           | huge page           | huge page           |
+//! | Header | buffer | (released) | buffer   | buffer | not yet allocated     |
 //! ```
+//!
+//! There is no lock, so a forked child can allocate whatever its parent's threads were doing.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 const HUGE_PAGE: usize = 2 << 20;
-/// The addresses that are taken at once. Where one stock ends, a huge page is split.
-const STOCK_BYTES: usize = 32 * HUGE_PAGE;
+const REGION_BYTES: usize = 32 * HUGE_PAGE;
 
 const PROT_READ_WRITE: c_int = 0x1 | 0x2;
 const MAP_PRIVATE_ANONYMOUS: c_int = 0x02 | 0x20;
 const MAP_FAILED: usize = usize::MAX;
+const MADV_DONTNEED: c_int = 4;
+const MADV_FREE: c_int = 8;
 const MADV_HUGEPAGE: c_int = 14;
+const MADV_NOHUGEPAGE: c_int = 15;
 
 unsafe extern "C" {
     safe fn getpagesize() -> c_int;
@@ -36,70 +43,105 @@ unsafe extern "C" {
     fn munmap(start: *mut c_void, len: usize) -> c_int;
 }
 
+/// The current region's address, plus the number of its pages that are allocated. The two fit in
+/// one word because a region starts on a huge page. It always has a page left to allocate.
+static CURSOR: AtomicPtr<Header> = AtomicPtr::new(null_mut());
+
+/// Lies just before its region.
+struct Header {
+    unreleased_bytes: AtomicUsize,
+    /// What `mmap` was asked for, and gave.
+    mapping: (*mut c_void, usize),
+}
+
 /// Whole pages that nothing else owns. They start as zeros.
-pub(crate) struct Mapping {
-    start: NonNull<u8>,
+pub(crate) struct Allocation {
+    region: *mut Header,
+    offset: usize,
     len: usize,
 }
 
-// SAFETY: it only owns the pages, and any thread may unmap them.
-unsafe impl Send for Mapping {}
-
-impl Mapping {
+impl Allocation {
     /// At least `len` bytes, unless the system refuses.
     pub(crate) fn new(len: usize) -> Option<Self> {
-        static STOCK: Mutex<Mapping> = Mutex::new(Mapping { start: NonNull::dangling(), len: 0 });
         // With an odd number of pages, the same parts of like buffers fall in different cache sets.
         let page = getpagesize() as usize;
-        let len = (len.div_ceil(page) | 1).checked_mul(page)?;
+        let pages = len.div_ceil(page) | 1;
+        let len = pages.checked_mul(page)?;
+        let split = |cursor: *mut Header| {
+            let allocated = cursor.addr() % HUGE_PAGE;
+            (cursor.wrapping_byte_sub(allocated), allocated * page)
+        };
 
-        let mut stock = STOCK.lock().unwrap_or_else(PoisonError::into_inner);
-        if stock.len >= len {
-            return Some(stock.take(len));
+        let advanced = |cursor: *mut Header| {
+            let fits = !cursor.is_null() && len < REGION_BYTES - split(cursor).1;
+            fits.then(|| cursor.wrapping_byte_add(pages))
+        };
+        if let Ok((region, offset)) = CURSOR.fetch_update(AcqRel, Acquire, advanced).map(split) {
+            return Some(Self { region, offset, len });
         }
-        let mut fresh = Self::from_system(len.max(STOCK_BYTES))?;
-        let taken = fresh.take(len);
-        if fresh.len > stock.len {
-            *stock = fresh;
+        let region = map_region(len.max(REGION_BYTES))?;
+        if len < REGION_BYTES
+            && let (old, offset) = split(CURSOR.swap(region.wrapping_byte_add(pages), AcqRel))
+            && !old.is_null()
+        {
+            // SAFETY: the swap made the rest of the old region ours, and the rest is never empty.
+            unsafe { release(old, REGION_BYTES - offset) };
         }
-        Some(taken)
+        Some(Self { region, offset: 0, len })
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
-        self.start
-    }
-
-    /// At least `len` bytes from the start of a huge page. `len` is in whole pages.
-    fn from_system(len: usize) -> Option<Self> {
-        let len = len.checked_add(HUGE_PAGE)?;
-        // SAFETY: the system chooses the addresses, so it replaces no other mapping.
-        let start = unsafe { mmap(null_mut(), len, PROT_READ_WRITE, MAP_PRIVATE_ANONYMOUS, -1, 0) };
-        if start.addr() == MAP_FAILED {
-            return None;
-        }
-        // SAFETY: these are the pages that were just mapped. It is a hint, so a refusal is ignored.
-        unsafe { madvise(start, len, MADV_HUGEPAGE) };
-        let mut mapping = Self { start: NonNull::new(start.cast())?, len };
-        drop(mapping.take(start.addr().wrapping_neg() % HUGE_PAGE));
-        Some(mapping)
-    }
-
-    /// Splits off the first `len` bytes, which are whole pages.
-    fn take(&mut self, len: usize) -> Self {
-        assert!(len <= self.len);
-        let taken = Self { start: self.start, len };
-        // SAFETY: the assertion keeps it within the mapping.
-        self.start = unsafe { self.start.add(len) };
-        self.len -= len;
-        taken
+        NonNull::new(self.region.wrapping_byte_add(self.offset).cast()).expect("it is mapped")
     }
 }
 
-impl Drop for Mapping {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.len > 0 {
-            // SAFETY: it owns these pages, and its owner has stopped lending them.
-            unsafe { munmap(self.start.as_ptr().cast(), self.len) };
+        let start = self.start().as_ptr().cast();
+        // SAFETY: `new` gave these pages to this allocation alone, and they keep the region mapped.
+        // `MADV_NOHUGEPAGE` also reaches earlier allocations, but changes no contents.
+        unsafe {
+            // Linux frees no part of a huge page until that is split, which `MADV_FREE` does at once.
+            madvise(start, self.len, MADV_FREE);
+            // Otherwise khugepaged would fill the hole again. A prefix splits the mapping only once.
+            madvise(self.region.cast(), self.offset + self.len, MADV_NOHUGEPAGE);
+            madvise(start, self.len, MADV_DONTNEED);
+            release(self.region, self.len);
+        }
+    }
+}
+
+/// Maps a region of `len` bytes, none of them released, and returns its start.
+fn map_region(len: usize) -> Option<*mut Header> {
+    let padded = len.checked_add(HUGE_PAGE)?;
+    // SAFETY: the system chooses the addresses, so it replaces no other mapping.
+    let start = unsafe { mmap(null_mut(), padded, PROT_READ_WRITE, MAP_PRIVATE_ANONYMOUS, -1, 0) };
+    if start.addr() == MAP_FAILED {
+        return None;
+    }
+    let region = start.wrapping_byte_add(HUGE_PAGE - start.addr() % HUGE_PAGE).cast::<Header>();
+    // SAFETY: the padding leaves at least a page before the region, and `len` bytes from its start.
+    // The advice is a hint, so a refusal is ignored.
+    unsafe {
+        region.sub(1).write(Header { unreleased_bytes: len.into(), mapping: (start, padded) });
+        madvise(region.cast(), len, MADV_HUGEPAGE);
+    }
+    Some(region)
+}
+
+/// Gives up `len` bytes of a region, and unmaps it if they were the last.
+///
+/// # Safety
+///
+/// The caller owns that many bytes of the region, at least one, and does not use them again.
+unsafe fn release(region: *mut Header, len: usize) {
+    // SAFETY: the caller's bytes keep the header mapped until the subtraction. After that, only the
+    // thread that brought the count to zero touches it.
+    unsafe {
+        let header = region.sub(1);
+        if (*header).unreleased_bytes.fetch_sub(len, AcqRel) == len {
+            munmap((*header).mapping.0, (*header).mapping.1);
         }
     }
 }

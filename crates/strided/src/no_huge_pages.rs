@@ -2,9 +2,9 @@
 
 use std::ptr::NonNull;
 
-pub(crate) enum Mapping {}
+pub(crate) enum Allocation {}
 
-impl Mapping {
+impl Allocation {
     pub(crate) fn new(_len: usize) -> Option<Self> {
         None
     }

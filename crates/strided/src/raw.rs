@@ -96,6 +96,16 @@ impl<'a> RawMut<'a> {
         self.layout.shape()
     }
 
+    /// Replaces the shape and strides. Each access still checks its bounds.
+    ///
+    /// # Safety
+    ///
+    /// `layout` reaches no element twice, since tasks tell their parts apart by their indices.
+    #[inline]
+    pub unsafe fn set_layout(&mut self, layout: Layout) {
+        self.layout = layout;
+    }
+
     /// A matrix within the view. Bounds are checked.
     ///
     /// # Safety

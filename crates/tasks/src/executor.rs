@@ -73,6 +73,11 @@ pub fn threads() -> usize {
     with_current(|executor| executor.threads()).clamp(1, MAX_WORKERS)
 }
 
+/// Tells a forked child from its parent. Where there is no `fork`, `std::process::id` may panic.
+pub(crate) fn process_id() -> u32 {
+    if cfg!(unix) { std::process::id() } else { 1 }
+}
+
 /// The calling thread alone.
 pub(crate) struct Inline;
 

@@ -1,8 +1,7 @@
 //! Running a job's tasks on the current executor.
 
-use std::sync::{Mutex, PoisonError};
-
 use crate::executor::{MAX_WORKERS, threads, with_current};
+use crate::lock::SpinLock;
 use crate::queues::Queues;
 
 /// How many workers a job is worth, if each should get at least `grain` of its `work`.
@@ -80,9 +79,9 @@ pub fn for_each_of<I: Iterator + Send>(
     items: I,
     task: &(dyn Fn(I::Item) + Sync),
 ) {
-    let items = Mutex::new(items);
+    let items = SpinLock::new(items);
     run(workers, count, &|_| {
-        let next = items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let next = items.lock().next();
         if let Some(item) = next {
             task(item);
         }
@@ -101,6 +100,8 @@ struct Worker<'a, T> {
     scratch: &'a mut [T],
     previous: Option<usize>,
     emptied_queues: usize,
+    /// Stays true if a task panics.
+    is_in_a_task: bool,
 }
 
 #[repr(align(64))]
@@ -113,21 +114,25 @@ impl<T: Send> Job<'_, T> {
         let queues = Queues::new(self.workers, self.count);
         let workers: [_; ROOM] = std::array::from_fn(|_| {
             let scratch = scratch.split_off_mut(..self.per_worker).unwrap_or_default();
-            OwnLine(Mutex::new(Worker { scratch, previous: None, emptied_queues: 0 }))
+            let worker = Worker { scratch, previous: None, emptied_queues: 0, is_in_a_task: false };
+            OwnLine(SpinLock::new(worker))
         });
+        let workers = &workers[..self.workers];
         let step = |index: usize| {
-            // A lock that is held or poisoned is an executor's slip, or a task's panic.
-            let Some(Ok(mut worker)) = workers[..self.workers].get(index).map(|w| w.0.try_lock())
-            else {
+            // The lock is held only if an executor runs one worker on two threads.
+            let worker = workers.get(index).and_then(|worker| worker.0.try_lock());
+            let Some(mut worker) = worker.filter(|worker| !worker.is_in_a_task) else {
                 return false;
             };
             let Some(index) = queues.draw(index, &mut worker.emptied_queues) else { return false };
             let previous = worker.previous.replace(index);
+            worker.is_in_a_task = true;
             (self.task)(worker.scratch, Drawn { index, previous });
+            worker.is_in_a_task = false;
             true
         };
         with_current(|executor| executor.run(self.workers, &step));
-        assert!(!workers[..self.workers].iter().any(|w| w.0.is_poisoned()), "a task panicked");
+        assert!(!workers.iter().any(|worker| worker.0.lock().is_in_a_task), "a task panicked");
         while step(0) {}
     }
 }

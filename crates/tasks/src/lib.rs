@@ -2,6 +2,7 @@
 
 mod executor;
 mod job;
+mod lock;
 #[cfg(feature = "rayon")]
 mod pool;
 mod queues;
@@ -16,5 +17,6 @@ pub use {
     job::{
         Drawn, for_each, for_each_of, for_each_piece, run, run_drawn, run_with_scratch, workers,
     },
+    lock::{SpinGuard, SpinLock},
     spares::{WorkerScratch, with_spare},
 };

@@ -1,8 +1,11 @@
 //! Memory that is kept from call to call.
 
 use std::cell::Cell;
-use std::sync::{LazyLock, Mutex, TryLockError};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{LocalKey, available_parallelism};
+
+use crate::SpinLock;
 
 /// Lends `job` this thread's spare value, such as a scratch buffer, and keeps it for the next call.
 ///
@@ -30,32 +33,36 @@ const PLACES: usize = 64;
 #[derive(Debug)]
 pub struct WorkerScratch<T: 'static> {
     own: &'static LocalKey<Cell<T>>,
-    shared: [Mutex<Option<T>>; PLACES],
+    shared: [SpinLock<Option<T>>; PLACES],
 }
 
 impl<T: Default> WorkerScratch<T> {
     /// `own` serves the calls that have one worker.
     pub const fn new(own: &'static LocalKey<Cell<T>>) -> Self {
-        Self { own, shared: [const { Mutex::new(None) }; PLACES] }
+        Self { own, shared: [const { SpinLock::new(None) }; PLACES] }
     }
 
     /// Lends `job` scratch, and says how many of the `wanted` workers it may use.
     #[inline]
     pub fn lend<R>(&self, wanted: usize, job: impl FnOnce(&mut T, usize) -> R) -> R {
-        static CORES: LazyLock<usize> =
-            LazyLock::new(|| available_parallelism().map_or(1, usize::from));
-        let cores = if wanted > 1 { CORES.max(crate::threads()) } else { 1 };
+        let cores = if wanted > 1 { cores().max(crate::threads()) } else { 1 };
         for (place, calls) in self.shared.iter().zip(1..=cores / 2) {
             // No call waits for a place, so holding one inside an executor cannot deadlock.
-            let mut scratch = match place.try_lock() {
-                Ok(scratch) => scratch,
-                Err(TryLockError::Poisoned(scratch)) => scratch.into_inner(),
-                Err(TryLockError::WouldBlock) => continue,
-            };
-            return job(scratch.get_or_insert_default(), wanted.min(cores / calls));
+            if let Some(mut scratch) = place.try_lock() {
+                return job(scratch.get_or_insert_default(), wanted.min(cores / calls));
+            }
         }
         with_spare(self.own, |scratch| job(scratch, 1))
     }
+}
+
+/// Not a `LazyLock`, which a child that is forked during the first call would wait for forever.
+fn cores() -> usize {
+    static CORES: AtomicUsize = AtomicUsize::new(0);
+    if CORES.load(Relaxed) == 0 {
+        CORES.store(available_parallelism().map_or(1, usize::from), Relaxed);
+    }
+    CORES.load(Relaxed)
 }
 
 #[cfg(test)]

@@ -16,25 +16,25 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{fmt, hint, io, ptr};
+use std::{fmt, io, mem, ptr};
 
-use crate::executor::{Inline, MAX_WORKERS};
+use crate::executor::{Inline, MAX_WORKERS, process_id};
+use crate::lock::{SpinLock, spin_until};
 use crate::{Executor, with_executor};
 
 /// Longer than the gaps between a model's kernels.
 const SPIN_TIME: Duration = Duration::from_micros(200);
-/// Some microseconds' worth. The thread then offers its core to any other that needs it.
-const SPINS_BETWEEN_YIELDS: usize = 256;
 
 /// An [`Executor`] for decoding, where kernels are short and follow each other closely.
 ///
 /// Its threads spin for 0.2 ms after a kernel, and then sleep. It runs one kernel at a time: a call
-/// that finds it busy runs on its own thread. A panic in a task goes on to the caller.
+/// that finds it busy runs on its own thread. A panic in a task goes on to the caller. A forked
+/// child has none of the threads, so there the team runs each kernel on its caller.
 ///
 /// ```
 /// use tilewise_tasks::{Team, with_executor};
@@ -47,6 +47,8 @@ pub struct Team {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     is_busy: AtomicBool,
+    /// The process that has the threads.
+    process: u32,
 }
 
 #[repr(align(128))]
@@ -69,7 +71,7 @@ struct Helper {
 struct Posted<'a> {
     workers: usize,
     step: &'a (dyn Fn(usize) -> bool + Sync),
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    panic: SpinLock<Option<Box<dyn Any + Send>>>,
 }
 
 impl Team {
@@ -86,7 +88,8 @@ impl Team {
             is_dismissed: AtomicBool::new(false),
             helpers: (1..threads.min(MAX_WORKERS)).map(|_| Helper::default()).collect(),
         });
-        let mut team = Self { shared, threads: Vec::new(), is_busy: AtomicBool::new(false) };
+        let is_busy = AtomicBool::new(false);
+        let mut team = Self { shared, threads: Vec::new(), is_busy, process: process_id() };
         for worker in 1..=team.shared.helpers.len() {
             let shared = Arc::clone(&team.shared);
             let builder = thread::Builder::new().name(format!("tilewise-{worker}"));
@@ -116,16 +119,17 @@ impl Executor for Team {
         if workers <= 1 || self.is_busy.swap(true, Acquire) {
             return Inline.run(workers, step);
         }
-        let posted = Posted { workers, step, panic: Mutex::new(None) };
+        let posted = Posted { workers, step, panic: SpinLock::new(None) };
         self.shared.job.store(ptr::from_ref(&posted).cast_mut().cast(), Release);
         self.alert(workers - 1);
         posted.work(0);
         self.shared.job.store(ptr::null_mut(), SeqCst);
         for helper in &self.shared.helpers {
-            while !spin_until(|| !helper.is_inside.load(SeqCst)) {}
+            // A fork may have caught a helper inside, where it then stays.
+            while !spin_until(|| !helper.is_inside.load(SeqCst)) && self.process == process_id() {}
         }
         self.is_busy.store(false, Release);
-        if let Some(panic) = posted.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        if let Some(panic) = posted.panic.into_inner() {
             resume_unwind(panic);
         }
     }
@@ -133,6 +137,10 @@ impl Executor for Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
+        if self.process != process_id() {
+            // The threads do not exist in a fork, and can be neither joined nor detached.
+            return self.threads.drain(..).for_each(mem::forget);
+        }
         self.shared.is_dismissed.store(true, SeqCst);
         self.alert(usize::MAX);
         // Helpers catch their panics, so there is no error to report.
@@ -186,21 +194,9 @@ impl Posted<'_> {
     fn work(&self, worker: usize) {
         let work = AssertUnwindSafe(|| while worker < self.workers && (self.step)(worker) {});
         if let Err(panic) = catch_unwind(work) {
-            let earlier = self.panic.lock().unwrap_or_else(PoisonError::into_inner).replace(panic);
+            let earlier = self.panic.lock().replace(panic);
             // Dropping it could panic in turn.
-            std::mem::forget(earlier);
+            mem::forget(earlier);
         }
     }
-}
-
-/// Says whether the condition came to hold in a short while.
-fn spin_until(holds: impl Fn() -> bool) -> bool {
-    for _ in 0..SPINS_BETWEEN_YIELDS {
-        if holds() {
-            return true;
-        }
-        hint::spin_loop();
-    }
-    thread::yield_now();
-    false
 }

@@ -102,18 +102,19 @@ fn a_team_takes_nested_calls_and_calls_from_many_threads() {
 #[cfg(all(target_os = "linux", not(miri)))]
 fn an_idle_team_sleeps_and_wakes() {
     use std::fs::{canonicalize, read_to_string};
-    use std::sync::Mutex;
+
+    use tilewise_tasks::SpinLock;
 
     let caller = thread::current().id();
     with_executor(&Team::new(3).unwrap(), || {
         for _ in 0..20 {
-            let helpers = Mutex::new(Vec::new());
+            let helpers = SpinLock::new(Vec::new());
             on_every_thread(|_| {
                 if thread::current().id() != caller {
-                    helpers.lock().unwrap().push(canonicalize("/proc/thread-self/stat").unwrap());
+                    helpers.lock().push(canonicalize("/proc/thread-self/stat").unwrap());
                 }
             });
-            let helpers = helpers.into_inner().unwrap();
+            let helpers = helpers.into_inner();
             let are_asleep =
                 || helpers.iter().all(|stat| read_to_string(stat).unwrap().contains(") S "));
             let nap = || thread::sleep(std::time::Duration::from_millis(1));

@@ -1,20 +1,30 @@
 //! Helpers for the tests and benchmarks of the Tilewise crates.
 
 mod allocator;
+#[cfg(unix)]
+mod fork;
 mod gguf;
 mod guarded;
+mod hadamard;
 mod tally;
 mod tensor;
+#[cfg(unix)]
+mod terminal;
 mod wild;
 
 pub use allocator::CountingAllocator;
 pub use fastrand::Rng;
+#[cfg(unix)]
+pub use fork::assert_passes_in_a_fork;
 pub use gguf::GgufWriter;
 pub use guarded::Guarded;
+pub use hadamard::{rotate_key, unrotate_key};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 pub use tally::{assert_successes, tally};
 pub use tensor::{Number, Tensor, indices, random};
+#[cfg(unix)]
+pub use terminal::Terminal;
 pub use wild::{WildLayout, wild_layout, wild_size};
 
 /// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs, and
@@ -29,7 +39,8 @@ pub fn config(cases: u32) -> ProptestConfig {
     config
 }
 
-fn is_emulated() -> bool {
+/// Whether the tests run under an emulator, which `cargo xtask cross` tells them.
+pub fn is_emulated() -> bool {
     std::env::var_os("TILEWISE_EMULATED").is_some()
 }
 
