@@ -34,7 +34,7 @@ pub enum ErrorKind {
     Index,
     /// An option has a value that makes no sense, or does not suit the call.
     Parameter,
-    /// A size or an integer result would overflow.
+    /// A size or an integer result would overflow, or a value is too large for a cache's storage.
     Overflow,
     /// Memory could not be allocated.
     OutOfMemory,

@@ -26,3 +26,10 @@ pub use view::{View, ViewMut};
 pub fn simd_tier() -> &'static str {
     tilewise_simd::Tier::current().name()
 }
+
+/// Whether products that are rounded to bf16 use the CPU's instruction for them, AVX-512 BF16.
+///
+/// Together with [`simd_tier`], it decides the last bits of those products.
+pub fn has_bf16_products() -> bool {
+    tilewise_simd::Bf16Unit::current().is_some()
+}

@@ -29,7 +29,8 @@ pub use scoring::Scoring;
 pub use shard::ShardState;
 pub use strip::{Row, Strip};
 pub use tilewise_dtypes::{
-    Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
+    Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, has_bf16_products,
+    simd_tier,
 };
 pub use tilewise_kv_pack::{CacheConfig, KvCache, SequenceId, Storage, Window};
 pub use tilewise_tasks::{Executor, Team, with_executor};

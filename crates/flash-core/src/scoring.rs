@@ -69,6 +69,10 @@ impl<'a> Scoring<'a> {
         Self { is_rounded: true, ..self }
     }
 
+    pub(crate) fn scale_for(&self, head_dim: usize) -> f32 {
+        self.scale.unwrap_or((1.0 / (head_dim as f64).sqrt()) as f32)
+    }
+
     /// A checked copy, with the mask and the bias broadcast to at least `shape`.
     pub(crate) fn resolve(mut self, shape: [usize; 4]) -> Result<Self> {
         if let Some(scale) = self.scale {

@@ -78,15 +78,33 @@ impl<'a> Visibility<'a> {
     /// Leaves only `part` of the keys. A shard cannot tell where its sequence ends, so a query's
     /// position must be given wherever it counts.
     pub(crate) fn confined_to(self, part: Part, has_alibi: bool) -> Result<Self> {
-        let is_positional =
-            matches!(self.rule, Rule::Window { left, right } if left.or(right).is_some());
         ensure!(self.parents.is_empty(), Parameter, "a shard cannot take a tree");
         ensure!(
-            self.query_start.is_some() || !(is_positional || has_alibi),
+            self.query_start.is_some() || !self.depends_on_position(has_alibi),
             Parameter,
             "a shard needs a query_start for ALiBi, or for a causal or windowed visibility"
         );
         Ok(Self { part: Some(part), ..self })
+    }
+
+    fn depends_on_position(&self, has_alibi: bool) -> bool {
+        has_alibi || matches!(self.rule, Rule::Window { left, right } if left.or(right).is_some())
+    }
+
+    /// The `query_start`, if it affects the result.
+    pub(crate) fn relevant_query_start(&self, has_alibi: bool) -> Option<i64> {
+        self.query_start.filter(|_| self.depends_on_position(has_alibi))
+    }
+
+    /// The numbers that define the rule: the window's two sides, or 0 and each range's two ends.
+    pub(crate) fn bounds(&self) -> impl Iterator<Item = usize> {
+        let (first, ranges) = match self.rule {
+            Rule::Window { left, right } => {
+                ([left, right].map(|side| side.or(Some(usize::MAX))), &[][..])
+            }
+            Rule::Ranges(ranges) => ([Some(0), None], ranges),
+        };
+        first.into_iter().flatten().chain(ranges.iter().flat_map(|range| [range.start, range.end]))
     }
 
     /// The key from which the tree of steps counts.

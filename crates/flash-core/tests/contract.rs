@@ -213,11 +213,11 @@ fn no_finite_option_hides_a_key() -> Result<()> {
 }
 
 #[test]
-fn a_key_that_overflows_the_cache_spoils_the_rows_that_see_it() -> Result<()> {
+fn an_infinite_key_in_the_cache_spoils_the_rows_that_see_it() -> Result<()> {
     let plain = Scoring::new();
     for len in [2, 256, 300] {
         let mut keys = vec![0.0_f32; len];
-        keys[len / 2] = 70_000.0;
+        keys[len / 2] = f32::INFINITY;
         let mut cache = KvCache::new(CacheConfig::new(1, 1, 1))?;
         let id = [cache.create()?];
         let values = View::new(&[3.0_f32], &[])?.broadcast(&[len, 1, 1])?;

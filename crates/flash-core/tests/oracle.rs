@@ -55,6 +55,15 @@ fn softmax_row(entries: &[(f64, Vec<f64>)], sink: f64, dim: usize) -> (Vec<f64>,
     )
 }
 
+/// A query is rounded to bf16 in the basis that the keys are stored in.
+fn rounded(mut query: Vec<f32>, storage: Option<Storage>) -> Vec<f64> {
+    let first_rotated = if storage == Some(Storage::Int8) { 0 } else { query.len() };
+    tilewise_testkit::rotate_key(&mut query, first_rotated);
+    query.iter_mut().for_each(|q| *q = bf16::from_f32(*q).to_f32());
+    tilewise_testkit::unrotate_key(&mut query, first_rotated);
+    query.into_iter().map(f64::from).collect()
+}
+
 fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
     problem: &Problem,
     storage: Option<Storage>,
@@ -201,11 +210,11 @@ fn check<Q: Float + Number, K: Float + Number, O: Float + Number>(
             continue;
         }
         let position = start.unwrap_or(sequences[b].1 as i64 - sequences[b].0 as i64) + n as i64;
-        let scaled = |q: f64| match is_rounded {
-            true => bf16::from_f32(q as f32 * scale).to_f64(),
-            false => q * f64::from(scale),
+        let query = (0..dim).map(|d| q.at(&[b, n, h, d]));
+        let query = match is_rounded {
+            true => rounded(query.map(|q| q as f32 * scale).collect(), storage),
+            false => query.map(|q| q * f64::from(scale)).collect(),
         };
-        let query: Vec<f64> = (0..dim).map(|d| scaled(q.at(&[b, n, h, d]))).collect();
         let entry = |key: usize| {
             let ahead = key as i64 - position;
             let row = key * kv_heads + h / group;

@@ -116,7 +116,8 @@ fn plain(keys: Range<usize>) -> ShardState {
 
 #[test]
 fn a_state_grows_with_the_logarithm_of_its_keys() {
-    let subtrees = |state: &ShardState| (state.to_bytes().unwrap().len() - 128) / (8 + 8 * 4);
+    let header = plain(0..0).to_bytes().unwrap().len();
+    let subtrees = |state: &ShardState| (state.to_bytes().unwrap().len() - header) / (8 + 8 * 4);
     assert_eq!(subtrees(&plain(64 * STEP..128 * STEP)), 1);
     let mut worst = plain(STEP..127 * STEP);
     assert_eq!(subtrees(&worst), 12);
@@ -154,7 +155,47 @@ fn misuse_is_refused_by_name() {
 }
 
 #[test]
-fn damaged_bytes_never_panic() {
+fn shards_of_different_calls_do_not_merge() {
+    let at = |position| Visibility::causal().query_start(position);
+    let plain = Scoring::new();
+    let append = |visibility, scoring: Scoring<'_>| {
+        state_of(0..STEP, 4, at(600), &plain)?.append(state_of(
+            STEP..2 * STEP,
+            4,
+            visibility,
+            &scoring,
+        )?)
+    };
+    append(at(600), plain.scale(0.5)).unwrap();
+    for (result, cause) in [
+        (append(at(600), plain.scale(0.25)), "scale"),
+        (append(at(600), plain.soft_cap(30.0)), "soft_cap"),
+        (append(at(600), plain.alibi(&[0.5])), "alibi"),
+        (append(at(300), plain), "query_start"),
+        (append(Visibility::window(Some(400), Some(0)).query_start(600), plain), "visibility"),
+        (append(Visibility::all(), plain), "visibility"),
+    ] {
+        let error = result.unwrap_err();
+        assert!(error.kind() == ErrorKind::Parameter && error.to_string().contains(cause));
+    }
+
+    let shard = View::from(&[1.0_f32][..]).broadcast(&[STEP, 1, 2]).unwrap();
+    let state = |queries: &[f32], first_key, visibility| {
+        let queries = View::new(queries, &[2, 1, 2]).unwrap();
+        ShardState::new(queries, Context::tensors(shard, shard), first_key, visibility, &plain)
+    };
+    let ranges = [[0..400, 0..500], [0..400, 9..500]];
+    let first = || state(&[1.0; 4], 0, Visibility::ranges(&ranges[0])).unwrap();
+    for (queries, ranges, cause) in
+        [([1.0, 1.0, 1.0, 2.0], &ranges[0], "queries"), ([1.0; 4], &ranges[1], "visibility")]
+    {
+        let later = state(&queries, STEP, Visibility::ranges(ranges)).unwrap();
+        assert!(first().append(later).unwrap_err().to_string().contains(cause));
+    }
+}
+
+#[test]
+fn any_cut_or_flipped_bit_is_refused() {
     let bytes = plain(STEP..7 * STEP).to_bytes().unwrap();
     for len in 0..bytes.len() {
         assert_eq!(ShardState::from_bytes(&bytes[..len]).unwrap_err().kind(), ErrorKind::Format);
@@ -162,8 +203,6 @@ fn damaged_bytes_never_panic() {
     for bit in 0..bytes.len() * 8 {
         let mut damaged = bytes.clone();
         damaged[bit / 8] ^= 1 << (bit % 8);
-        if let Ok(state) = ShardState::from_bytes(&damaged) {
-            state.finish(None, ViewMut::new(&mut [0.0_f32; 6], &[1, 1, 6]).unwrap()).unwrap();
-        }
+        assert_eq!(ShardState::from_bytes(&damaged).unwrap_err().kind(), ErrorKind::Format);
     }
 }

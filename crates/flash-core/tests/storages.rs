@@ -115,3 +115,33 @@ fn four_bits_rounded_to_bf16_stay_near_the_exact_result() -> Result<()> {
     assert_close(&rounded, &Vec::from_iter(exact.into_iter().map(f64::from)), 1e-3);
     Ok(())
 }
+
+/// Its keys are not rotated, and it may share a batch with a sequence whose keys are.
+#[test]
+fn an_int8_sequence_of_version_1_goes_on() -> Result<()> {
+    let rng = &mut Rng::with_seed(4);
+    let config = CacheConfig::new(2, 2, 35).value_dim(9).storage(Storage::Int8);
+    let mut cache = KvCache::with_layer_windows(config, &[Some(Window::new(0).margin(2)), None])?;
+    let restored = cache.restore(&include_bytes!("v1-int8.kv")[..])?;
+    let ids = [cache.fork(restored)?, cache.create()?];
+    let [k, v] = [35, 9].map(|dim| Tensor::<f32>::random(rng, &[2 * 41, 2, dim]));
+    cache.append_batch(&ids.map(|id| (id, 41)), 0, k.view(), v.view())?;
+    cache.append_batch(&ids.map(|id| (id, 41)), 1, k.view(), v.view())?;
+
+    let q = Tensor::<f32>::random(rng, &[2, 11, HEADS, 35]);
+    let window = Visibility::window(Some(40), Some(0));
+    let mut got = vec![f32::NAN; 2 * 11 * HEADS * 9];
+    let out = ViewMut::new(&mut got, &[2, 11, HEADS, 9])?;
+    attention(q.view(), Context::cached(&cache, 1, &ids), out, window, &Scoring::new())?;
+    for (index, got) in got.chunks(11 * HEADS * 9).enumerate() {
+        let held = cache.layer_positions(ids[index], 1)?;
+        let [mut k, mut v] = [35, 9].map(|dim| Tensor::<f32>::poisoned(rng, &[held.len(), 2, dim]));
+        cache.export(ids[index], 1, held.start, k.view_mut(), v.view_mut())?;
+        let mut want = vec![f32::NAN; got.len()];
+        let out = ViewMut::new(&mut want, &[11, HEADS, 9])?;
+        let context = Context::tensors(k.view(), v.view());
+        attention(q.view().selected(0, index)?, context, out, window, &Scoring::new())?;
+        assert_close(got, &Vec::from_iter(want.into_iter().map(f64::from)), 1e-5);
+    }
+    Ok(())
+}

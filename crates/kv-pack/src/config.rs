@@ -1,22 +1,23 @@
 //! The options of a cache and of a sequence.
 
-/// How a cache stores keys and values.
+/// How a cache stores keys and values. An append is refused if a finite value is too large for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Storage {
     /// Exactly.
     F32,
-    /// With 11 significant bits. Values beyond ±65504 become infinite.
+    /// With 11 significant bits. It holds what rounds to at most ±65504.
     #[default]
     F16,
     /// With 8 significant bits, and the range of `f32`.
     Bf16,
-    /// As integers within ±127, with one `f32` scale for each token and head. A row that holds a
-    /// NaN or an infinity becomes all NaN.
+    /// As integers within ±127, with one `f32` scale for each token and head. Keys are Hadamard-rotated
+    /// first, which attention and `export` undo, so that a few large channels do not drown the rest.
+    /// It holds magnitudes below 10^36. A row with a NaN or an infinity becomes all NaN.
     Int8,
     /// As 4-bit integers, after a Hadamard rotation that attention and `export` undo. Keys have a
     /// scale for each 32 elements, and values one for each token and head. Heads have at most 1,024
-    /// elements. A row that is not finite becomes all NaN, as may one with a value beyond 10^24.
+    /// elements. It holds magnitudes below 10^24. A row that is not finite becomes all NaN.
     Int4,
 }
 

@@ -8,8 +8,9 @@ use tilewise_strided::MatRef;
 use tilewise_tile::{COLUMN_GROUP, nibbles};
 
 use crate::layers::Home;
-use crate::page::PageLayout;
 pub use crate::page::{Half, PAGE_TOKENS};
+use crate::page::{KeyBasis, PageLayout};
+pub use crate::saved::xxh64;
 use crate::table::Table;
 use crate::{KvCache, SequenceId};
 
@@ -19,6 +20,7 @@ pub struct Pages<'a> {
     cache: &'a KvCache,
     table: &'a Table,
     home: Home,
+    basis: KeyBasis,
     /// The positions that the layer holds.
     pub kept: Range<usize>,
 }
@@ -29,7 +31,7 @@ impl<'a> Pages<'a> {
         let sequence = cache.sequences.get(sequence)?;
         let home = cache.layers.home(layer)?;
         let table = &sequence.tables[home.table];
-        Ok(Self { cache, table, home, kept: sequence.kept(layer, home) })
+        Ok(Self { cache, table, home, basis: sequence.basis, kept: sequence.kept(layer, home) })
     }
 
     /// One head of one page.
@@ -37,6 +39,12 @@ impl<'a> Pages<'a> {
     pub fn record(&self, head: usize, page: usize) -> Record<'a> {
         let KvCache { layout, pool, .. } = self.cache;
         Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.home, head)] }
+    }
+
+    /// The elements of an int8 key that are stored rotated, each panel apart. A query's must be too.
+    #[inline]
+    pub fn rotated_key_elements(&self) -> Range<usize> {
+        self.cache.layout.rotated_elements(Half::Keys, self.basis)
     }
 
     /// The format of every [stretch](Record::stretch), if a tile can read it where it lies.

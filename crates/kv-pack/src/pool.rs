@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tilewise_dtypes::internal::{element_count, reserve};
 use tilewise_dtypes::{Result, ensure};
 use tilewise_strided::Buffer;
+use tilewise_tasks::{SpinGuard, SpinLock};
 
 /// A sequence, as the pool knows it. It holds no page twice.
 #[derive(Clone, Copy, Debug)]
@@ -43,13 +43,13 @@ pub(crate) struct Pool {
     page_bytes: usize,
     capacity: usize,
     /// The number of the last trial. Its lock guards the atomics, which are only cells.
-    trials: Mutex<u64>,
+    trials: SpinLock<u64>,
 }
 
 /// A trial run of a step, which changes no page's owners.
 pub(crate) struct Trial<'a> {
     pool: &'a Pool,
-    number: MutexGuard<'a, u64>,
+    number: SpinGuard<'a, u64>,
 }
 
 impl Trial<'_> {
@@ -117,7 +117,7 @@ impl Pool {
     }
 
     pub(crate) fn start_trial(&self) -> Trial<'_> {
-        let mut number = self.trials.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut number = self.trials.lock();
         *number += 1;
         Trial { pool: self, number }
     }

@@ -7,6 +7,7 @@ use tilewise_dtypes::{Result, ensure};
 
 use crate::Window;
 use crate::layers::{Home, Layers, listed};
+use crate::page::KeyBasis;
 use crate::pool::{Owner, Pool};
 use crate::table::Table;
 
@@ -20,13 +21,15 @@ pub(crate) struct Sequence {
     /// The one that it was made with. The tables' may be narrower.
     pub(crate) window: Option<Window>,
     pub(crate) owner: Owner,
+    pub(crate) basis: KeyBasis,
 }
 
 impl Sequence {
     pub(crate) fn new(layers: &Layers, window: Option<Window>, owner: Owner) -> Result<Self> {
         let narrower = |own: Option<Window>| own.into_iter().chain(window).reduce(Window::within);
         let tables = listed(layers.windows.iter().map(|&own| Table::new(narrower(own), owner)))?;
-        Ok(Self { lens: listed(repeat_n(0, layers.count))?, len: 0, tables, window, owner })
+        let lens = listed(repeat_n(0, layers.count))?;
+        Ok(Self { lens, len: 0, tables, window, owner, basis: KeyBasis::Rotated })
     }
 
     /// The tokens that every layer has.
@@ -79,6 +82,9 @@ impl Sequence {
     pub(crate) fn truncate(&mut self, len: usize, pool: &mut Pool) {
         self.tables.iter_mut().for_each(|table| table.truncate(len, pool));
         self.set_len(len);
+        if len == 0 {
+            self.basis = KeyBasis::Rotated;
+        }
     }
 
     pub(crate) fn fork(&self, pool: &mut Pool, owner: Owner) -> Result<Self> {
@@ -89,6 +95,6 @@ impl Sequence {
             *copy = table.copied(len, owner)?;
         }
         tables.iter().for_each(|table| table.share(pool));
-        Ok(Self { lens, len, tables, window: self.window, owner })
+        Ok(Self { lens, len, tables, owner, ..*self })
     }
 }

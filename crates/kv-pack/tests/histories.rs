@@ -8,7 +8,8 @@ use tilewise_kv_pack::{
     with_executor,
 };
 use tilewise_testkit::{
-    Rng, Tensor, assert_close, assert_successes, config, edge_len, tally, wild_size,
+    Rng, Tensor, assert_close, assert_successes, config, edge_len, rotate_key, tally, unrotate_key,
+    wild_size,
 };
 
 const LAYERS: usize = 4;
@@ -67,17 +68,22 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-/// What a row reads back as. `whole` is the row whose scale it has.
-fn stored(storage: Storage, half: usize, row: &[f32], whole: &[f32]) -> Vec<f64> {
-    let scale = whole.iter().fold(0.0_f32, |max, x| max.max(x.abs())) / 127.0;
-    let round = |&x: &f32| match storage {
-        Storage::F16 => f16::from_f32(x).to_f32(),
-        Storage::Bf16 => bf16::from_f32(x).to_f32(),
-        Storage::Int8 => (x / scale).round_ties_even() * scale,
-        _ => x,
-    };
-    let row = if storage == Storage::Int4 { &in_four_bits(row)[half] } else { row };
-    row.iter().map(round).map(f64::from).collect()
+/// What a row reads back as. An int8 cache rotates its elements from `first_rotated` on.
+fn stored(storage: Storage, half: usize, row: &[f32], first_rotated: usize) -> Vec<f64> {
+    let mut row = row.to_vec();
+    match storage {
+        Storage::F16 => row.iter_mut().for_each(|x| *x = f16::from_f32(*x).to_f32()),
+        Storage::Bf16 => row.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
+        Storage::Int8 => {
+            rotate_key(&mut row, first_rotated);
+            let scale = row.iter().fold(0.0_f32, |max, x| max.max(x.abs())) / 127.0;
+            row.iter_mut().for_each(|x| *x = (*x / scale).round_ties_even() * scale);
+            unrotate_key(&mut row, first_rotated);
+        }
+        Storage::Int4 => row = in_four_bits(&row)[half].clone(),
+        _ => {}
+    }
+    row.into_iter().map(f64::from).collect()
 }
 
 /// A row as a key and as a value, from a cache that holds nothing else.
@@ -125,8 +131,10 @@ fn step(
                 token.push([0, 1].map(|half| {
                     let source = if is_latent { 0 } else { half };
                     let heads = rows[source].chunks(dims[source]).skip(i * HEADS).take(HEADS);
+                    let first_rotated = if is_latent || half == 1 { dims[1] } else { 0 };
                     heads
-                        .flat_map(|row| stored(cache.storage(), half, &row[..dims[half]], row))
+                        .map(|row| stored(cache.storage(), half, row, first_rotated))
+                        .flat_map(|row| row.into_iter().take(dims[half]))
                         .collect()
                 }));
             }
@@ -183,7 +191,7 @@ proptest! {
     #[test]
     fn a_cache_follows_its_model(
         actions in vec((action(), 0..100_usize), 1..30), storage in 0..5_usize, pages in 3..20_usize, own_windows in layer_windows(),
-        dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70])], is_latent: bool, seed: u64,
+        dims in prop_oneof![Just([5, 3]), Just([16, 20]), Just([66, 1]), Just([2, 70]), Just([330, 100])], is_latent: bool, seed: u64,
     ) {
         let storage = STORAGES[storage];
         let rng = &mut Rng::with_seed(seed);
@@ -433,7 +441,7 @@ fn four_bits_lose_a_tenth_of_a_row_even_with_outliers() {
         assert!(losses[0] < 0.09 && losses[1] < 0.12, "{dim}: {losses:?}");
     }
     assert_eq!(in_four_bits(&[0.0; 40]), [[0.0; 40]; 2]);
-    for bad in [f32::NAN, f32::INFINITY, 1e30] {
+    for bad in [f32::NAN, f32::INFINITY] {
         let row = Vec::from_iter((0..40).map(|i| if i == 39 { bad } else { 1.0 }));
         assert!(in_four_bits(&row).concat().iter().all(|x| x.is_nan()), "{bad}");
     }

@@ -9,16 +9,19 @@ const DIMS: [usize; 2] = [35, 9];
 const LEN: usize = 131;
 const WINDOWS: [Option<Window>; 2] = [Some(Window::new(0).margin(2)), None];
 
-/// Written by the first release that could save. They must never be written again.
-const SAMPLES: [(&[u8], CacheConfig); 6] = {
+/// Each was written by the first release with its version. They must never be written again.
+const SAMPLES: [(&[u8], CacheConfig); 8] = {
     let config = CacheConfig::new(2, HEADS, DIMS[0]).value_dim(DIMS[1]);
+    let latent = config.latent(DIMS[1]).storage(Storage::Int8);
     [
         (include_bytes!("samples/v1-f32.kv"), config.storage(Storage::F32)),
         (include_bytes!("samples/v1-f16.kv"), config),
         (include_bytes!("samples/v1-bf16.kv"), config.storage(Storage::Bf16)),
         (include_bytes!("samples/v1-int8.kv"), config.storage(Storage::Int8)),
         (include_bytes!("samples/v1-int4.kv"), config.storage(Storage::Int4)),
-        (include_bytes!("samples/v1-latent.kv"), config.latent(DIMS[1]).storage(Storage::Int8)),
+        (include_bytes!("samples/v1-latent.kv"), latent),
+        (include_bytes!("samples/v2-int8.kv"), config.storage(Storage::Int8)),
+        (include_bytes!("samples/v2-latent.kv"), latent),
     ]
 };
 
@@ -54,8 +57,9 @@ fn saved(cache: &KvCache, id: SequenceId) -> Vec<u8> {
 
 #[test]
 fn the_stored_samples_open_whole() -> Result<()> {
-    for ((sample, config), tolerance) in SAMPLES.into_iter().zip([0.0, 5e-4, 4e-3, 4e-3, 0.4, 4e-3])
-    {
+    // A rotated key's element has a share of every rounding error in its row, so a wider spread.
+    let tolerances = [0.0, 5e-4, 4e-3, 4e-3, 0.4, 4e-3, 0.03, 0.03];
+    for ((sample, config), tolerance) in SAMPLES.into_iter().zip(tolerances) {
         let mut cache = empty(config);
         let id = cache.restore(sample)?;
         assert_eq!(cache.positions(id)?, 128..LEN);
@@ -82,7 +86,7 @@ fn the_stored_samples_open_whole() -> Result<()> {
 
 #[test]
 fn every_tier_writes_the_samples() -> Result<()> {
-    for (sample, config) in SAMPLES {
+    for (sample, config) in [0, 1, 2, 4, 6, 7].map(|latest| SAMPLES[latest]) {
         let (cache, id) = filled(config)?;
         assert!(saved(&cache, id) == sample, "{config:?}");
     }
@@ -129,7 +133,7 @@ fn errors_name_their_cause() -> Result<()> {
         }
     }
     let (sample, config) = SAMPLES[3];
-    let newer = [&sample[..8], &[2], &sample[9..]].concat();
+    let newer = [&sample[..8], &[3], &sample[9..]].concat();
     let (mut cache, id) = filled(config)?;
     let too_little_room = cache.save(id, &mut [0; 100][..]).unwrap_err();
     assert_eq!(too_little_room.kind(), ErrorKind::Io);

@@ -11,6 +11,7 @@ mod loops;
 pub mod nibbles;
 #[cfg(feature = "integers")]
 pub mod pairs;
+pub mod rotation;
 mod shape;
 
 pub use arithmetic::Arithmetic;

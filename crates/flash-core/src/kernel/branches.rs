@@ -41,7 +41,7 @@ pub(super) fn run_step(
         }
         let branch = Branch { first, keys: rows.tree().branch(own.own_key(&own[0]), first) };
         let source = Source::new(&own, Some((&branch, &mut *scratch.pages)));
-        own.load_queries(scratch.queries);
+        own.load_queries(&source, scratch.queries);
         with_list(own.len(), [0; STEP_PAGES], &mut |visible| {
             let buffers = [&mut *scratch.queries, scratch.scores, scratch.staging];
             let mut alone = Step::new(&own, &source, visible, buffers);

@@ -132,7 +132,7 @@ fn attend<'s>(
     let (scores, memory) = memory.split_at_mut(sizes.scores);
     let (for_branches, states) = memory.split_at_mut(sizes.branches);
     let source = Source::new(rows, None);
-    rows.load_queries(queries);
+    rows.load_queries(&source, queries);
     let mut fold = Fold::new(rows, states);
     let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
     let fork =

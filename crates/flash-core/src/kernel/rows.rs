@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use tilewise_simd::{Simd, dispatch};
 use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
-use tilewise_tile::{PANEL, TILE_ROWS, bf16, nibbles, panel_range};
+use tilewise_tile::rotation::{in_panel, rotate, rotate_rows, unrotate};
+use tilewise_tile::{PANEL, TILE_ROWS, bf16, panel_range};
 
 use super::rotation;
 use super::segment::SegmentLayout;
+use super::source::{InPlace, Source};
 use super::state::State;
 use crate::job::Job;
 use crate::schedule::{MAX_STRIP_ROWS, SegmentPlan, StripPlan};
@@ -90,11 +92,11 @@ impl StripRows<'_> {
         }
     }
 
-    /// Fills `panels` with the scaled queries.
-    pub(super) fn load_queries(&self, panels: &mut [f32]) {
+    /// Fills `panels` with the scaled queries, in the basis that the source's keys are in.
+    pub(super) fn load_queries(&self, source: &Source<'_>, panels: &mut [f32]) {
         let queries = self.job.queries;
         let dim = self.job.schedule.heads.dim;
-        let scale = self.job.scoring.scale.unwrap_or((1.0 / (dim as f64).sqrt()) as f32);
+        let scale = self.job.scoring.scale_for(dim);
         let layout = SegmentLayout::of_vectors(
             &queries.layout,
             self.strip.segment,
@@ -116,7 +118,14 @@ impl StripRows<'_> {
             dispatch!(|s| scale_rows(s, panels, dim, scales))
         });
         if self.job.has_nibbles() {
-            rotation::each_row(panels, [self.len(), dim], nibbles::rotate);
+            rotation::each_row(panels, [self.len(), dim], rotate);
+        }
+        if let Source::InPlace(InPlace::Cached(cached)) = source {
+            let rotated = cached.pages.rotated_key_elements();
+            let panels = panels.as_chunks_mut().0.chunks_exact_mut(self.len());
+            for (index, rows) in panels.take(rotated.end.div_ceil(PANEL)).enumerate() {
+                rotate_rows(rows, in_panel(&rotated, index));
+            }
         }
         if self.job.scoring.is_rounded {
             let rows = &mut panels.as_chunks_mut().0[..dim.div_ceil(PANEL) * self.len()];
@@ -168,7 +177,7 @@ impl StripRows<'_> {
                 }
             }
             if self.job.has_nibbles() {
-                rotation::each_row(values, [self.len(), dim], nibbles::unrotate);
+                rotation::each_row(values, [self.len(), dim], unrotate);
             }
             dispatch!(|s| scale_rows(s, values, dim, sum));
         }

@@ -1,16 +1,18 @@
 //! Attention over part of a sequence's keys, in a form that merges exactly.
 
 mod subtree;
+mod terms;
 mod wire;
 
 use std::fmt;
 use std::ops::Range;
 
 use subtree::{ResultShape, Subtree};
+use terms::Terms;
 use tilewise_dtypes::internal::{element_count, reserve, same_len, same_shape};
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_strided::{MatRef, Placement, Raw, copy};
-use tilewise_tile::nibbles;
+use tilewise_tile::rotation::unrotate;
 use wire::Maker;
 
 use crate::call::{batch_shape, context_shape, plan_and_run};
@@ -51,6 +53,7 @@ use crate::{Context, OnlineSoftmax, Output, Scoring, Storage, Visibility};
 /// ```
 pub struct ShardState {
     maker: Maker,
+    terms: Terms,
     rows: ResultShape,
     keys: Range<usize>,
     /// In order. Those that no query sees are left out.
@@ -95,6 +98,7 @@ impl ShardState {
             matches!(context.0, Origin::Cached { cache, .. } if cache.storage() == Storage::Int4);
         let mut state = Self {
             maker: Maker::current(scoring.is_rounded, is_rotated),
+            terms: Terms::default(),
             rows: ResultShape::new(&queries.shape()[..queries.shape().len() - 1], value_dim)?,
             keys: shard_keys(first_key, len)?,
             subtrees: Vec::new(),
@@ -123,6 +127,7 @@ impl ShardState {
             // A shard with nothing to do refuses what its neighbours would.
             attend(0, confined(0..0)?)?;
         }
+        state.terms = Terms::new(queries, visibility, scoring);
         Ok(state)
     }
 
@@ -135,10 +140,12 @@ impl ShardState {
     ///
     /// # Errors
     ///
-    /// Unless `later` starts where this state ends, and has its shape and its arithmetic.
+    /// Unless `later` starts where this state ends, and has its shape and its arithmetic. Unless the
+    /// two were made with the same queries, visibility and scoring, apart from their masks and biases.
     pub fn append(&mut self, mut later: Self) -> Result<()> {
         self.maker.check_same(&later.maker)?;
         same_shape("the later state", later.rows.value_shape(), self.rows.value_shape())?;
+        self.terms.check_same(&later.terms)?;
         ensure!(
             later.keys.start == self.keys.end,
             Index,
@@ -183,7 +190,7 @@ impl ShardState {
             out.write_log_sum_exp(row, &softmax);
             let values = &mut values[row * rows.value_dim()..][..rows.value_dim()];
             if self.maker.is_rotated() {
-                nibbles::unrotate(values);
+                unrotate(values);
             }
             // As in the kernel, adding zero makes -0 positive.
             values.iter_mut().for_each(|value| *value = *value * factor + 0.0);

@@ -2,7 +2,9 @@
 //!
 //! ```text
 //! the maker, as padded text; 8 words: the rank, 4 extents, the first key, the keys, the subtrees
+//! 6 words: the hashes of the call's arguments
 //! for each subtree: a word for its step, and its floats
+//! a word: the XXH64 of all the above
 //! ```
 //!
 //! Words are `u64`. They and the floats have the machine's byte order.
@@ -11,9 +13,11 @@ use std::io::Write;
 
 use tilewise_dtypes::internal::{error, reserve};
 use tilewise_dtypes::{Error, ErrorKind, Result, ensure, simd_tier};
+use tilewise_kv_pack::internal::xxh64;
 use tilewise_simd::Bf16Unit;
 
 use super::subtree::{ResultShape, Subtree};
+use super::terms::Terms;
 use super::{ShardState, shard_keys, steps_of};
 
 const MAKER_BYTES: usize = 64;
@@ -62,7 +66,7 @@ impl Maker {
 
 impl ShardState {
     /// The state as bytes, to send to another process with the same release and the same
-    /// [tier](crate::simd_tier). They are not for storing, and have no checksum.
+    /// [tier](crate::simd_tier). They end with a checksum, but are not for storing.
     ///
     /// # Errors
     ///
@@ -76,13 +80,15 @@ impl ShardState {
 
         let mut bytes = Vec::new();
         let body = self.subtrees.len() * (WORD + self.rows.state_bytes());
-        reserve(&mut bytes, MAKER_BYTES + HEADER_WORDS * WORD + body)?;
+        reserve(&mut bytes, MAKER_BYTES + HEADER_WORDS * WORD + size_of::<Terms>() + body + WORD)?;
         bytes.extend(self.maker.0);
         bytes.extend(header.iter().flat_map(|&word| (word as u64).to_ne_bytes()));
+        bytes.extend(self.terms.0.iter().flat_map(|word| word.to_ne_bytes()));
         for subtree in &self.subtrees {
             bytes.extend((subtree.step as u64).to_ne_bytes());
             bytes.extend_from_slice(subtree.state.as_slice());
         }
+        bytes.extend(xxh64(&bytes, 0).to_ne_bytes());
         Ok(bytes)
     }
 
@@ -90,9 +96,10 @@ impl ShardState {
     ///
     /// # Errors
     ///
-    /// If the bytes are cut short or malformed, or are from another release or tier.
+    /// If the bytes are cut short or damaged, or are from another release or tier.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (maker, bytes) = bytes.split_first_chunk().ok_or_else(malformed)?;
+        let (checked, checksum) = bytes.split_last_chunk().ok_or_else(malformed)?;
+        let (maker, bytes) = checked.split_first_chunk().ok_or_else(malformed)?;
         let maker = Maker(*maker);
         let ours = |is_rounded| Maker::current(is_rounded, maker.is_rotated());
         ensure!(
@@ -102,16 +109,20 @@ impl ShardState {
             maker.name(),
             ours(maker.name().contains("bf16")).name()
         );
-        let (header, body) = words::<HEADER_WORDS>(bytes)?;
-        let [rank @ (3 | 4), ref shape @ .., first_key, len, count] = header else {
+        if xxh64(checked, 0).to_ne_bytes() != *checksum {
+            return Err(malformed());
+        }
+        let (header, bytes) = words::<HEADER_WORDS>(bytes)?;
+        let (terms, body) = words(bytes)?;
+        let [rank @ (3 | 4), ref shape @ .., first_key, len, count] = header.map(size) else {
             return Err(malformed());
         };
         let rows =
             ResultShape::new(&shape[..rank - 1], shape[rank - 1]).map_err(|_| malformed())?;
         let keys = shard_keys(first_key, len).map_err(|_| malformed())?;
-        let size = rows.state_bytes().saturating_add(WORD);
+        let subtree_bytes = rows.state_bytes().saturating_add(WORD);
         if count > 2 * usize::BITS as usize
-            || count.checked_mul(size) != Some(body.len())
+            || count.checked_mul(subtree_bytes) != Some(body.len())
             || (maker.is_rotated() && rows.value_dim() > tilewise_tile::nibbles::MAX_DIM)
         {
             return Err(malformed());
@@ -120,8 +131,9 @@ impl ShardState {
         let mut subtrees = Vec::new();
         reserve(&mut subtrees, count)?;
         let mut later_steps = steps_of(&keys);
-        for bytes in body.chunks_exact(size) {
+        for bytes in body.chunks_exact(subtree_bytes) {
             let ([step], state) = words(bytes)?;
+            let step = size(step);
             if !later_steps.contains(&step) {
                 return Err(malformed());
             }
@@ -130,17 +142,20 @@ impl ShardState {
             subtree.state.as_mut_slice().copy_from_slice(state);
             subtrees.push(subtree);
         }
-        Ok(Self { maker, rows, keys, subtrees })
+        Ok(Self { maker, terms: Terms(terms), rows, keys, subtrees })
     }
 }
 
 /// The first words of `bytes`, and the rest.
-fn words<const COUNT: usize>(bytes: &[u8]) -> Result<([usize; COUNT], &[u8])> {
+fn words<const COUNT: usize>(bytes: &[u8]) -> Result<([u64; COUNT], &[u8])> {
     let (words, rest) = bytes.split_at_checked(COUNT * WORD).ok_or_else(malformed)?;
-    let word = |index: usize| u64::from_ne_bytes(words.as_chunks().0[index]);
-    Ok((std::array::from_fn(|index| word(index).try_into().unwrap_or(usize::MAX)), rest))
+    Ok((std::array::from_fn(|index| u64::from_ne_bytes(words.as_chunks().0[index])), rest))
+}
+
+fn size(word: u64) -> usize {
+    word.try_into().unwrap_or(usize::MAX)
 }
 
 fn malformed() -> Error {
-    error(ErrorKind::Format, format_args!("a shard's state is cut short or malformed"))
+    error(ErrorKind::Format, format_args!("a shard's state is cut short or damaged"))
 }

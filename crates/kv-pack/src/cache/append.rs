@@ -6,10 +6,11 @@ use std::ops::Range;
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_strided::{Buffer, Raw};
 
-use super::rows_of;
+use super::{range, rows_of};
 use crate::layers::Home;
-use crate::page::{Half, PageLayout, by_page};
+use crate::page::{Half, KeyBasis, PageLayout, by_page};
 use crate::pool::Pool;
+use crate::sequence::Sequence;
 use crate::table::Growth;
 use crate::{KvCache, SequenceId};
 
@@ -30,8 +31,13 @@ impl KvCache {
     ///
     /// # Errors
     ///
-    /// If the cache is full, the layer or a shape is wrong, or [latent](crate::CacheConfig::latent)
-    /// values are not a view of the keys.
+    /// If the cache is full, the layer or a shape is wrong, a finite value is too large for the
+    /// [storage](crate::Storage), or [latent](crate::CacheConfig::latent) values are not a view of
+    /// the keys.
+    ///
+    /// # Panics
+    ///
+    /// If the executor does. No token is added then, though its room may stay reserved.
     pub fn append<K: Float, V: Float>(
         &mut self,
         sequence: SequenceId,
@@ -67,32 +73,34 @@ impl KvCache {
     ) -> Result<()> {
         let home = self.layers.home(layer)?;
         self.check_tensors(steps, tensors)?;
-        self.make_room(steps, &|sequence, tokens| {
+        let growth = |sequence: &Sequence, tokens: usize| {
             let ahead = sequence.kept(layer, home).end - sequence.len();
             Growth { len: sequence.len(), tokens: tokens.saturating_add(ahead) }
-        })?;
+        };
+        // The values are read only once there is room for them: a broadcast view may be of any length.
+        let room = self.prepare_room(steps, &growth)?;
+        range::check(self.layout.config.storage, tensors)
+            .inspect_err(|_| room.cancel(&mut self.pool))?;
+        self.take_room(room, steps, &growth)?;
 
-        let writer = Writer { layout: &self.layout, home, tensors };
-        let mut round: [Piece; ROUND] = std::array::from_fn(|_| Piece::default());
-        let mut pieces = 0;
+        let Self { layout, pool, sequences, .. } = self;
+        let pieces = std::array::from_fn(|_| Piece::default());
+        let mut writer = Writer { layout, pool, home, tensors, pieces, len: 0 };
         let mut first_row = 0;
         for &(id, tokens) in steps {
-            let sequence = self.sequences.get_mut(id)?;
+            let sequence = sequences.get(id)?;
             let start = sequence.kept(layer, home).end;
             for (page, first, part) in by_page(start..start + tokens) {
                 let page = sequence.tables[home.table].page(page);
                 let rows = first_row + part.start..first_row + part.end;
-                round[pieces] =
-                    Piece { memory: take(self.pool.memory_mut(page)), page, first, rows };
-                pieces += 1;
-                if pieces == ROUND {
-                    writer.write(&mut round[..take(&mut pieces)], &mut self.pool);
-                }
+                writer.push(Piece { page, first, rows, basis: sequence.basis, ..Piece::default() });
             }
-            sequence.advance(layer, tokens);
             first_row += tokens;
         }
-        writer.write(&mut round[..pieces], &mut self.pool);
+        writer.flush();
+        for &(id, tokens) in steps {
+            sequences.get_mut(id)?.advance(layer, tokens);
+        }
         Ok(())
     }
 
@@ -127,28 +135,53 @@ struct Piece {
     first: usize,
     /// The tokens among those of the tensors.
     rows: Range<usize>,
+    basis: KeyBasis,
 }
 
+/// Collects pieces, and writes a round of them at a time.
 struct Writer<'a> {
     layout: &'a PageLayout,
+    pool: &'a mut Pool,
     home: Home,
     tensors: &'a [Raw<'a>; 2],
+    pieces: [Piece; ROUND],
+    len: usize,
+}
+
+impl Drop for Writer<'_> {
+    /// Pieces are left only if the executor panicked.
+    fn drop(&mut self) {
+        self.return_memory();
+    }
 }
 
 impl Writer<'_> {
-    /// Writes the pieces, and puts their memory back.
-    fn write(&self, pieces: &mut [Piece], pool: &mut Pool) {
-        // Heads with no elements may be any number.
-        if self.layout.page_bytes > 0 {
-            self.share_out(pieces);
-        }
-        for piece in pieces {
-            *pool.memory_mut(piece.page) = take(&mut piece.memory);
+    fn push(&mut self, piece: Piece) {
+        self.pieces[self.len] = Piece { memory: take(self.pool.memory_mut(piece.page)), ..piece };
+        self.len += 1;
+        if self.len == ROUND {
+            self.flush();
         }
     }
 
-    fn share_out(&self, pieces: &mut [Piece]) {
-        let PageLayout { config, record_bytes, .. } = *self.layout;
+    fn flush(&mut self) {
+        // Heads with no elements may be any number.
+        if self.layout.page_bytes > 0 {
+            self.share_out();
+        }
+        self.return_memory();
+    }
+
+    fn return_memory(&mut self) {
+        for piece in &mut self.pieces[..take(&mut self.len)] {
+            *self.pool.memory_mut(piece.page) = take(&mut piece.memory);
+        }
+    }
+
+    fn share_out(&mut self) {
+        let Self { layout, home, tensors, len, .. } = *self;
+        let pieces = &mut self.pieces[..len];
+        let PageLayout { config, record_bytes, .. } = *layout;
         let heads_per_task = |piece: &Piece| TASK_ROWS.div_ceil(piece.rows.len());
         let count =
             pieces.iter().map(|piece| config.kv_heads.div_ceil(heads_per_task(piece))).sum();
@@ -158,22 +191,17 @@ impl Writer<'_> {
 
         let tasks = pieces.iter_mut().flat_map(|piece| {
             let heads = heads_per_task(piece);
-            let Piece { memory, first, rows, .. } = piece;
-            let records =
-                &mut memory.as_mut_slice()[self.layout.records(self.home, 0..config.kv_heads)];
+            let Piece { ref mut memory, first, ref rows, basis, .. } = *piece;
+            let records = &mut memory.as_mut_slice()[layout.records(home, 0..config.kv_heads)];
             let tasks = records.chunks_mut(heads.saturating_mul(record_bytes)).enumerate();
-            tasks.map(move |(task, records)| (records, task * heads, *first, rows.clone()))
+            tasks.map(move |(task, records)| (records, task * heads, first, rows, basis))
         });
-        tilewise_tasks::for_each_of(workers, count, tasks, &|(
-            records,
-            first_head,
-            first,
-            rows,
-        )| {
+        tilewise_tasks::for_each_of(workers, count, tasks, &|task| {
+            let (records, first_head, first, rows, basis) = task;
             for (head, record) in (first_head..).zip(records.chunks_exact_mut(record_bytes)) {
-                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(self.tensors) {
+                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(tensors) {
                     let rows = tensor.matrix(rows_of(&tensor.layout, rows.clone(), head));
-                    self.layout.write(record, half, first, rows);
+                    layout.write(record, (half, basis), first, rows);
                 }
             }
         });

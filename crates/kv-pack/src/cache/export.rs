@@ -61,7 +61,8 @@ impl KvCache {
             for head in 0..self.layout.config.kv_heads {
                 for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(&mut tensors) {
                     let rows = tensor.own_matrix(rows_of(tensor.layout(), part.clone(), head));
-                    self.layout.read(&page[self.layout.record(home, head)], half, first, rows);
+                    let record = &page[self.layout.record(home, head)];
+                    self.layout.read(record, (half, sequence.basis), first, rows);
                 }
             }
         }

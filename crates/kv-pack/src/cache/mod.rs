@@ -3,6 +3,7 @@
 mod append;
 mod branch;
 mod export;
+mod range;
 mod room;
 
 use std::fmt;

@@ -2,9 +2,24 @@
 
 use tilewise_dtypes::{Result, ensure};
 
+use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::table::{Growth, Table};
 use crate::{KvCache, SequenceId};
+
+/// The memory for a step, which is spare in the pool until the step takes it.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// Whether the sequences have every page that they need already.
+    is_in_place: bool,
+    allocated_before: usize,
+}
+
+impl Room {
+    pub(super) fn cancel(self, pool: &mut Pool) {
+        pool.shrink_to(self.allocated_before);
+    }
+}
 
 impl KvCache {
     /// Makes room in all layers for each sequence to gain its number of tokens: for all, or for none.
@@ -17,7 +32,8 @@ impl KvCache {
     ///
     /// If the cache is full, or a sequence is named twice.
     pub fn reserve(&mut self, steps: &[(SequenceId, usize)]) -> Result<()> {
-        self.make_room(steps, &from_end)
+        let room = self.prepare_room(steps, &from_end)?;
+        self.take_room(room, steps, &from_end)
     }
 
     /// How many of the [free pages](Self::free_pages) it would take to [`reserve`](Self::reserve)
@@ -60,12 +76,13 @@ impl KvCache {
         self.pool.shrink_to(0);
     }
 
-    /// Reserves the `growth` that each step's number of tokens means for its sequence.
-    pub(super) fn make_room(
+    /// Gets the memory for the `growth` that each step's number of tokens means for its sequence.
+    /// No sequence changes yet.
+    pub(super) fn prepare_room(
         &mut self,
         steps: &[(SequenceId, usize)],
         growth: &dyn Fn(&Sequence, usize) -> Growth,
-    ) -> Result<()> {
+    ) -> Result<Room> {
         let needed = self.count_pages(steps, growth)?;
         let mut is_in_place = true;
         for &(id, tokens) in steps {
@@ -76,10 +93,21 @@ impl KvCache {
                 is_in_place &= table.is_ready_for(growth, &self.pool);
             }
         }
-        if is_in_place {
+        let room = Room { is_in_place, allocated_before: self.pool.allocated() };
+        self.pool.provide(needed)?;
+        Ok(room)
+    }
+
+    /// Drops, copies and adds the pages that [`prepare_room`](Self::prepare_room) counted.
+    pub(super) fn take_room(
+        &mut self,
+        room: Room,
+        steps: &[(SequenceId, usize)],
+        growth: &dyn Fn(&Sequence, usize) -> Growth,
+    ) -> Result<()> {
+        if room.is_in_place {
             return Ok(());
         }
-        self.pool.provide(needed)?;
         for pass in [Table::drop_behind, Table::grow] {
             for &(id, tokens) in steps {
                 let sequence = self.sequences.get_mut(id)?;
@@ -90,7 +118,7 @@ impl KvCache {
         Ok(())
     }
 
-    /// Counts what the two passes of `make_room` will free, add and copy, so that they cannot fail.
+    /// Counts what the two passes of `take_room` will free, add and copy, so that they cannot fail.
     fn count_pages(
         &self,
         steps: &[(SequenceId, usize)],

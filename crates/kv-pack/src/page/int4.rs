@@ -4,7 +4,7 @@ use tilewise_dtypes::bf16;
 use tilewise_dtypes::internal::Format;
 use tilewise_strided::{MatMut, MatRef, copy};
 use tilewise_tile::nibbles::{self, Block, MAX_DIM, PER_SCALE, PER_WORD};
-use tilewise_tile::{PANEL, panel_range};
+use tilewise_tile::{PANEL, panel_range, rotation};
 
 use super::plane::Order;
 use super::{PAGE_TOKENS, Stored};
@@ -36,7 +36,7 @@ pub(super) fn write(stored: &Stored, record: &mut [u8], first: usize, rows: MatR
     let mut token = Token::ZERO;
     for index in 0..tokens {
         copy(rows.part(index..index + 1, 0..dim), MatMut::row(&mut token.row[..dim]));
-        nibbles::rotate(&mut token.row[..dim]);
+        rotation::rotate(&mut token.row[..dim]);
         for ((values, words), scale) in token.groups(stored, dim) {
             *scale = nibbles::best_scale(values);
             if stored.scales.format == Format::Bf16 {
@@ -60,7 +60,7 @@ pub(super) fn read(stored: &Stored, record: &[u8], first: usize, mut rows: MatMu
         for ((values, words), scale) in token.groups(stored, dim) {
             nibbles::dequantize(words, *scale, values);
         }
-        nibbles::unrotate(&mut token.row[..dim]);
+        rotation::unrotate(&mut token.row[..dim]);
         copy(MatRef::row(&token.row[..dim]), rows.part(index..index + 1, 0..dim));
     }
 }

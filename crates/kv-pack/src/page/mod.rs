@@ -35,6 +35,15 @@ pub enum Half {
     Values,
 }
 
+/// How an int8 cache holds the keys of one sequence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum KeyBasis {
+    #[default]
+    Rotated,
+    /// As a saved sequence of version 1 has them. Rotating them would round them a second time.
+    Plain,
+}
+
 /// Where one half is.
 #[derive(Clone, Copy, Debug)]
 struct Stored {
@@ -146,22 +155,48 @@ impl PageLayout {
             .then(|| stored.scales.elements(record))
     }
 
+    /// The elements of a row that an int8 cache rotates, each panel apart. Those that also serve
+    /// as a latent value are not, so attention never has to rotate its result back.
+    #[inline]
+    pub(crate) fn rotated_elements(&self, half: Half, basis: KeyBasis) -> Range<usize> {
+        let CacheConfig { head_dim, value_dim, is_latent, storage, .. } = self.config;
+        match (storage, half, basis) {
+            (Storage::Int8, Half::Keys, KeyBasis::Rotated) if is_latent => value_dim..head_dim,
+            (Storage::Int8, Half::Keys, KeyBasis::Rotated) => 0..head_dim,
+            _ => 0..0,
+        }
+    }
+
     /// Stores `rows`, which is `[tokens, dim]`, from the page's token `first`.
-    pub(crate) fn write(&self, record: &mut [u8], half: Half, first: usize, rows: MatRef<'_>) {
+    pub(crate) fn write(
+        &self,
+        record: &mut [u8],
+        (half, basis): (Half, KeyBasis),
+        first: usize,
+        rows: MatRef<'_>,
+    ) {
         let stored = self.stored(half);
+        let rotated = self.rotated_elements(half, basis);
         match self.config.storage {
             _ if half == Half::Values && self.config.is_latent => {}
-            Storage::Int8 => int8::write(stored, record, first, rows),
+            Storage::Int8 => int8::write(stored, record, first, rows, rotated),
             Storage::Int4 => int4::write(stored, record, first, rows),
             _ => stored.elements.write(record, first, rows),
         }
     }
 
     /// The inverse of `write`.
-    pub(crate) fn read(&self, record: &[u8], half: Half, first: usize, rows: MatMut<'_>) {
+    pub(crate) fn read(
+        &self,
+        record: &[u8],
+        (half, basis): (Half, KeyBasis),
+        first: usize,
+        rows: MatMut<'_>,
+    ) {
         let stored = self.stored(half);
+        let rotated = self.rotated_elements(half, basis);
         match self.config.storage {
-            Storage::Int8 => int8::read(stored, record, first, rows),
+            Storage::Int8 => int8::read(stored, record, first, rows, rotated),
             Storage::Int4 => int4::read(stored, record, first, rows),
             _ => stored.elements.read(record, first, rows),
         }

@@ -9,7 +9,7 @@ const PRIMES: [u64; 5] = [
 ];
 
 /// The hash of `bytes`, whose length is a multiple of four.
-pub(super) fn xxh64(bytes: &[u8], seed: u64) -> u64 {
+pub fn xxh64(bytes: &[u8], seed: u64) -> u64 {
     let [p1, p2, p3, p4, p5] = PRIMES;
     let absorb = |lane: u64, word: u64| {
         lane.wrapping_add(word.wrapping_mul(p2)).rotate_left(31).wrapping_mul(p1)

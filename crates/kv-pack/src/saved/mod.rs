@@ -5,14 +5,16 @@ mod header;
 mod sections;
 
 use std::io::{Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+pub use checksum::xxh64;
 use header::{check_shape, shape_numbers, span_numbers, span_of};
 use sections::Sections;
 use tilewise_dtypes::{Result, ensure};
 use tilewise_strided::Buffer;
 
 use crate::layers::Layers;
-use crate::page::{PAGE_TOKENS, PageLayout, by_page};
+use crate::page::{Half, KeyBasis, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::{KvCache, SequenceId};
@@ -42,7 +44,9 @@ impl KvCache {
         let Self { layers, layout, pool, .. } = self;
         let len = sequence.len_between_steps("saving")?;
         let mut run = run_buffer(layout, len)?;
-        let mut sections = Sections::create(writer)?;
+        // The oldest version that can hold the sequence, so that older releases read all that they can.
+        let is_rotated = !layout.rotated_elements(Half::Keys, sequence.basis).is_empty();
+        let mut sections = Sections::create(writer, if is_rotated { 2 } else { 1 })?;
         sections.write_numbers(shape_numbers(&layout.config))?;
         sections.write_numbers(span_numbers(len, sequence.window))?;
         for layer in 0..layers.count {
@@ -66,7 +70,7 @@ impl KvCache {
 
     fn restore_from(&mut self, reader: &mut dyn Read) -> Result<SequenceId> {
         let Self { layers, layout, pool, sequences, .. } = self;
-        let mut sections = Sections::open(reader)?;
+        let (mut sections, version) = Sections::open(reader)?;
         check_shape(sections.read_numbers()?, &layout.config)?;
         let (len, window) = span_of(sections.read_numbers()?);
         let mut restorer = Restorer { sections, layers, layout, len };
@@ -74,12 +78,16 @@ impl KvCache {
             pool.with_new_owner(|pool, owner| {
                 let allocated = pool.allocated();
                 let mut sequence = Sequence::new(layers, window, owner)?;
-                if let Err(error) = restorer.fill(&mut sequence, pool) {
+                if version == 1 && len > 0 {
+                    sequence.basis = KeyBasis::Plain;
+                }
+                // The reader is the caller's code, and may panic.
+                let outcome = catch_unwind(AssertUnwindSafe(|| restorer.fill(&mut sequence, pool)));
+                if !matches!(outcome, Ok(Ok(()))) {
                     sequence.truncate(0, pool);
                     pool.shrink_to(allocated);
-                    return Err(error);
                 }
-                Ok(sequence)
+                outcome.unwrap_or_else(|panic| resume_unwind(panic)).map(|()| sequence)
             })
         })
     }

@@ -9,7 +9,7 @@ use super::checksum::xxh64;
 
 /// The line ending shows up a transfer that took the data for text.
 const SIGNATURE: [u8; 8] = *b"TILEKV\r\n";
-const VERSION: u64 = 1;
+const LATEST_VERSION: u64 = 2;
 
 /// Each checksum is seeded with the one before, so that sections cannot change places.
 pub(super) struct Sections<T> {
@@ -18,10 +18,10 @@ pub(super) struct Sections<T> {
 }
 
 impl<'a> Sections<&'a mut dyn Write> {
-    pub(super) fn create(stream: &'a mut dyn Write) -> Result<Self> {
+    pub(super) fn create(stream: &'a mut dyn Write, version: u64) -> Result<Self> {
         check_byte_order()?;
-        stream.write_all([SIGNATURE, VERSION.to_le_bytes()].as_flattened()).map_err(write_error)?;
-        Ok(Self { stream, checksum: VERSION })
+        stream.write_all([SIGNATURE, version.to_le_bytes()].as_flattened()).map_err(write_error)?;
+        Ok(Self { stream, checksum: version })
     }
 
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -40,17 +40,18 @@ impl<'a> Sections<&'a mut dyn Write> {
 }
 
 impl<'a> Sections<&'a mut dyn Read> {
-    pub(super) fn open(stream: &'a mut dyn Read) -> Result<Self> {
+    /// Also returns the format's version.
+    pub(super) fn open(stream: &'a mut dyn Read) -> Result<(Self, u64)> {
         check_byte_order()?;
-        let mut sections = Self { stream, checksum: VERSION };
+        let mut sections = Self { stream, checksum: 0 };
         ensure!(sections.word()? == SIGNATURE, Format, "the data is not a saved sequence");
         let version = u64::from_le_bytes(sections.word()?);
         ensure!(
-            version == VERSION,
+            (1..=LATEST_VERSION).contains(&version),
             Format,
-            "the saved sequence has format version {version}, but this release knows only {VERSION}"
+            "the saved sequence has format version {version}, but this release knows only 1 to {LATEST_VERSION}"
         );
-        Ok(sections)
+        Ok((Self { checksum: version, ..sections }, version))
     }
 
     pub(super) fn read(&mut self, bytes: &mut [u8]) -> Result<()> {

@@ -5,11 +5,9 @@
 
 mod kernel;
 mod quantize;
-mod rotation;
 
 pub use kernel::Block;
 pub use quantize::{best_scale, dequantize, quantize};
-pub use rotation::{rotate, unrotate};
 
 /// The nibbles in a word.
 pub const PER_WORD: usize = 8;

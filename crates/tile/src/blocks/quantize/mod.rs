@@ -151,3 +151,15 @@ fn fold(x: &SideBySide, combine: impl Fn(f32, f32) -> f32) -> PerGroup {
 fn storable(factor: f32) -> f32 {
     f16::from_f32(factor).to_f32()
 }
+
+/// Like [`storable`], but a subnormal factor is rounded away from zero. Those are 2^-24 apart, so
+/// the nearest could be a third too small, or zero.
+#[inline(always)]
+fn unclipping(factor: f32) -> f32 {
+    let least = f16::MIN_POSITIVE_SUBNORMAL.to_f32();
+    if factor.abs() < f16::MIN_POSITIVE.to_f32() {
+        ((factor.abs() / least).ceil() * least).copysign(factor)
+    } else {
+        storable(factor)
+    }
+}

@@ -2,7 +2,7 @@
 
 use tilewise_dtypes::f16;
 
-use super::{Best, GROUP, Grid, PerGroup, SideBySide, fold, per_group, storable};
+use super::{Best, GROUP, Grid, PerGroup, SideBySide, fold, per_group, unclipping};
 
 const BOUNDS: [f32; 2] = [0.0, 15.0];
 const LARGEST_MULTIPLIER: f32 = 63.0;
@@ -86,14 +86,7 @@ fn refitted(grid: &Grid, x: &SideBySide, total: &PerGroup) -> Grid {
 #[inline(always)]
 fn factor(values: PerGroup) -> f32 {
     let ideal = values.into_iter().fold(0.0, f32::max) / LARGEST_MULTIPLIER;
-    let ideal = ideal.min(f16::MAX.to_f32());
-    // A subnormal factor that rounded down would fall far short.
-    let least = f16::MIN_POSITIVE_SUBNORMAL.to_f32();
-    if ideal < f16::MIN_POSITIVE.to_f32() {
-        (ideal / least).ceil() * least
-    } else {
-        storable(ideal)
-    }
+    unclipping(ideal.min(f16::MAX.to_f32()))
 }
 
 /// The multiplier of `factor` that is nearest to `value`, moved `by` so much.

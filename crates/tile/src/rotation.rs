@@ -4,7 +4,11 @@
 //! power of two at its start, and then at its end. Some signs change in between, or the second
 //! rotation would undo much of the first.
 
+use std::ops::Range;
+
 use tilewise_simd::dispatch;
+
+use crate::PANEL;
 
 /// Rotates `row`. Lengths and dot products are kept.
 pub fn rotate(row: &mut [f32]) {
@@ -26,6 +30,25 @@ pub fn unrotate(row: &mut [f32]) {
     hadamard(&mut row[..len]);
 }
 
+/// Rotates some `elements` of each row of a panel.
+pub fn rotate_rows(rows: &mut [[f32; PANEL]], elements: Range<usize>) {
+    if elements.len() == PANEL {
+        // With a constant length, a row stays in registers from its load to its store.
+        dispatch!(|_s| for row in rows {
+            hadamard_inlined(row);
+        });
+    } else if !elements.is_empty() {
+        rows.iter_mut().for_each(|row| rotate(&mut row[elements.clone()]));
+    }
+}
+
+/// Those of a head's `elements` that lie in one panel, counted from the panel's first.
+#[inline]
+pub fn in_panel(elements: &Range<usize>, panel: usize) -> Range<usize> {
+    let local = |element: usize| element.saturating_sub(panel * PANEL).min(PANEL);
+    local(elements.start)..local(elements.end)
+}
+
 /// The length of a piece, and what one leaves of the row.
 fn pieces(row: &[f32]) -> (usize, usize) {
     let len = row.len().checked_ilog2().map_or(0, |power| 1 << power);
@@ -43,22 +66,25 @@ fn flip_signs(values: &mut [f32]) {
 
 /// Its own inverse.
 fn hadamard(values: &mut [f32]) {
+    dispatch!(|_s| hadamard_inlined(values));
+}
+
+#[inline(always)]
+fn hadamard_inlined(values: &mut [f32]) {
     let factor = (values.len() as f32).sqrt().recip();
-    dispatch!(|_s| {
-        for x in &mut *values {
-            *x *= factor;
-        }
-        // Only as constants do the distances within a vector become shuffles.
-        butterflies(values, 1);
-        butterflies(values, 2);
-        butterflies(values, 4);
-        butterflies(values, 8);
-        let mut distance = 16;
-        while distance < values.len() {
-            butterflies(values, distance);
-            distance *= 2;
-        }
-    });
+    for x in &mut *values {
+        *x *= factor;
+    }
+    // Only as constants do the distances within a vector become shuffles.
+    butterflies(values, 1);
+    butterflies(values, 2);
+    butterflies(values, 4);
+    butterflies(values, 8);
+    let mut distance = 16;
+    while distance < values.len() {
+        butterflies(values, distance);
+        distance *= 2;
+    }
 }
 
 #[inline(always)]
