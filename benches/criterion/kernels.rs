@@ -71,6 +71,31 @@ fn gemm(criterion: &mut Criterion) {
     }
 }
 
+/// The rows of a decode batch cost the same however their axes are split.
+fn batch_shapes(criterion: &mut Criterion) {
+    const DEPTH: usize = 4096;
+    const WIDTH: usize = 14336;
+    let weights = random::<bf16>(1, DEPTH * WIDTH);
+    let mut blocks = vec![0; BlockFormat::Q8_0.size_bytes(weights.len()).unwrap()];
+    quantize_blocks(BlockFormat::Q8_0, &weights, &mut blocks).unwrap();
+    let floats = PackedMatrix::new(View::new(&weights, &[DEPTH, WIDTH]).unwrap());
+    let blocks = PackedMatrix::from_blocks(BlockFormat::Q8_0, &blocks, [DEPTH, WIDTH]);
+    let a = random::<f32>(2, 32 * DEPTH);
+    let mut c = vec![0.0_f32; 32 * WIDTH];
+    for (name, b, rounding) in [("bf16", floats, Rounding::None), ("Q8_0", blocks, Rounding::I8)] {
+        let b = b.unwrap();
+        for rows in [&[32][..], &[32, 1], &[8, 4]] {
+            let [a_shape, c_shape] = [DEPTH, WIDTH].map(|len| [rows, &[len]].concat());
+            let a = View::new(&a, &a_shape).unwrap();
+            bench!(
+                criterion,
+                format!("batch shapes/{name}/{rows:?}"),
+                Gemm::new().rounding(rounding).run(a, &b, ViewMut::new(&mut c, &c_shape)?)
+            );
+        }
+    }
+}
+
 fn blocks(criterion: &mut Criterion) {
     let x = random::<f32>(1, SIDE * SIDE);
     for format in [BlockFormat::Q8_0, BlockFormat::Q4_0, BlockFormat::Q4_K] {
@@ -130,6 +155,13 @@ fn elementwise(criterion: &mut Criterion) {
         gated(Function::Swish, square(&x), square(&x), ViewMut::new(&mut y, &SQUARE)?)
     );
     bench!(criterion, "combine/f32 row", combine(Op::Add, &x, Operand::Row(&x[..SIDE]), &mut y));
+    for (name, operand) in [
+        ("row of 2", Operand::Row(&x[..2])),
+        ("one for each row of 2", Operand::PerRow(&x[..x.len() / 2])),
+        ("one for each row of 512", Operand::PerRow(&x[..SIDE])),
+    ] {
+        bench!(criterion, format!("combine/f32 {name}"), combine(Op::Add, &x, operand, &mut y));
+    }
     bench!(
         criterion,
         "combine/i8 slice",
@@ -225,5 +257,5 @@ fn reductions(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, gemm, blocks, elementwise, rows, reductions);
+criterion_group!(benches, gemm, batch_shapes, blocks, elementwise, rows, reductions);
 criterion_main!(benches);

@@ -149,6 +149,14 @@ fn moving_tokens(criterion: &mut Criterion) {
                     cache.append(sequence, 0, rows, rows).unwrap();
                 });
             });
+            group.bench_function(format!("append one by one/{storage:?}"), |bencher| {
+                bencher.iter(|| {
+                    cache.truncate(sequence, 0).unwrap();
+                    for row in (0..TOKENS).map(|at| rows.narrowed(0, at..at + 1).unwrap()) {
+                        cache.append(sequence, 0, row, row).unwrap();
+                    }
+                });
+            });
             let mut saved = Vec::new();
             group.bench_function(format!("save and restore/{storage:?}"), |bencher| {
                 bencher.iter(|| {

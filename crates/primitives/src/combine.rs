@@ -12,6 +12,8 @@ use crate::work::{Batches, pieces};
 
 /// The elements that are copied and combined at a time, in the first-level cache.
 const PIECE: usize = 1024;
+/// Up to this many copies of a value are written by one store of a fixed length, with no loop.
+const SHORT_RUN: usize = 16;
 
 /// An operation on two numbers. Floats are computed in `f32` and rounded once; integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -94,44 +96,91 @@ impl<T: Element> Operand<'_, T> {
 }
 
 impl<'a> Pattern<'a> {
+    /// A short row is laid end to end in `buffer`, once, so that any piece of a batch is a slice of
+    /// the result. Doubling takes few copies however short the row is.
+    fn tiled<T: Element>(self, batch_len: usize, buffer: &'a mut [T]) -> &'a [T] {
+        let row: &[T] = cast(self.values);
+        let len = row.len() + batch_len.min(PIECE);
+        buffer[..row.len()].copy_from_slice(row);
+        let mut done = row.len();
+        while done < len {
+            buffer.copy_within(..done.min(len - done), done);
+            done *= 2;
+        }
+        &buffer[..len]
+    }
+
     /// The operand's elements for `piece`: where they lie, or spelled out in `buffer`.
-    fn window<T: Element>(self, piece: Range<usize>, buffer: &'a mut [T; PIECE]) -> &'a [T] {
+    fn window<T: Element>(self, piece: Range<usize>, buffer: &'a mut [T]) -> &'a [T] {
         let values: &[T] = cast(self.values);
-        let buffer = &mut buffer[..piece.len()];
-        let mut index = piece.start / self.repeat % values.len();
-        let mut done = 0;
-        if self.repeat == 1 && index + piece.len() <= values.len() {
-            return &values[index..][..piece.len()];
+        let index = piece.start / self.repeat % values.len();
+        if self.repeat == 1 {
+            let Some(wrapped @ 1..) = (index + piece.len()).checked_sub(values.len()) else {
+                return &values[index..][..piece.len()];
+            };
+            let (first, second) = buffer[..piece.len()].split_at_mut(piece.len() - wrapped);
+            first.copy_from_slice(&values[index..]);
+            second.copy_from_slice(&values[..wrapped]);
+            return &buffer[..piece.len()];
         }
-        let mut skipped = piece.start % self.repeat;
-        while done < buffer.len() {
-            let run = if self.repeat == 1 { values.len() - index } else { self.repeat - skipped }
-                .min(buffer.len() - done);
-            if self.repeat == 1 {
-                buffer[done..][..run].copy_from_slice(&values[index..][..run]);
-                index = 0;
-            } else {
-                buffer[done..][..run].fill(values[index]);
-                index += 1;
-                skipped = 0;
+        let skipped = piece.start % self.repeat;
+        let values = &values[index..piece.end.div_ceil(self.repeat)];
+        if self.repeat <= SHORT_RUN {
+            dispatch!(|_s| repeat_short(values, self.repeat, buffer));
+            return &buffer[skipped..][..piece.len()];
+        }
+        let (first, rest) =
+            buffer[..piece.len()].split_at_mut(piece.len().min(self.repeat - skipped));
+        first.fill(values[0]);
+        rest.chunks_mut(self.repeat).zip(&values[1..]).for_each(|(run, &value)| run.fill(value));
+        &buffer[..piece.len()]
+    }
+}
+
+/// Writes each of `values` so many times. `out` has room for a [`SHORT_RUN`] more.
+#[inline(always)]
+fn repeat_short<T: Copy>(values: &[T], repeat: usize, out: &mut [T]) {
+    /// With a constant count, the loop becomes shuffles.
+    #[inline(always)]
+    fn exactly<T: Copy, const REPEAT: usize>(values: &[T], out: &mut [T]) {
+        for (run, &value) in out.as_chunks_mut().0.iter_mut().zip(values) {
+            *run = [value; REPEAT];
+        }
+    }
+    match repeat {
+        2 => exactly::<T, 2>(values, out),
+        3 => exactly::<T, 3>(values, out),
+        4 => exactly::<T, 4>(values, out),
+        // Each run is stored too long, and the next overwrites the excess.
+        _ => {
+            for (index, &value) in values.iter().enumerate() {
+                out[index * repeat..][..SHORT_RUN].fill(value);
             }
-            done += run;
         }
-        buffer
     }
 }
 
 fn combine_raw(op: Op, x: Option<&[u8]>, operand: Pattern<'_>, out: RawMut<'_>) {
     Batches::new(out.layout().count(), 1).run(&|batch| {
         with_element!(out.format(), |T| {
-            let mut buffer = [T::default(); PIECE];
-            for piece in pieces(batch, PIECE) {
+            let buffer = &mut [T::default(); 2 * PIECE];
+            let combine = |piece: Range<usize>, operand: &[T]| {
                 // SAFETY: batches, and pieces of them, do not overlap.
                 let y: &mut [T] = unsafe { out.line(piece.start, piece.len()) };
                 if let Some(x) = x {
-                    y.copy_from_slice(&cast(x)[piece.clone()]);
+                    y.copy_from_slice(&cast(x)[piece]);
                 }
-                assign(op, y, operand.window(piece, &mut buffer));
+                assign(op, y, operand);
+            };
+            let period = operand.values.len() / size_of::<T>();
+            if period < out.layout().count().min(PIECE) && (operand.repeat == 1 || period == 1) {
+                let tiled = operand.tiled(batch.len(), buffer);
+                for piece in pieces(batch, PIECE) {
+                    combine(piece.clone(), &tiled[piece.start % period..][..piece.len()]);
+                }
+            } else {
+                pieces(batch, PIECE)
+                    .for_each(|piece| combine(piece.clone(), operand.window(piece, buffer)));
             }
         });
     });

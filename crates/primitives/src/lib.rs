@@ -37,7 +37,8 @@ pub use routing::Routing;
 pub use sampler::{Sampler, top_p};
 pub use softmax::Softmax;
 pub use tilewise_dtypes::{
-    BlockFormat, Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, simd_tier,
+    BlockFormat, Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16,
+    has_bf16_products, simd_tier,
 };
 pub use tilewise_reduce::{Reducible, abs_max, argmax, log_sum_exp, max, mean, sum};
 pub use tilewise_tasks::{Executor, Team, with_executor};

@@ -7,7 +7,8 @@ use tilewise_tile::bf16::Bf16Pairs;
 use tilewise_tile::floats::Floats;
 use tilewise_tile::pairs::Pairs;
 
-use super::blocks::{self, PackedBlocks, RoundedRows};
+use super::batch::RowOrder;
+use super::blocks::{BlockProduct, PackedBlocks, RoundedRows};
 use super::elements::check_float_weights;
 use super::epilogue::{FloatEpilogue, RowScaled};
 use super::matrix::{Form, Matrix, Weights};
@@ -22,11 +23,12 @@ use crate::Function;
 /// `c = activation(alpha * a * b + beta * c + bias) + residual`, with `f32` sums.
 ///
 /// `a` is `[m, k]`, `b` is `[k, n]` and `c` is `[m, n]`. Transposes and leading dimensions are the
-/// views' strides. Further leading axes of `c` are a batch, to which `a` and `b` broadcast.
+/// views' strides. Further leading axes of `c` are a batch, to which `a` and `b` broadcast. Matrices
+/// that share one `b` are multiplied as one, so `[32, 1, k]` costs what `[32, k]` does.
 ///
 /// A row's bits do not depend on the other rows, on the threads, or on whether `b` is packed. Scratch
 /// is kept, so a repeated call does not allocate. It is at most 5 MB a worker, with a scale for each
-/// row under [`Rounding::I16`], and a copy of `a` if `b` holds blocks.
+/// row under [`Rounding::I16`], and 8 MiB of rows of `a` if `b` holds blocks.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Gemm<'a> {
@@ -148,8 +150,8 @@ impl<'a> Gemm<'a> {
         broadcast("a", &mut a.layout, c.shape())?;
         match self.rounding {
             _ if c.layout().count() == 0 => Ok(()),
-            Rounding::I8 => blocks::with_rounded(&a, |a| blocks::run_rounded(a, b, c, &epilogue)),
-            _ => blocks::run_floats(&a, b, c, &epilogue),
+            Rounding::I8 => BlockProduct::new(b, c, epilogue).round_and_run(&a),
+            _ => BlockProduct::new(b, c, epilogue).run_floats(&a),
         }
     }
 
@@ -164,7 +166,11 @@ impl<'a> Gemm<'a> {
             &a.shape()[..a.shape().len() - 2],
             &c.shape()[..c.shape().len() - 2],
         )?;
-        if c.layout().count() == 0 { Ok(()) } else { blocks::run_rounded(a, b, c, &epilogue) }
+        if c.layout().count() == 0 {
+            Ok(())
+        } else {
+            BlockProduct::new(b, c, epilogue).run_rounded(a)
+        }
     }
 
     /// Checks the options and the shapes.
@@ -216,9 +222,9 @@ impl<'a> Gemm<'a> {
         b: Form<'_>,
         c: RawMut<'_>,
     ) -> Result<()> {
-        let product = Product::new(a, b, c)?;
+        let mut product = Product::new(a, b, c)?;
         self.check_elements(b, product.k, a_scales.is_some())?;
-        let epilogue = FloatEpilogue {
+        let mut epilogue = FloatEpilogue {
             column_scales: b.scales(),
             ..self.epilogue.fitted_to(product.c.shape())?
         };
@@ -226,6 +232,8 @@ impl<'a> Gemm<'a> {
             same_shape("a", a.shape(), product.a.shape())?;
             same_len("a_scales", scales.len(), product.batches * product.m)?;
         }
+        let order = if a_scales.is_some() { RowOrder::Fixed } else { RowOrder::Any };
+        product.fold_batch(epilogue.residual.as_mut(), order);
 
         match a_scales {
             Some(scales) => run_scaled(product, None, scales, &epilogue),

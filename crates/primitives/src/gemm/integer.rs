@@ -6,6 +6,7 @@ use tilewise_reduce::Reduction;
 use tilewise_strided::{Raw, RawMut};
 use tilewise_tile::pairs::Pairs;
 
+use super::batch::RowOrder;
 use super::driver;
 use super::epilogue::{IntegerEpilogue, round_wrapping};
 use super::matrix::{Form, Matrix, Weights};
@@ -72,13 +73,14 @@ impl<'a> IntegerGemm<'a> {
         check_finite("alpha", self.epilogue.alpha)?;
         check_finite("beta", self.epilogue.beta)?;
         let b = b.elements("integers")?;
-        let product = Product::new(a, b, c)?;
+        let mut product = Product::new(a, b, c)?;
         same_len(
             "compensation",
             self.epilogue.compensation.map_or(product.n, <[i32]>::len),
             product.n,
         )?;
         check_range(&product)?;
+        product.fold_batch(None, RowOrder::Any);
         driver::run::<Pairs>(product, None, &self.epilogue)
     }
 }

@@ -1,6 +1,7 @@
 //! Matrix products.
 
 mod ahead;
+mod batch;
 mod blocking;
 mod blocks;
 mod driver;

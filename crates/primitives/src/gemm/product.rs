@@ -6,6 +6,7 @@ use tilewise_dtypes::internal::Layout;
 use tilewise_dtypes::{MAX_RANK, Result, ensure};
 use tilewise_strided::{MatRef, Placement, Raw, RawMut};
 
+use super::batch::{Operands, RowOrder, fold_into_rows};
 use super::matrix::Form;
 
 /// `c = a * b` for each matrix of a batch. `a` and a plain `b` have the leading axes of `c`.
@@ -32,6 +33,17 @@ impl<'a> Product<'a> {
         }
         let batches = c.shape()[..c.shape().len() - 2].iter().product();
         Ok(Self { a, b, c, batches, m, n, k })
+    }
+
+    /// Makes one taller matrix of those that share their B. The `residual` has the shape of C.
+    #[inline]
+    pub(super) fn fold_batch(&mut self, residual: Option<&mut Raw<'_>>, order: RowOrder) {
+        let b = if let Form::Plain(b) = &mut self.b { Some(&mut b.layout) } else { None };
+        let residual = residual.map(|residual| &mut residual.layout);
+        fold_into_rows(Operands { a: Some(&mut self.a.layout), b, residual }, &mut self.c, order);
+        let [ref leading @ .., m, _] = *self.c.shape() else { unreachable!("C is a matrix") };
+        self.batches = leading.iter().product();
+        self.m = m;
     }
 
     #[inline]

@@ -262,6 +262,26 @@ fn quantising_loses_no_more_than_ggml() {
     }
 }
 
+/// Below 2^-14, an f16 scale is a multiple of 2^-24, so no grid is finer than that.
+#[test]
+fn tiny_weights_are_neither_clipped_nor_lost() {
+    let round_trip = |format: BlockFormat, weights: &[f32]| {
+        let mut blocks = vec![0; format.size_bytes(weights.len()).unwrap()];
+        quantize_blocks(format, weights, &mut blocks).unwrap();
+        dequantized(format, &blocks)
+    };
+    for (format, levels) in [(Q8_0, 127.0), (Q4_0, 7.0), (Q4_K, 7.0)] {
+        for magnitude in [1e-3, 1e-4, 1e-5, 3e-6, 1e-6, 2e-7] {
+            for weight in [magnitude, -magnitude] {
+                let step = magnitude / levels + 2.0_f32.powi(-24);
+                for got in round_trip(format, &[weight; 256]) {
+                    assert!((got - weight).abs() <= step / 2.0, "{format}: {weight} is {got}");
+                }
+            }
+        }
+    }
+}
+
 #[test]
 fn given_bytes_and_scales_are_used_as_they_are() -> Result<()> {
     let b = PackedMatrix::from_quantized(View::new(&[1, -128, 3, 127], &[2, 2])?, &[0.5, -2.0])?;

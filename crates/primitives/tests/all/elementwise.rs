@@ -176,3 +176,21 @@ fn length_masks_in_either_order() -> Result<()> {
     assert_eq!(mask, [4, 4, 4, 5, 5, 5]);
     Ok(())
 }
+
+#[test]
+fn short_rows_repeat_across_pieces_and_tasks() -> Result<()> {
+    for width in [1, 2, 3, 4, 5, 16, 17, 1023, 1025] {
+        let rows = 70_000 / width;
+        let x = Vec::from_iter((0..(rows * width) as i32).map(|at| at << 12));
+        let values = Vec::from_iter(0..rows.max(width) as i32);
+        let mut out = [x.clone(), x.clone()];
+        tilewise_testkit::on_threads(2, || {
+            combine(Op::Add, &x, Operand::Row(&values[..width]), &mut out[0])?;
+            combine_in_place(Op::Add, &mut out[1], Operand::PerRow(&values[..rows]))
+        })?;
+        for (at, x) in x.iter().enumerate() {
+            assert_eq!([out[0][at], out[1][at]], [at % width, at / width].map(|i| x + i as i32));
+        }
+    }
+    Ok(())
+}

@@ -384,3 +384,39 @@ fn each_row_of_a_deep_batch_is_rounded_by_its_own_scale() -> Result<()> {
     assert_close(&c, &Vec::from_iter(rows.iter().map(|x| x.to_f64() * k as f64)), 2e-3);
     Ok(())
 }
+
+#[test]
+fn a_batch_that_shares_its_weights_has_the_bits_of_its_matrices() -> Result<()> {
+    let rng = &mut Rng::with_seed(9);
+    let [n, k] = [70, 64];
+    for case in 0..200 {
+        let [outer, inner, m] = [(); 3].map(|()| [1, 1, 2, 3, 7][rng.usize(..5)]);
+        let a = Tensor::<f32>::random(rng, &[outer, inner, m, k]);
+        let residual = Tensor::<f32>::random(rng, &[[1, inner][case / 4 % 2], m, n]);
+        let residual = residual.view().broadcast(&[outer, inner, m, n])?;
+        let plain = Tensor::<f32>::random(rng, &[outer, 1, k, n]);
+        let first = plain.view().selected(0, 0)?.selected(0, 0)?;
+        let blocks = crate::blocks::random_blocks(rng, BlockFormat::Q4_0, k * n);
+        let (packed, rounding) = match case % 4 {
+            0 => (None, Rounding::None),
+            1 => (Some(PackedMatrix::new(first)?), Rounding::None),
+            2 => (Some(PackedMatrix::quantized(first)?), Rounding::I16),
+            _ => {
+                (Some(PackedMatrix::from_blocks(BlockFormat::Q4_0, &blocks, [k, n])?), Rounding::I8)
+            }
+        };
+        let weights = |plain| packed.as_ref().map_or(Matrix::from(plain), Matrix::from);
+        let gemm = Gemm::new().rounding(rounding);
+        let mut c = Tensor::<f32>::poisoned(rng, &[outer, inner, m, n]);
+        gemm.residual(residual).run(a.view(), weights(plain.view()), c.view_mut())?;
+        for (index, got) in c.to_vec().chunks(m * n).enumerate() {
+            let [a, residual] = [a.view(), residual]
+                .map(|all| all.selected(0, index / inner)?.selected(0, index % inner));
+            let b = weights(plain.view().selected(0, index / inner)?.selected(0, 0)?);
+            let mut want = vec![f32::NAN; m * n];
+            gemm.residual(residual?).run(a?, b, ViewMut::new(&mut want, &[m, n])?)?;
+            assert_same_bits(got, &want);
+        }
+    }
+    Ok(())
+}

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::ops::Range;
 
 use tilewise_dtypes::internal::{Layout, element_count, reserve};
 use tilewise_dtypes::{Float, Result, View, ensure};
@@ -37,7 +38,7 @@ impl RoundedRows {
     ///
     /// Unless `k` is a multiple of 32, or if memory runs out. The rows are then unchanged.
     pub fn round<T: Float>(&mut self, a: View<'_, T>) -> Result<()> {
-        self.round_raw(&Raw::new(a))
+        self.round_rows(&Raw::new(a), 0..RowShape::new("a", a.shape())?.count)
     }
 
     /// The shape of what was rounded last.
@@ -45,8 +46,15 @@ impl RoundedRows {
         self.layout.as_ref().map_or(&[], Layout::shape)
     }
 
-    fn round_raw(&mut self, a: &Raw<'_>) -> Result<()> {
-        let RowShape { count: rows, len: k } = RowShape::new("a", a.shape())?;
+    /// The memory that a row of `k` takes.
+    pub(in crate::gemm) fn row_bytes(k: usize) -> usize {
+        k.div_ceil(CHUNK) * size_of::<RoundedChunk>()
+    }
+
+    /// The `rows` are counted through all the matrices of `a`.
+    fn round_rows(&mut self, a: &Raw<'_>, rows: Range<usize>) -> Result<()> {
+        let k = a.shape()[a.shape().len() - 1];
+        let (first_row, rows) = (rows.start, rows.len());
         ensure!(
             k.is_multiple_of(GROUP),
             Shape,
@@ -57,14 +65,16 @@ impl RoundedRows {
         if self.chunks.len() < count {
             self.chunks.resize(count, RoundedChunk::default());
         }
-        self.layout = Some(a.layout);
+        // If the executor panics, no mixture of old and new rows is left to multiply.
+        self.layout = None;
         let row_stride = a.layout.strides().iter().nth_back(1).copied().unwrap_or(0);
         let row_bytes = row_stride.wrapping_mul(a.format.size());
         Batches::new(count, PASSES * CHUNK).fill(&mut self.chunks[..count], &|first, chunks| {
             let mut wide = [0.0; CHUNK];
             for (index, chunk) in (first..).zip(chunks) {
                 let start = index / rows * CHUNK;
-                let piece = read_row(a, index % rows).part(0..1, start..k.min(start + CHUNK));
+                let piece =
+                    read_row(a, first_row + index % rows).part(0..1, start..k.min(start + CHUNK));
                 // Pieces are too short, and too far apart, for the hardware to follow.
                 let later = piece.as_ptr().wrapping_add(row_bytes.wrapping_mul(2));
                 for line in (0..CHUNK * a.format.size()).step_by(LINE) {
@@ -73,18 +83,20 @@ impl RoundedRows {
                 chunk.round(widened(piece, &mut wide));
             }
         });
+        self.layout = Some(a.layout);
         Ok(())
     }
 }
 
-/// Lends `job` the rounded rows of `a`, in memory that this thread keeps.
+/// Lends `job` some `rows` of `a`, rounded, in memory that this thread keeps.
 pub(crate) fn with_rounded(
     a: &Raw<'_>,
+    rows: Range<usize>,
     job: impl FnOnce(&RoundedRows) -> Result<()>,
 ) -> Result<()> {
     thread_local!(static ROUNDED: Cell<RoundedRows> = Cell::default());
     tilewise_tasks::with_spare(&ROUNDED, |rounded| {
-        rounded.round_raw(a)?;
+        rounded.round_rows(a, rows)?;
         job(rounded)
     })
 }

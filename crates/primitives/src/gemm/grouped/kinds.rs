@@ -13,11 +13,12 @@ use tilewise_tile::pairs::Pairs;
 use tilewise_tile::{Arithmetic, Lookahead, PANEL};
 
 use super::driver::{Kind, Output, Packed, SlotRows};
-use crate::gemm::blocks::{PackedBlocks, with_rounded};
+use crate::gemm::blocks::{PackedBlocks, RoundedRows, rows_per_chunk, with_rounded};
 use crate::gemm::elements::PackedElements;
 use crate::gemm::epilogue::scale_rows;
 use crate::gemm::rounding::{self, Rounding};
 use crate::gemm::slabs::Packer;
+use crate::rows::widened;
 use crate::work::pieces;
 
 pub(super) fn on_blocks(
@@ -29,7 +30,13 @@ pub(super) fn on_blocks(
     if how != Rounding::I8 {
         return c.fill(&FloatsOnBlocks { a, b });
     }
-    with_rounded(&a.view, |rounded| c.fill(&RoundedOnBlocks { a, chunks: &rounded.chunks, b }))
+    let rows = a.view.shape()[0];
+    if rows > rows_per_chunk(RoundedRows::row_bytes(b.shape[0])) {
+        return c.fill(&RoundedOnBlocks { a, chunks: None, b });
+    }
+    with_rounded(&a.view, 0..rows, |rounded| {
+        c.fill(&RoundedOnBlocks { a, chunks: Some(&rounded.chunks), b })
+    })
 }
 
 pub(super) fn on_elements(
@@ -133,23 +140,32 @@ impl Kind for FloatsOnBlocks<'_> {
     }
 }
 
-/// A token is rounded once, however many experts it chose.
 struct RoundedOnBlocks<'a> {
     a: SlotRows<'a>,
-    /// All of A, as `[chunk][row]`.
-    chunks: &'a [RoundedChunk],
+    /// All of A, as `[chunk][row]`, so that a token is rounded once however many experts it chose.
+    /// If that is too much to keep, each strip rounds its own rows.
+    chunks: Option<&'a [RoundedChunk]>,
     b: &'a PackedBlocks,
 }
 
 impl Kind for RoundedOnBlocks<'_> {
     fn row_words(&self) -> usize {
-        self.b.shape[0].div_ceil(CHUNK) * size_of::<RoundedChunk>() / 4
+        RoundedRows::row_bytes(self.b.shape[0]) / 4
     }
 
     fn pack(&self, slots: Range<usize>, packed: &mut [f32]) {
         let all_rows = self.a.view.shape()[0];
         let packed = RoundedChunk::in_words_mut(packed).chunks_exact_mut(slots.len());
-        for (packed, rows) in packed.zip(self.chunks.chunks_exact(all_rows)) {
+        let Some(chunks) = self.chunks else {
+            let wide = &mut [0.0; CHUNK];
+            for (packed, columns) in packed.zip(pieces(0..self.b.shape[0], CHUNK)) {
+                for (packed, slot) in packed.iter_mut().zip(slots.clone()) {
+                    packed.round(widened(self.a.row(slot).part(0..1, columns.clone()), wide));
+                }
+            }
+            return;
+        };
+        for (packed, rows) in packed.zip(chunks.chunks_exact(all_rows)) {
             for (packed, slot) in packed.iter_mut().zip(slots.clone()) {
                 let chunk = &rows[self.a.source(slot)];
                 // The rows are scattered, so each fetches its next chunk.
