@@ -3,6 +3,7 @@
 use candle_core::{Device, Result, Tensor, WithDType};
 use tilewise_flash_core::{Context, Float, Scoring, View, ViewMut, Visibility};
 
+use crate::gradients::{first_tracked, refusing_backward};
 use crate::tensor::{IntoCandle, token_major, with_view, zeros};
 
 /// Attention on tensors of `[batch, heads, tokens, dim]`, with any strides. None is copied.
@@ -25,6 +26,7 @@ pub fn attention(
     visibility: Visibility<'_>,
     scoring: &Scoring<'_>,
 ) -> Result<Tensor> {
+    let tracked = first_tracked([Some(keys), Some(values)]);
     let keys = token_major("keys", keys)?;
     let values = token_major("values", values)?;
     let value_dim = values.dim(3)?;
@@ -32,7 +34,7 @@ pub fn attention(
         keys,
         with_view!(values, {
             let context = Context::tensors(keys, values);
-            Call { context, value_dim, visibility, scoring: *scoring }.run(queries, bias)
+            Call { context, value_dim, visibility, scoring: *scoring, tracked }.run(queries, bias)
         })
     )
 }
@@ -43,17 +45,20 @@ pub(crate) struct Call<'a> {
     pub(crate) value_dim: usize,
     pub(crate) visibility: Visibility<'a>,
     pub(crate) scoring: Scoring<'a>,
+    /// An input whose gradient a backward pass would want.
+    pub(crate) tracked: Option<&'a Tensor>,
 }
 
 impl Call<'_> {
     pub(crate) fn run(self, queries: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let tracked = first_tracked([self.tracked, Some(queries), bias]);
         if let Some(bias) = bias {
             return with_view!(bias, {
-                Call { scoring: self.scoring.bias(bias), ..self }.run(queries, None)
+                Call { scoring: self.scoring.bias(bias), tracked, ..self }.run(queries, None)
             });
         }
         let queries = token_major("queries", queries)?;
-        with_view!(queries, self.attend(queries))?.transpose(1, 2)
+        refusing_backward(with_view!(queries, self.attend(queries))?, tracked)?.transpose(1, 2)
     }
 
     fn attend<T: Float + WithDType>(self, queries: View<'_, T>) -> Result<Tensor> {

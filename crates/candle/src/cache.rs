@@ -6,6 +6,7 @@ use tilewise_flash_core::{
 };
 
 use crate::attention::Call;
+use crate::gradients::first_tracked;
 use crate::tensor::{IntoCandle, token_major, with_view};
 
 /// The keys and values of one layer, for a batch of sequences of one length.
@@ -23,6 +24,8 @@ struct Batch {
     cache: tilewise_flash_core::KvCache,
     sequences: Vec<SequenceId>,
     len: usize,
+    /// The first keys or values whose gradient a backward pass would want.
+    tracked: Option<Tensor>,
 }
 
 impl KvCache {
@@ -41,11 +44,16 @@ impl KvCache {
     /// # Errors
     ///
     /// Unless both hold f32, f16 or bf16 on the CPU, in shapes that fit each other and earlier tokens.
+    /// If a finite value is too large for the storage.
     pub fn append(&mut self, keys: &Tensor, values: &Tensor) -> Result<()> {
         let keys = token_major("keys", keys)?;
         let values = token_major("values", values)?;
-        let append =
-            |batch: &mut Batch| with_view!(keys, with_view!(values, batch.append(keys, values)));
+        let append = |batch: &mut Batch| {
+            with_view!(keys, with_view!(values, batch.append(keys, values)))?;
+            batch.tracked =
+                first_tracked([batch.tracked.as_ref(), Some(&keys), Some(&values)]).cloned();
+            Ok(())
+        };
         if let Some(batch) = &mut self.batch {
             return append(batch);
         }
@@ -69,11 +77,12 @@ impl KvCache {
         visibility: Visibility<'_>,
         scoring: &Scoring<'_>,
     ) -> Result<Tensor> {
-        let Some(Batch { cache, sequences, .. }) = &self.batch else {
+        let Some(Batch { cache, sequences, tracked, len: 1.. }) = &self.batch else {
             bail!("the cache has no keys: append the queries' own first")
         };
         let context = Context::cached(cache, 0, sequences);
-        Call { context, value_dim: cache.value_dim(), visibility, scoring: *scoring }
+        let tracked = tracked.as_ref();
+        Call { context, value_dim: cache.value_dim(), visibility, scoring: *scoring, tracked }
             .run(queries, bias)
     }
 
@@ -100,7 +109,7 @@ impl Batch {
         let mut cache = tilewise_flash_core::KvCache::new(config)?;
         let sequences =
             (0..sequences).map(|_| cache.create()).collect::<tilewise_flash_core::Result<_>>()?;
-        Ok(Self { cache, sequences, len: 0 })
+        Ok(Self { cache, sequences, len: 0, tracked: None })
     }
 
     fn append<K: Float, V: Float>(&mut self, keys: View<'_, K>, values: View<'_, V>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+mod gradients;
 mod linear;
 mod tensor;
 

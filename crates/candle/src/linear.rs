@@ -6,6 +6,7 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor, WithDType, bail};
 use tilewise_primitives::{BlockFormat, Float, Gemm, PackedMatrix, Rounding, View, ViewMut};
 
+use crate::gradients::{first_tracked, refusing_backward};
 use crate::tensor::{IntoCandle, with_view, zeros};
 
 /// Stands in for `candle_nn::Linear` and for `QMatMul`: `x · weightᵀ + bias`.
@@ -17,6 +18,8 @@ pub struct Linear {
     weight: Arc<PackedMatrix>,
     bias: Option<Arc<[f32]>>,
     rounding: Rounding,
+    /// The weight or the bias, if a backward pass would want its gradient.
+    tracked: Option<Tensor>,
 }
 
 impl Linear {
@@ -28,7 +31,8 @@ impl Linear {
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
         outputs_and_inputs(weight.dims())?;
         let packed = with_view!(weight, PackedMatrix::new(weight.transposed()).into_candle())?;
-        Self::of_packed(packed, bias, Rounding::None)
+        let tracked = first_tracked([Some(weight), bias]).cloned();
+        Ok(Self { tracked, ..Self::of_packed(packed, bias, Rounding::None)? })
     }
 
     /// The same from quantised weights. Like `QMatMul`, it rounds its inputs to 8 bits.
@@ -66,8 +70,9 @@ impl Linear {
         if let Some(bias) = bias.filter(|bias| bias.dims() != [outputs]) {
             bail!("bias has shape {:?}, but weight has {outputs} outputs", bias.dims());
         }
+        let tracked = first_tracked([bias]).cloned();
         let bias = bias.map(|bias| bias.to_dtype(DType::F32)?.to_vec1()).transpose()?;
-        Ok(Self { weight: Arc::new(weight), bias: bias.map(Arc::from), rounding })
+        Ok(Self { weight: Arc::new(weight), bias: bias.map(Arc::from), rounding, tracked })
     }
 
     /// Chooses how inputs are rounded. `forward` refuses one that does not suit the weights.
@@ -97,7 +102,8 @@ impl Module for Linear {
         // As one matrix, a batch reads the weights once. Only scattered sequences are copied for that.
         let x =
             if x.rank() == 2 { x } else { &x.reshape((rows.iter().product::<usize>(), inputs))? };
-        with_view!(x, self.multiply(x))?.reshape([rows, &[outputs]].concat())
+        let tracked = first_tracked([Some(x), self.tracked.as_ref()]);
+        refusing_backward(with_view!(x, self.multiply(x))?, tracked)?.reshape([rows, &[outputs]].concat())
     }
 }
 

@@ -130,3 +130,49 @@ fn bad_tensors_are_refused_by_name() -> Result<()> {
     assert_refused(layer.rounding(Rounding::I8).forward(&x), "block weights");
     Ok(())
 }
+
+#[test]
+fn a_backward_pass_is_an_error_wherever_a_gradient_would_be_lost() -> Result<()> {
+    let plain = noise(1, &[1, 1, 4, 4]);
+    let variable = candle_core::Var::from_tensor(&plain)?;
+    let tracked = &(variable.as_tensor() * 1.0)?;
+    let attend = |[q, k, v, bias]: [&Tensor; 4]| {
+        attention(q, k, v, Some(bias), Visibility::all(), &Scoring::new())
+    };
+    let cached = |[q, k, v, bias]: [&Tensor; 4]| {
+        let mut cache = KvCache::new(Storage::F32);
+        cache.append(k, v)?;
+        cache.attention(q, Some(bias), Visibility::all(), &Scoring::new())
+    };
+    let linear = |[x, weight, bias, _]: [&Tensor; 4]| {
+        let bias = bias.flatten_to(2)?.get(0)?;
+        Linear::new(&weight.flatten_to(2)?, Some(&bias))?.forward(x)
+    };
+    for (call, inputs) in [(&attend as &dyn Fn(_) -> _, 4), (&cached, 4), (&linear, 3)] {
+        let want: Tensor = call([&plain; 4])?;
+        assert!(!want.track_op());
+        for input in 0..inputs {
+            let got = call(std::array::from_fn(|at| if at == input { tracked } else { &plain }))?;
+            assert_close(&got, &want, 0.0);
+            assert_refused((got + tracked)?.sum_all()?.backward(), "tilewise");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_default_cache_refuses_what_f16_cannot_hold() -> Result<()> {
+    let small = noise(1, &[2, 1, 3, 8]);
+    let large = Tensor::cat(&[small.narrow(0, 0, 1)?, (small.narrow(0, 1, 1)? * 1e6)?], 0)?;
+    let mut cache = KvCache::default();
+    cache.append(&small, &small)?;
+    let attend =
+        |cache: &KvCache| cache.attention(&small, None, Visibility::causal(), &Scoring::new());
+    let before = attend(&cache)?;
+    assert_refused(cache.append(&large, &small), "Storage::Bf16");
+    assert_eq!(cache.current_seq_len(), 3);
+    assert_close(&attend(&cache)?, &before, 0.0);
+    cache.truncate(0)?;
+    assert_refused(attend(&cache), "no keys");
+    Ok(())
+}
