@@ -22,13 +22,19 @@ jobs:
       - run: cargo xtask ci
 
   python:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", flags: "" }
+          - { python: "3.10", flags: "--oldest" }
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - run: cargo xtask python
+          python-version: ${{ matrix.python }}
+      - run: cargo xtask python ${{ matrix.flags }}
 
   oldest-rust:
     runs-on: ubuntu-latest

@@ -30,6 +30,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   package            package every crate, and release and use each alone
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
   python [ARGS]      build the wheel, install it in a new environment, and run pytest there
+  python --oldest    the same with the oldest NumPy, torch and transformers
   sanitize           run the library tests under the address and thread sanitizers, and Miri
   semver REV         compare the public API with an earlier commit";
 

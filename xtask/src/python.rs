@@ -7,7 +7,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, adapter, cargo_at, command, target_dir};
 
-pub(crate) fn run(pytest_arguments: &[&str]) -> Result<()> {
+/// With `--oldest` first, it tests against the oldest NumPy, torch and transformers that we support.
+pub(crate) fn run(arguments: &[&str]) -> Result<()> {
+    let (requirements, pytest_arguments) = match arguments {
+        ["--oldest", rest @ ..] => ("tests/requirements-oldest.txt", rest),
+        _ => ("tests/requirements.txt", arguments),
+    };
     let package = adapter("python");
     cargo_at(&package, "clippy --locked --all-targets -- -D warnings").run()?;
 
@@ -31,7 +36,7 @@ pub(crate) fn run(pytest_arguments: &[&str]) -> Result<()> {
     // Nothing else is installed yet.
     python("-c").arg("import tilewise; print(tilewise.simd_tier())").run()?;
 
-    let requirements = package.join("tests/requirements.txt");
+    let requirements = package.join(requirements);
     python("-m pip install --quiet --no-compile --requirement").arg(requirements).run()?;
     python("-m pytest --quiet -p no:cacheprovider")
         .arg(package.join("tests"))

@@ -7,7 +7,7 @@ use pyo3::types::PyList;
 use tilewise_flash_core::{Context, Scoring, SequenceId, Visibility};
 
 use crate::cache::Cache;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
 use crate::tensor::{Kind, Tensor, with_floats};
 
 pub(crate) enum Keys {
@@ -41,6 +41,19 @@ impl Keys {
 
     pub(crate) fn tensors_mut(&mut self) -> &mut [Tensor] {
         if let Self::Tensors(tensors) = self { tensors } else { &mut [] }
+    }
+
+    /// Attention over no keys gives zeros, which would hide a forgotten `append` or a wrong layer.
+    pub(crate) fn check_appended(&self) -> Result<()> {
+        let Self::Cached { cache, sequences, layer } = self else { return Ok(()) };
+        let cache = cache.get().read()?;
+        for &sequence in sequences {
+            if cache.layer_positions(sequence, *layer)?.end == 0 {
+                let sequence = u64::from(sequence);
+                refuse!("layer {layer} of sequence {sequence} has no keys: append to it first");
+            }
+        }
+        Ok(())
     }
 
     /// It may wait for a cache, so the caller has released the GIL.

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use tilewise_flash_core::{CacheConfig, KvCache, Storage, Window};
 
 use crate::error::{Error, Result, refuse};
+use crate::fork::detach;
 use crate::tensor::{Tensor, with_floats};
 use crate::threads::Threads;
 
@@ -44,7 +45,7 @@ impl Cache {
     }
 
     fn create(&self, py: Python<'_>, window: Option<usize>) -> Result<u64> {
-        py.detach(|| {
+        detach(py, || {
             let mut cache = self.write()?;
             let sequence = match window {
                 Some(left) => cache.create_windowed(Window::new(left)),
@@ -55,27 +56,35 @@ impl Cache {
     }
 
     fn fork(&self, py: Python<'_>, sequence: u64) -> Result<u64> {
-        py.detach(|| Ok(self.write()?.fork(sequence.into())?.into()))
+        detach(py, || Ok(self.write()?.fork(sequence.into())?.into()))
     }
 
     fn free(&self, py: Python<'_>, sequence: u64) -> Result<()> {
-        py.detach(|| Ok(self.write()?.free(sequence.into())?))
+        detach(py, || Ok(self.write()?.free(sequence.into())?))
     }
 
     fn truncate(&self, py: Python<'_>, sequence: u64, length: usize) -> Result<()> {
-        py.detach(|| Ok(self.write()?.truncate(sequence.into(), length)?))
+        detach(py, || Ok(self.write()?.truncate(sequence.into(), length)?))
     }
 
     fn length(&self, py: Python<'_>, sequence: u64) -> Result<usize> {
-        py.detach(|| Ok(self.read()?.positions(sequence.into())?.end))
+        detach(py, || Ok(self.read()?.positions(sequence.into())?.end))
     }
 
     fn layer_length(&self, py: Python<'_>, sequence: u64, layer: usize) -> Result<usize> {
-        py.detach(|| Ok(self.read()?.layer_positions(sequence.into(), layer)?.end))
+        detach(py, || Ok(self.read()?.layer_positions(sequence.into(), layer)?.end))
     }
 
     fn used_bytes(&self, py: Python<'_>) -> Result<usize> {
-        py.detach(|| Ok(self.read()?.used_bytes()))
+        detach(py, || Ok(self.read()?.used_bytes()))
+    }
+
+    fn allocated_bytes(&self, py: Python<'_>) -> Result<usize> {
+        detach(py, || Ok(self.read()?.allocated_bytes()))
+    }
+
+    fn shrink_to_fit(&self, py: Python<'_>) -> Result<()> {
+        detach(py, || self.write().map(|mut cache| cache.shrink_to_fit()))
     }
 
     fn append(

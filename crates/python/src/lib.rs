@@ -3,6 +3,7 @@
 mod arguments;
 mod cache;
 mod error;
+mod fork;
 mod openmp;
 mod tensor;
 mod threads;
@@ -24,9 +25,9 @@ mod _native {
     const KEY_MULTIPLE: usize = ShardState::KEY_MULTIPLE;
 
     #[pymodule_init]
-    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::openmp::note_process();
-        Ok(())
+        crate::fork::register_hooks(module.py())
     }
 
     /// The instruction set that the kernels use: "avx512", "avx2", "neon" or "portable".
@@ -53,6 +54,7 @@ mod _native {
             all.for_each(Tensor::swap_heads_and_tokens);
         }
         threads.run(py, || {
+            keys.check_appended()?;
             let inputs = keys.tensors().iter().chain([&query]).chain(&options.mask);
             let out = out.output(inputs)?;
             let visibility = options.visibility();
@@ -103,7 +105,7 @@ mod _native {
         let states = states.iter().map(|state| Tensor::import("a state", &state));
         let states = states.collect::<Result<Vec<_>>>()?;
         let mut out = Tensor::import("out", out)?;
-        py.detach(|| {
+        crate::fork::detach(py, || {
             let [first, later @ ..] = &states[..] else { refuse!("there are no states") };
             let mut merged = ShardState::from_bytes(first.bytes()?)?;
             for state in later {

@@ -6,6 +6,7 @@ use std::{ptr, slice};
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use tilewise_flash_core::{Element, Output, View, ViewMut, bf16, f16};
@@ -75,7 +76,7 @@ impl Tensor {
         let unusable = |cause: &dyn std::fmt::Display| {
             Error::new(format!("{name} is no usable array: {cause}"))
         };
-        let owner = from_dlpack(array.as_borrowed(), None, None).map_err(|e| unusable(&e))?;
+        let owner = export(array).map_err(|e| unusable(&e))?;
         let tensor = owner.validate().map_err(|e| unusable(&e))?;
         if tensor.device().device_type != DLDeviceType::CPU {
             refuse!("{name} is not on the CPU");
@@ -185,6 +186,18 @@ impl Tensor {
 
     pub(crate) fn not_floats(&self) -> Error {
         wrong_type(self.name, if self.kind == Kind::Bool { "bool" } else { "integers" })
+    }
+}
+
+/// A library from before DLPack 1.0 does not know the argument `max_version`. The standard then has
+/// the consumer ask again with no arguments.
+fn export(array: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
+    let py = array.py();
+    match from_dlpack(array.as_borrowed(), None, None) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            from_dlpack(array.call_method0(intern!(py, "__dlpack__"))?.as_borrowed(), None, None)
+        }
+        outcome => outcome,
     }
 }
 

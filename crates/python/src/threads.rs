@@ -1,12 +1,13 @@
 //! Where a call's tasks run.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::{mem, process};
+use std::process;
+use std::sync::{Arc, PoisonError};
 
 use pyo3::prelude::*;
 use tilewise_flash_core::{Executor, Team, with_executor};
 
 use crate::error::{Error, Result};
+use crate::fork::detach;
 use crate::openmp::OpenMp;
 
 /// The most that a kernel uses.
@@ -26,19 +27,21 @@ impl Threads {
         let Self(count, shares_openmp) = self;
         let count = count.clamp(1, MAX_THREADS);
         if let Some(openmp) = shares_openmp.then(|| OpenMp::find(count)).flatten() {
-            return py.detach(|| with_executor(&openmp, job));
+            return detach(py, || with_executor(&openmp, job));
         }
         let share = TeamShare { team: team(py, count)?, count };
-        py.detach(|| with_executor(&share, job))
+        detach(py, || with_executor(&share, job))
     }
 }
 
 /// The process's team, with at least `count` threads. The GIL keeps a fork from finding it locked.
+#[expect(clippy::disallowed_types, reason = "starting threads allocates anyway")]
 fn team(_: Python<'_>, count: usize) -> Result<Arc<Team>> {
+    use std::sync::Mutex;
     static TEAM: Mutex<Option<(u32, Arc<Team>)>> = Mutex::new(None);
     let mut slot = TEAM.lock().unwrap_or_else(PoisonError::into_inner);
-    // A parent's threads do not exist in its fork, and cannot be joined there.
-    mem::forget(slot.take_if(|(owner, _)| *owner != process::id()));
+    // A parent's threads do not exist in its fork.
+    slot.take_if(|(owner, _)| *owner != process::id());
     if let Some((_, team)) = slot.as_ref().filter(|(_, team)| team.threads() >= count) {
         return Ok(Arc::clone(team));
     }

@@ -213,10 +213,10 @@ def test_forks_roll_back_and_batch():
     assert (cache.length(first), cache.length(second), cache.used_bytes) == (300, 128, used)
     k, v = K[0].astype(np.float16), V[0].astype(np.float16)
     want = [tilewise.attention(Q[0], k, v), tilewise.attention(Q[1], k[:128], v[:128])]
-    assert np.array_equal(cache.attention([first, second], 0, Q), want)
+    assert np.array_equal(cache.attention([first, second], 0, Q, causal=False), want)
     cache.free(first)
     with pytest.raises(ValueError, match="freed"):
-        cache.attention(first, 0, Q[0])
+        cache.attention(first, 0, Q[0], causal=False)
 
 
 def test_a_cache_refuses_what_it_cannot_hold():
@@ -239,8 +239,74 @@ def test_threads_share_a_cache():
         sequence = cache.create()
         for start in range(0, 300, 10):
             cache.append(sequence, 0, K[0, start : start + 10], V[0, start : start + 10])
-            out = cache.attention(sequence, 0, Q[0])
+            out = cache.attention(sequence, 0, Q[0], causal=False)
         return out.tobytes()
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(decode, range(8))) == {tilewise.attention(Q[0], K[0], V[0]).tobytes()}
+
+
+def test_the_default_cache_refuses_what_f16_cannot_hold():
+    cache = tilewise.KvCache(1, 2, 24, value_dim=40)
+    sequence = cache.create()
+    with pytest.raises(ValueError, match="bf16"):
+        cache.append(sequence, 0, K[0] * 1e5, V[0])
+    assert cache.length(sequence) == 0
+
+
+def test_a_cache_shows_no_query_the_future_unless_it_is_told_to():
+    cache = tilewise.KvCache(2, 2, 24, value_dim=40, storage="f32")
+    sequence = cache.create()
+    cache.append(sequence, 0, K[0], V[0])
+    for query, options in [
+        (Q[0], {}),
+        (Q[0], {"window": (5, None)}),
+        (Q[0], {"mask": np.ones(300, bool)}),
+        (Q[0, :1], {"query_start": 3}),
+    ]:
+        with pytest.raises(ValueError, match="causal=True"):
+            cache.attention(sequence, 0, query, **options)
+    want = tilewise.attention(Q[0], K[0], V[0], causal=True)
+    for options in [{"causal": True}, {"window": (None, 0)}, {"mask": np.tri(9, 300, 291, bool)}]:
+        assert np.array_equal(cache.attention(sequence, 0, Q[0], **options), want)
+    with pytest.raises(ValueError, match="layer 1 .* has no keys"):
+        cache.attention(sequence, 1, Q[0], causal=True)
+
+
+def test_freed_pages_can_be_released():
+    cache = tilewise.KvCache(1, 2, 24, value_dim=40)
+    sequence = cache.create()
+    cache.append(sequence, 0, K[0], V[0])
+    used = cache.used_bytes
+    cache.free(sequence)
+    assert (cache.used_bytes, cache.allocated_bytes) == (0, used)
+    cache.shrink_to_fit()
+    assert cache.allocated_bytes == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+def test_a_child_can_use_a_cache_that_other_threads_were_using(run_python):
+    program = """
+import os, signal, threading, numpy as np, tilewise
+cache, x = tilewise.KvCache(1, 4, 64), np.ones((2000, 4, 64), np.float32)
+def use():
+    sequence = cache.create()
+    cache.append(sequence, 0, x, x)
+    out = cache.attention(sequence, 0, x[:64], causal=True)
+    cache.free(sequence)
+    return np.allclose(out, 1)
+def keep_using():
+    while True:
+        use()
+for _ in range(2):
+    threading.Thread(target=keep_using, daemon=True).start()
+for _ in range(30):
+    use()
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        os._exit(not use())
+    assert os.waitpid(child, 0)[1] == 0
+print("done", flush=True)
+os._exit(0)
+"""
+    assert run_python("-c", program) == "done"

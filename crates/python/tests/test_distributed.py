@@ -92,6 +92,36 @@ def test_a_rank_may_have_no_keys(on_ranks):
     assert on_ranks(short_context, 3) == [True] * 3
 
 
+def beside_own_messages(rank, ranks):
+    received = torch.zeros(512, dtype=torch.uint8)
+    pending = dist.irecv(received, src=1 - rank)
+    whole, own = context(512), distributed.split(512, ranks)[rank]
+    got = distributed.attention(*(tensor[own] for tensor in whole), timeout=timedelta(seconds=20))
+    dist.send(torch.full_like(received, 7), dst=1 - rank)
+    pending.wait()
+    return torch.equal(got, tilewise.attention(*whole)[own]) and bool((received == 7).all())
+
+
+def test_a_pending_receive_of_the_callers_takes_none_of_our_messages(on_ranks):
+    assert on_ranks(beside_own_messages, 2) == [True] * 2
+
+
+def misused_cache(rank, ranks):
+    q, k, v = context(256)
+    cache = tilewise.KvCache(2, 2, 24, value_dim=40)
+    sequence = cache.create()
+    cache.append(sequence, 0, k, v)
+    with pytest.raises(ValueError, match="causal=True"):
+        distributed.cached_attention(cache, sequence, 0, q[:1])
+    with pytest.raises(ValueError, match="layer 1 has no keys"):
+        distributed.cached_attention(cache, sequence, 1, q[:1], causal=True)
+    return len(distributed.cached_attention(cache, sequence, 0, q[:rank]))
+
+
+def test_a_cache_needs_keys_and_a_word_on_causality(on_ranks):
+    assert on_ranks(misused_cache, 2) == [0, 1]
+
+
 def bytes_sent(rank, ranks):
     exchange, sent = _ranks.Ranks.exchange, []
 
@@ -109,7 +139,7 @@ def bytes_sent(rank, ranks):
 
 def test_traffic_grows_with_the_logarithm_of_the_keys(on_ranks):
     fixed, subtree, query = 2 * 512, 8 + 4 * 26 * 4, 4 * 24 * 4
-    assert on_ranks(bytes_sent, 2) == [[fixed + 128 + n * subtree for n in (1, 1, 8)], [fixed + query] * 3]
+    assert on_ranks(bytes_sent, 2) == [[fixed + 184 + n * subtree for n in (1, 1, 8)], [fixed + query] * 3]
 
 
 def disagreements(rank, ranks):

@@ -2,9 +2,11 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+import tilewise
 from tilewise.torch import scaled_dot_product_attention as ours
 
 torch.manual_seed(1)
@@ -83,6 +85,51 @@ def test_any_strides_and_pytorchs_layout():
     check(q[..., ::2], k.mT.contiguous().mT[..., ::2], v[:, :, :1].expand_as(v))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (1, 0, 2, 3), (0, 1, 3, 2)])
+def test_the_result_has_pytorchs_strides(order):
+    shape = (2, 4, 5, 8)
+    q = torch.randn([shape[axis] for axis in order]).permute([order.index(axis) for axis in range(4)])
+    k = torch.randn(2, 4, 7, 8)
+    for arguments in [
+        (q, k, k),
+        (q, k, k[..., :6]),
+        (q, k.mT.contiguous().mT, k),
+        (q, k[:1], k[:1]),
+        (q[None], k[None], k[None]),
+        *((q, k, k, torch.randn(mask)) for mask in [(5, 7), (4, 5, 7), (2, 1, 5, 7)]),
+    ]:
+        want = functional.scaled_dot_product_attention(*arguments)
+        torch.testing.assert_close(ours(*arguments), want)
+        assert ours(*arguments).stride() == want.stride()
+
+
+def test_a_derivative_is_an_error_and_never_zero():
+    q, k, v = tensors((2, 3))
+    for call in (ours, lambda *arrays: tilewise.attention(*(array.transpose(1, 2) for array in arrays))):
+        with pytest.raises(ValueError, match="key has a tangent"):
+            torch.func.jvp(lambda key, call=call: call(q, key, v), (k,), (k,))
+        with forward_ad.dual_level(), pytest.raises(ValueError, match="value has a tangent"):
+            call(q, k, forward_ad.make_dual(v, v))
+        with pytest.raises(ValueError, match="query needs a gradient"):
+            torch.func.grad(lambda query, call=call: call(query, k, v).sum())(q)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(ValueError, match="traced"):
+            torch.jit.trace(lambda x: tilewise.attention(x, x, x), k)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return ours(x, x, x) + x
+
+    exported = torch.export.export(Layer(), (k,)).module()
+    assert torch.equal(exported(k), Layer()(k))
+    with pytest.raises(ValueError, match="needs a gradient"):
+        exported(k.clone().requires_grad_()).sum().backward()
+    with pytest.raises(ValueError, match="has a tangent"):
+        torch.func.jvp(exported, (k,), (k,))
+    with pytest.raises(Exception, match="needs a gradient"):
+        torch.compile(Layer(), backend="aot_eager")(k.clone().requires_grad_()).sum().backward()
+
+
 def test_what_is_not_offered_is_refused_by_name():
     q, k, v = tensors((2, 3))
     for call, cause in [
@@ -104,8 +151,10 @@ def test_what_is_not_offered_is_refused_by_name():
 
 
 def test_it_is_a_sound_operator_and_compiles_whole():
-    for is_token_major in (False, True):
-        arguments = (*tensors((2, 3)), torch.randn(70) > 0, torch.randn(3), 2, 0.5, 9.0, is_token_major)
+    for order in range(3):
+        q, k, _ = tensors((2, 3))
+        q = q.transpose(0, 2).contiguous().transpose(0, 2)
+        arguments = (q, k, k, torch.randn(70) > 0, torch.randn(3), 2, 0.5, 9.0, order)
         torch.library.opcheck(torch.ops.tilewise.attention.default, arguments)
 
     def layer(q, k, v):

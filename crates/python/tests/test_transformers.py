@@ -34,6 +34,8 @@ ENCODERS = {"bert": SMALL, "modernbert": SMALL | {"local_attention": 8}}
 
 def pair(kind, family, settings):
     """The same weights, with eager attention and with ours."""
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {family}")
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(family, **settings)
     eager, ours = (
@@ -89,6 +91,22 @@ def test_cross_attention_and_position_biases_match_eager_attention(family):
     models = pair(transformers.AutoModel, family, sizes)
     for padding in (slice(0), slice(13, None)):
         assert_same_outputs(models, batch(padding) | {"decoder_input_ids": torch.randint(3, 99, (2, 9))}, ...)
+
+
+@pytest.mark.parametrize("kept", [1, 4])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_model_that_drops_its_first_queries_matches_eager_attention(kept, is_static):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    settings = GROUPED | layers | {"num_kv_shared_layers": 2, "global_head_dim": 16}
+    models = pair(transformers.AutoModelForCausalLM, "gemma4_unified_text", settings)
+    ids = torch.randint(3, 99, (2, 20))
+    caches = (transformers.StaticCache(model.config, 32) if is_static else None for model in models)
+    with torch.no_grad():
+        want, got = (
+            model(ids, cache=cache, logits_to_keep=kept).logits
+            for model, cache in zip(models, caches, strict=True)
+        )
+    torch.testing.assert_close(got, want, atol=2e-4, rtol=1e-4)
 
 
 def test_a_model_compiles_whole():

@@ -3,6 +3,7 @@
 import operator
 import os
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 MAX_THREADS = 256
@@ -33,10 +34,17 @@ def threads_for(array: Any) -> tuple[int, bool]:
     return (sys.modules["torch"].get_num_threads(), True) if is_torch(array) else (_threads, False)
 
 
-def check_tensor(name: str, tensor: Any, is_grad_enabled: bool) -> None:
-    """Refuses a torch tensor that the kernels would get wrong, or could not read."""
-    if tensor.requires_grad and is_grad_enabled:
+def check_no_derivative(name: str, tensor: Any) -> None:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} needs a gradient, but tilewise has no backward pass: use torch.no_grad()")
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a tangent, but tilewise has no forward-mode derivative")
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuses a torch tensor that the kernels could not read."""
     if not tensor.is_cpu:
         raise ValueError(f"{name} is on {tensor.device}, but tilewise runs only on the CPU")
     if tensor.is_nested:
@@ -46,7 +54,27 @@ def check_tensor(name: str, tensor: Any, is_grad_enabled: bool) -> None:
 def check_arrays(**arrays: Any) -> None:
     for name, array in arrays.items():
         if is_torch(array):
-            check_tensor(name, array, sys.modules["torch"].is_grad_enabled())
+            check_no_derivative(name, array)
+            check_tensor(name, array)
+            # A trace would record the allocation of the result, but not the kernel that fills it.
+            if sys.modules["torch"]._C._is_tracing():
+                raise ValueError(f"{name} is being traced: use tilewise.torch.scaled_dot_product_attention")
+
+
+def is_numpy(array: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(array, numpy.ndarray)
+
+
+def exportable(array: Any) -> Any:
+    """Before 2.1, NumPy hands no read-only array to DLPack. So it gets a writable alias, which we only read."""
+    if not is_numpy(array) or array.flags.writeable:
+        return array
+    interface = array.__array_interface__
+    alias = SimpleNamespace(
+        base=array, __array_interface__=interface | {"data": (interface["data"][0], False)}
+    )
+    return sys.modules["numpy"].asarray(alias)
 
 
 def shape_of(name: str, array: Any) -> tuple[int, ...]:
@@ -62,4 +90,5 @@ def result_for(query: Any, value_dim: int) -> Any:
     shape = (*shape_of("query", query)[:-1], value_dim)
     if is_torch(query):
         return query.new_empty(shape)
-    return query.__array_namespace__().empty(shape, dtype=query.dtype)
+    library = sys.modules["numpy"] if is_numpy(query) else query.__array_namespace__()
+    return library.empty(shape, dtype=query.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from . import _native
-from ._arrays import check_arrays, result_for, shape_of, threads_for
+from ._arrays import check_arrays, exportable, result_for, shape_of, threads_for
 from ._options import Options, Window, in_range
 
 Array = TypeVar("Array")
@@ -47,14 +47,15 @@ def attention(
     check_arrays(query=query, key=key, value=value)
     options = Options(causal, window, query_start, scale, soft_cap, mask, alibi, sinks, round_to_bf16)
     out: Array = result_for(query, shape_of("value", value)[-1])
-    _native.attend(query, (key, value), out, options.checked(), threads_for(query), False)
+    keys = exportable(key), exportable(value)
+    _native.attend(exportable(query), keys, out, options.checked(), threads_for(query), False)
     return out
 
 
 class KvCache:
     """The keys and values of many sequences, in pages that are laid out for the kernels.
 
-    Threads may share it. A call that fails raises `ValueError`, and leaves it as it was.
+    Threads may share it, and a forked child gets a copy. A call that fails raises `ValueError`, and leaves it as it was.
     """
 
     def __init__(
@@ -79,6 +80,15 @@ class KvCache:
         """The memory in the pages that sequences hold. A shared page counts once."""
         return self._cache.used_bytes()
 
+    @property
+    def allocated_bytes(self) -> int:
+        """`used_bytes`, plus the pages that are kept for reuse."""
+        return self._cache.allocated_bytes()
+
+    def shrink_to_fit(self) -> None:
+        """Gives the pages that are kept for reuse back to the system."""
+        self._cache.shrink_to_fit()
+
     def create(self, *, window: int | None = None) -> int:
         """Starts a sequence. With a `window`, it keeps only what queries that see so far left need."""
         return self._cache.create(None if window is None else in_range("window", window))
@@ -88,7 +98,7 @@ class KvCache:
         return self._cache.fork(in_range("sequence", sequence))
 
     def free(self, sequence: int) -> None:
-        """Ends a sequence."""
+        """Ends a sequence. Its pages are kept for reuse until `shrink_to_fit`."""
         self._cache.free(in_range("sequence", sequence))
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -100,11 +110,13 @@ class KvCache:
         return self._cache.length(in_range("sequence", sequence))
 
     def append(self, sequence: int, layer: int, key: Any, value: Any) -> None:
-        """Adds `[tokens, kv_heads, dim]` of each to one layer."""
+        """Adds `[tokens, kv_heads, dim]` of each to one layer.
+
+        A finite value that the storage cannot hold, such as 1e5 in f16, is refused.
+        """
         check_arrays(key=key, value=value)
-        self._cache.append(
-            in_range("sequence", sequence), in_range("layer", layer), key, value, threads_for(key)
-        )
+        place = in_range("sequence", sequence), in_range("layer", layer)
+        self._cache.append(*place, exportable(key), exportable(value), threads_for(key))
 
     def attention(
         self,
@@ -112,7 +124,7 @@ class KvCache:
         layer: int,
         query: Array,
         *,
-        causal: bool = False,
+        causal: bool | None = None,
         window: Window | None = None,
         query_start: int | None = None,
         scale: float | None = None,
@@ -122,11 +134,17 @@ class KvCache:
         sinks: Iterable[float] | None = None,
         round_to_bf16: bool = False,
     ) -> Array:
-        """As `tilewise.attention`, over one layer of the sequences, which may differ in length."""
+        """As `tilewise.attention`, over one layer of the sequences, which may differ in length.
+
+        With several queries for a sequence, `causal` must be given, unless the window or the mask says what
+        each query sees. A layer that has no keys is refused.
+        """
         check_arrays(query=query)
         options = Options(causal, window, query_start, scale, soft_cap, mask, alibi, sinks, round_to_bf16)
         out: Array = result_for(query, self._value_dim)
-        _native.attend(query, self._keys(sequences, layer), out, options.checked(), threads_for(query), False)
+        options.check_causal_is_stated(out.shape[-3])  # type: ignore[attr-defined]
+        keys = self._keys(sequences, layer)
+        _native.attend(exportable(query), keys, out, options.checked(), threads_for(query), False)
         return out
 
     def _keys(self, sequences: int | Sequence[int], layer: int) -> tuple[_native.Cache, list[int], int]:

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ._arrays import check_arrays
+from ._arrays import check_arrays, exportable
 
 Window = tuple[int | None, int | None]
 
 
 class Options(NamedTuple):
-    causal: bool = False
+    causal: bool | None = False
     window: Window | None = None
     query_start: int | None = None
     scale: float | None = None
@@ -29,11 +29,22 @@ class Options(NamedTuple):
             None if self.query_start is None else in_range("query_start", self.query_start, -(2**63)),
             None if self.scale is None else float(self.scale),
             None if self.soft_cap is None else float(self.soft_cap),
-            self.mask,
+            exportable(self.mask),
             _floats(self.alibi),
             _floats(self.sinks),
             bool(self.round_to_bf16),
         )
+
+    def check_causal_is_stated(self, queries: int) -> None:
+        """A cache holds the queries' own keys, and showing a query the later ones is rarely what is meant."""
+        if self.causal is not None or (queries <= 1 and self.query_start is None):
+            return
+        has_right_side = self.window is not None and _window(self.window)[1] is not None
+        has_mask_for_each = tuple(getattr(self.mask, "shape", ()))[-2:-1] not in ((), (1,))
+        if not has_right_side and not has_mask_for_each:
+            raise ValueError(
+                "a query could see the keys after its own: pass causal=True, or causal=False if that is meant"
+            )
 
 
 def in_range(name: str, number: int, least: int = 0) -> int:

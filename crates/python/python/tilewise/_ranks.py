@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 NOTICE_BYTES = 512
+# Far from the default of 0, so that a receive of the caller's own takes none of our messages.
+TAG = 2**31 - 2
 UNSENT_TAG = 2**31 - 1
 
 
@@ -33,11 +35,11 @@ class Ranks:
         A failure is raised only after the other transfers, or their ranks would blame this one for it.
         """
         receives = {
-            rank: partial(dist.irecv, tensor, group=self.group, group_src=rank)
+            rank: partial(dist.irecv, tensor, group=self.group, group_src=rank, tag=TAG)
             for rank, tensor in received.items()
         }
         sends = {
-            rank: partial(dist.isend, tensor, group=self.group, group_dst=rank)
+            rank: partial(dist.isend, tensor, group=self.group, group_dst=rank, tag=TAG)
             for rank, tensor in sent.items()
         }
         pending, failures = [], []

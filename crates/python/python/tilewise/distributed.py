@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _native
-from ._arrays import check_arrays, result_for, shape_of, threads_for
+from ._arrays import check_arrays, exportable, result_for, shape_of, threads_for
 from ._attention import KvCache
 from ._options import Options, Window, in_range
 from ._ranks import Ranks
@@ -64,7 +64,7 @@ def attention(
         *batch, tokens, kv_heads, dim = shape_of("key", key)
         value_dim = shape_of("value", value)[-1]
         form = [*batch, kv_heads, dim, value_dim, str(key.dtype), str(value.dtype)]
-        return _Shard((key, value), tokens, value_dim, form)
+        return _Shard((exportable(key), exportable(value)), tokens, value_dim, form)
 
     options = Options(causal, window, None, scale, soft_cap, None, alibi, sinks, round_to_bf16)
     return _attend(query, shard, options, Ranks(group, timeout))
@@ -76,7 +76,7 @@ def cached_attention(
     layer: int,
     query: Tensor,
     *,
-    causal: bool = False,
+    causal: bool | None = None,
     window: Window | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
@@ -86,14 +86,19 @@ def cached_attention(
     group: dist.ProcessGroup | None = None,
     timeout: timedelta = TIMEOUT,
 ) -> Tensor:
-    """As `attention`, with this rank's keys and values in a cache. Its sequences have one length."""
+    """As `attention`, with this rank's keys and values in a cache. Its sequences have one length.
+
+    As for `KvCache.attention`, `causal` must be given if there are several queries, on all ranks together.
+    """
 
     def shard() -> _Shard:
         keys = native, handles, index = cache._keys(sequences, layer)
         lengths = {native.layer_length(handle, index) for handle in handles}
         if len(lengths) > 1:
             raise ValueError(f"the sequences have lengths {sorted(lengths)}, but one length is expected")
-        return _Shard(keys, max(lengths, default=0), cache._value_dim, [*cache._shape[1:], cache._storage])
+        return _Shard(
+            keys, max(lengths, default=0), cache._value_dim, [*cache._shape[1:], cache._storage], layer
+        )
 
     options = Options(causal, window, None, scale, soft_cap, None, alibi, sinks, round_to_bf16)
     return _attend(query, shard, options, Ranks(group, timeout))
@@ -105,19 +110,26 @@ class _Shard(NamedTuple):
     value_dim: int
     # What all ranks' keys and values must have in common.
     form: list[Any]
+    # Of a cache.
+    layer: int | None = None
 
 
-def _attend(query: Tensor, find_shard: Callable[[], _Shard], options: Options, ranks: Ranks) -> Tensor:
+def _attend(query: Tensor, find_shard: Callable[[], _Shard], given: Options, ranks: Ranks) -> Tensor:
     # A rank that raised before the others knew of it would leave them waiting.
     notice, failure = None, None
     try:
-        shard, options = find_shard(), options.checked()
-        notice = [_terms(query, shard, options), query.shape[-3], shard.tokens]
+        shard, options = find_shard(), given.checked()
+        is_stated = given.causal is not None
+        notice = [_terms(query, shard, options) | {"causal given": is_stated}, query.shape[-3], shard.tokens]
         out: Tensor = result_for(query, shard.value_dim)
     except Exception as error:  # noqa: BLE001
         failure = error
     terms, queries, keys = zip(*ranks.announce(notice, failure), strict=True)
     _check_agreement(terms)
+    if shard.layer is not None:
+        given.check_causal_is_stated(sum(queries))
+        if not any(keys):
+            raise ValueError(f"layer {shard.layer} has no keys on any rank: append to it first")
 
     first_key = sum(keys[: ranks.own])
     positions = accumulate(queries, initial=sum(keys) - sum(queries))

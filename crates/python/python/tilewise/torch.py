@@ -25,7 +25,7 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional.scaled_dot_product_attention`, for inference on the CPU.
 
     Raises:
-        ValueError: For dropout, a tensor that needs a gradient, another device, float64, or shapes
+        ValueError: For dropout, a tensor that needs a derivative, another device, float64, or shapes
             that do not fit.
     """
     _operator.check_no_dropout("dropout_p", dropout_p)
@@ -45,18 +45,31 @@ def scaled_dot_product_attention(
         )
 
     rank = max(query.dim(), key.dim(), value.dim())
+    is_like_query = _is_laid_out_like_query(query, key, value, attn_mask)
     if not _is_plain(query, key, value, enable_gqa):
         query, key, value = _broadcast(query, key, value, enable_gqa)
     if attn_mask is not None:
         attn_mask = _expanded_mask(attn_mask, (*query.shape[:-1], key.shape[-2]), rank)
     if rank > 4:
         return _attend_by_batch(query, key, value, attn_mask, causal_start, scale)
-    # PyTorch too lays its result out like the query.
-    is_token_major = rank == 4 and 0 < query.stride(1) < query.stride(2)
-    out: Tensor = _operator.attention(
-        query, key, value, attn_mask, None, causal_start, scale, None, bool(is_token_major)
-    )
+    order = _operator.LIKE_QUERY if is_like_query else _operator.HEAD_MAJOR
+    out: Tensor = _operator.attention(query, key, value, attn_mask, None, causal_start, scale, None, order)
     return out if rank == 4 else out.view(out.shape[4 - rank :])
+
+
+def _is_laid_out_like_query(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether PyTorch would use its fused kernel. Its other kernel gives a contiguous result."""
+    if query.is_contiguous() or not 3 <= query.dim() == key.dim() == value.dim() <= 4:
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    return (
+        q[-1] == v[-1]
+        and q[:-3] == k[:-3] == v[:-3]
+        and k[-3] == v[-3] <= q[-3]
+        and k[-2] > 0
+        and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+        and (mask is None or mask.dim() in (2, query.dim()))
+    )
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
@@ -120,6 +133,14 @@ def _attend_by_batch(
     ):
         part = None if mask is None else mask[index]
         out[index] = _operator.attention(
-            query[index], key[index], value[index], part, None, causal_start, scale, None, False
+            query[index],
+            key[index],
+            value[index],
+            part,
+            None,
+            causal_start,
+            scale,
+            None,
+            _operator.HEAD_MAJOR,
         )
     return out

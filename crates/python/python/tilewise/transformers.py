@@ -31,6 +31,11 @@ def _mask(*, config: Any = None, dtype: torch.dtype = torch.float32, **arguments
     if _ignores_interface(family):
         raise ValueError(f"{config.model_type} models have attention of their own, and cannot use {NAME}")
     if _supports_sdpa(family):
+        # Early releases of transformers 5 pass the queries' positions, and not their number.
+        queries = arguments["q_length"] if "q_length" in arguments else arguments["cache_position"].shape[0]
+        # Several queries at the start of a static cache are not its last positions, so they need a mask.
+        if queries != 1 and queries != arguments["kv_length"]:
+            arguments["allow_is_causal_skip"] = False
         return sdpa_mask(**arguments)
     keep = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
     # Eager's finite minimum would not let the kernels skip a hidden block.
@@ -72,12 +77,16 @@ def _attention(
         config = getattr(module, "config", None)
         is_trusted = config is None or _supports_sdpa(type(config).__module__)
         is_causal = is_trusted and getattr(module, "is_causal", True)
-    # Where there is no mask, several queries start at the first key, and one query sees every key.
-    causal_start = 0 if attention_mask is None and is_causal and query.shape[2] > 1 else None
+    # With no mask, the queries are the last positions. That holds too if a model has dropped its first
+    # queries since the mask was left out, as Gemma 4 does for `logits_to_keep`.
+    is_masked_here = attention_mask is None and is_causal and query.shape[2] > 1
+    causal_start = key.shape[2] - query.shape[2] if is_masked_here else None
     # Learned queries come as a batch of one.
     query = query.expand(key.shape[0], -1, -1, -1) if query.shape[0] == 1 != key.shape[0] else query
     mask = _with_bias(attention_mask, position_bias)
-    out = _operator.attention(query, key, value, mask, sinks, causal_start, scaling, softcap, True)
+    out = _operator.attention(
+        query, key, value, mask, sinks, causal_start, scaling, softcap, _operator.TOKEN_MAJOR
+    )
     # Under autocast the queries may be wider than the values.
     return out.transpose(1, 2).to(value.dtype), None
 
