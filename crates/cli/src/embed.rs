@@ -1,5 +1,6 @@
 //! `tilewise embed`.
 
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ const BATCH_TOKENS: usize = 512;
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The texts; - reads standard input, which without --lines is one text
+    /// The texts, or with --lines the files; - reads standard input
     #[arg(value_name = "TEXT", default_value = "-")]
     texts: Vec<String>,
     /// A Hugging Face model id, or a folder
@@ -27,7 +28,7 @@ pub(crate) struct Options {
     /// A branch, tag or commit of a model on the Hub [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
-    /// Embed each line of the input, and print the embeddings as they come
+    /// Embed each line of the files, and print the embeddings as they come
     #[arg(long)]
     lines: bool,
     /// Print a JSON object a line instead of plain numbers
@@ -45,6 +46,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         options.texts.iter().filter(|argument| *argument == text::STDIN).count() <= 1,
         "standard input can be read only once"
     );
+    for file in options.texts.iter().filter(|&file| options.lines && file != text::STDIN) {
+        fs::metadata(file)
+            .with_context(|| format!("--lines takes files, and cannot read {file:?}"))?;
+    }
     let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
     let pipeline = Pipeline::load(&files)?;
     drop(files);
@@ -75,6 +80,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             "{cut} of {texts} lines are cut to the most tokens that the model takes"
         ));
     }
+    text::note_unread_input(&options.texts);
     let rate = tokens as f64 / time.as_secs_f64().max(1e-9);
     note(format_args!("{tokens} tokens at {rate:.0}/s, on {}", simd_tier()));
     Ok(())
@@ -82,24 +88,35 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 /// Prints an embedding for each line, blank ones too, up to any that is bad.
 fn embed_lines(embedder: &mut Embedder<'_>, input: &str, as_json: bool) -> Result<()> {
-    let (source, size): (Box<dyn io::Read>, _) = if input == text::STDIN {
-        // The size is known only if standard input is a file.
-        (Box::new(io::stdin()), std::fs::metadata("/dev/stdin").map_or(0, |file| file.len()))
-    } else {
-        (Box::new(input.as_bytes()), input.len() as u64)
+    let (source, path): (Box<dyn io::Read>, _) = match input {
+        text::STDIN => (Box::new(io::stdin()), "/dev/stdin"),
+        path => (Box::new(File::open(path).with_context(|| format!("cannot read {path}"))?), path),
     };
+    // That of a pipe is 0.
+    let size = fs::metadata(path).map_or(0, |file| file.len());
     let template =
         if size > 0 { "{wide_bar} {msg} lines, {eta} left" } else { "{spinner} {msg} lines" };
     let bar = ProgressBar::new(size).with_style(ProgressStyle::with_template(template)?);
     let bar = bar.with_finish(ProgressFinish::AndClear);
-    let outcome = text::lines(bar.wrap_read(source)).try_for_each(|line| {
-        embedder.push(line?)?;
-        if !embedder.done.is_empty() {
-            bar.set_message(embedder.texts.to_string());
-            bar.suspend(|| embedder.print(as_json))?;
+    let embed = || -> Result<()> {
+        let mut lines = text::Lines::new(bar.wrap_read(source))?;
+        while let Some(line) = lines.next() {
+            embedder.push(line?)?;
+            // Whoever writes the lines may be waiting for this one's embedding.
+            if !lines.has_arrived() {
+                embedder.run_batch()?;
+            }
+            if !embedder.done.is_empty() {
+                bar.set_message(embedder.texts.to_string());
+                bar.suspend(|| embedder.print(as_json))?;
+            }
         }
         Ok(())
-    });
+    };
+    let outcome = match input {
+        text::STDIN => embed(),
+        path => embed().with_context(|| format!("in {path}")),
+    };
     bar.finish_and_clear();
     embedder.run_batch()?;
     embedder.print(as_json).and(outcome)

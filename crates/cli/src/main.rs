@@ -8,6 +8,7 @@ mod decoder;
 mod embed;
 mod files;
 mod generate;
+mod interrupt;
 mod ipu;
 mod linear;
 mod text;
@@ -40,7 +41,7 @@ struct Arguments {
 enum Command {
     /// Complete a text, or answer it with --chat
     Generate(generate::Arguments),
-    /// Hold a conversation, in which each line of standard input is a turn
+    /// Hold a conversation in the terminal, or take each line of piped input as a turn
     Chat(generate::Options),
     /// Print the tokens of a text, with no special tokens added
     Tokenize(tokenize::Options),
@@ -48,6 +49,8 @@ enum Command {
     Embed(embed::Options),
     /// Run attention on a simulated IPU, and print where the cycles go
     Ipu(ipu::Options),
+    #[command(name = chat::sandbox::SUBCOMMAND, hide = true)]
+    RenderTemplate,
 }
 
 fn main() -> ExitCode {
@@ -68,6 +71,9 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> Result<()> {
+    if let Command::RenderTemplate = arguments.command {
+        return chat::sandbox::serve();
+    }
     let tier = std::env::var("TILEWISE_TIER").unwrap_or_default();
     ensure!(
         ["", "portable", "neon", "avx2", "avx512"].contains(&&*tier),
@@ -94,6 +100,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Tokenize(options) => tokenize::run(options),
         Command::Embed(options) => embed::run(options),
         Command::Ipu(options) => ipu::run(options),
+        Command::RenderTemplate => unreachable!("it needs no threads, and has returned"),
     })
 }
 

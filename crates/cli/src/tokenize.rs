@@ -44,5 +44,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     } else {
         Vec::from_iter(ids.iter().map(u32::to_string)).join(" ")
     };
+    text::note_unread_input(std::slice::from_ref(&options.text));
     Ok(writeln!(io::stdout(), "{line}")?)
 }

@@ -29,7 +29,8 @@ def self_timed(call: Callable[[int], tuple[Any, float]]) -> Variant:
 def tilewise(workload: Workload, *arguments: str) -> subprocess.CompletedProcess[str]:
     model = models.gguf_file(workload.dtype) if workload.suite == "gguf" else models.folder(workload)
     options = ["--json", "--threads", str(workload.threads), "--model", str(model)]
-    return subprocess.run([install.cli(), *arguments, *options], capture_output=True, text=True, check=True)
+    command = [install.cli(), *arguments, *options]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
 
 
 def generate(workload: Workload, activations: str, _: int) -> tuple[Any, float]:

@@ -76,6 +76,7 @@ impl Pipeline {
 
         let encoder = Bert::load(&encoder_files)?;
         let reader = Reader::load(&encoder_files, encoder.max_positions, !modules.is_empty())?;
+        files.check_unmodified()?;
         let is_all_pooled = pooling.includes_prompt || prompt.is_empty();
         let skipped = if is_all_pooled { 0 } else { reader.leading_tokens(&prompt)? };
         Ok(Self { encoder, reader, prompt, skipped, pooling, normalize, kept_dims })

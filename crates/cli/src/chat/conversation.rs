@@ -5,15 +5,13 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::Template;
+use super::template::sandbox::OverLimit;
 use crate::vocabulary::Vocabulary;
 
-/// What a template may add to the messages. Tokenising takes a hundred times a text's size.
-const MAX_ADDED_BYTES: usize = 1 << 22;
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
     System,
     User,
@@ -38,6 +36,22 @@ impl Conversation {
         self.messages.push((role, text));
     }
 
+    pub(super) fn pop(&mut self) {
+        self.messages.pop();
+    }
+
+    /// The user's turns that have had their reply.
+    pub(super) fn earlier_turns(&self) -> usize {
+        self.messages.iter().filter(|(role, _)| *role == Role::Assistant).count()
+    }
+
+    /// A copy without so many turns and their replies. The system message stays.
+    pub(super) fn without_oldest(&self, turns: usize) -> Self {
+        let first = usize::from(self.messages[0].0 == Role::System);
+        let messages = [&self.messages[..first], &self.messages[first + 2 * turns..]].concat();
+        Self { template: self.template.clone(), messages }
+    }
+
     pub(crate) fn text_bytes(&self) -> usize {
         self.messages.iter().map(|(_, text)| text.len()).sum()
     }
@@ -56,29 +70,31 @@ impl Conversation {
         let texts = self.messages.iter().map(|(_, text)| text).chain([source]);
         let stand_ins = stand_ins(&marks.first_characters, texts)?;
         let messages = self.messages.iter().map(|(role, text)| match role {
-            Role::System => ("system", marks.broken(text, &stand_ins)),
-            Role::User => ("user", marks.broken(text, &stand_ins)),
-            Role::Assistant => ("assistant", special.broken(text, &stand_ins)),
+            Role::System => ("system".into(), marks.broken(text, &stand_ins)),
+            Role::User => ("user".into(), marks.broken(text, &stand_ins)),
+            Role::Assistant => ("assistant".into(), special.broken(text, &stand_ins)),
         });
-        let text = self.template.render(&Vec::from_iter(messages), true)?;
-        let limit = 2 * self.text_bytes() + MAX_ADDED_BYTES;
-        let bytes = text.len();
-        ensure!(bytes <= limit, "the chat template makes {bytes} bytes, but the limit is {limit}");
+        let text = self.template.render(messages.collect(), true)?;
         let originals = stand_ins.iter().map(|(&original, &stand_in)| (stand_in, original));
         vocabulary.encode_chat(&text, &originals.collect())
     }
 
     /// The special token that the template puts after a reply. Many models list only the end of a
     /// whole text as their end token.
-    pub(crate) fn end_of_turn(&self, vocabulary: &Vocabulary) -> Option<u32> {
+    pub(crate) fn end_of_turn(&self, vocabulary: &Vocabulary) -> Result<Option<u32>> {
         const REPLY: &str = "Any reply.";
-        let messages = [("user", "Any question?".to_owned()), ("assistant", REPLY.to_owned())];
-        let text = self.template.render(&messages, false).ok()?;
-        let after = text.rsplit_once(REPLY)?.1.trim_start();
+        let messages = [("user", "Any question?"), ("assistant", REPLY)];
+        let messages = messages.map(|(role, text)| (role.into(), text.into()));
+        let text = match self.template.render(messages.into(), false) {
+            Err(error) if error.is::<OverLimit>() => return Err(error),
+            // The template may refuse this conversation, and yet take the user's.
+            text => text.unwrap_or_default(),
+        };
+        let after = text.rsplit_once(REPLY).map_or("", |(_, after)| after.trim_start());
         let added = vocabulary.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let found =
             added.iter().filter(|(_, token)| token.special && after.starts_with(&token.content));
-        found.max_by_key(|(_, token)| token.content.len()).map(|(&id, _)| id)
+        Ok(found.max_by_key(|(_, token)| token.content.len()).map(|(&id, _)| id))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use tilewise_flash_core::{
     CacheConfig, Context, ErrorKind, Heads, KvCache, Plan, Segment, SequenceId, Storage,
     Visibility, Window,
@@ -96,7 +96,14 @@ impl<'a> Attention<'a> {
         let rotary = &settings.reaches[settings.reach_of_layer[index]].rotary;
         rotary.run_in_place(qkv.reborrow().narrowed(1, 0..keys.end)?, &self.positions)?;
         let [keys, values] = [keys, values].map(|heads| qkv.as_view().narrowed(1, heads));
-        Ok(self.cache.append(self.sequence, index, keys?, values?)?)
+        self.cache.append(self.sequence, index, keys?, values?).map_err(|error| {
+            match error.kind() {
+                ErrorKind::Overflow => anyhow!(error).context(format!(
+                    "layer {index} overflows the cache, so try --kv bf16 or --kv f32"
+                )),
+                _ => error.into(),
+            }
+        })
     }
 
     /// The results of the last `queries` that [`project`](Self::project) left.

@@ -6,6 +6,7 @@ mod buffer;
 mod divergence;
 mod feed_forward;
 mod names;
+mod other_layouts;
 mod session;
 mod settings;
 
@@ -53,6 +54,7 @@ impl Decoder {
         activations: Activations,
     ) -> Result<Self> {
         let Settings { names, hidden, .. } = settings;
+        let weights = &other_layouts::in_usual_layout(weights, &settings)?;
         // The largest tensors come first, while there is room to hold them twice.
         let of_vocabulary = |name| {
             let loader = Loader::new(weights, precision.of_vocabulary(), activations);

@@ -46,11 +46,11 @@ impl Config {
     }
 
     /// These settings, with those of `changes` added or in their place.
-    pub(crate) fn updated_by(mut self, changes: Option<Self>) -> Self {
+    pub(crate) fn updated_by(mut self, changes: Self) -> Self {
         match (&mut self.value, changes) {
-            (Value::Object(own), Some(Self { value: Value::Object(new), .. })) => own.extend(new),
-            (_, Some(changes)) => return changes,
-            (_, None) => {}
+            (_, Self { value: Value::Null, .. }) => {}
+            (Value::Object(own), Self { value: Value::Object(new), .. }) => own.extend(new),
+            (_, changes) => return changes,
         }
         self
     }
@@ -64,8 +64,12 @@ impl Config {
         Some(Self { name: format!("{key} in {}", self.name), value: value.clone() })
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.value.as_object().into_iter().flat_map(|map| map.keys().map(String::as_str))
+    }
+
     pub(crate) fn has_keys_under(&self, prefix: &str) -> bool {
-        self.value.as_object().is_some_and(|map| map.keys().any(|key| key.starts_with(prefix)))
+        self.keys().any(|key| key.starts_with(prefix))
     }
 
     /// A positive size, which is required unless there is a default.

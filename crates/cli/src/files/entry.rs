@@ -1,13 +1,14 @@
 //! Where a tensor lies in a file, and reading it.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 use ring::digest::{self, Digest, SHA256};
 use tilewise_primitives::BlockFormat;
+
+use super::source::Source;
 
 /// The digest in a stored prompt cache depends on it.
 const PIECE_BYTES: usize = 1 << 20;
@@ -36,7 +37,7 @@ impl Kind {
 
 #[derive(Clone)]
 pub(super) struct Entry {
-    pub(super) path: PathBuf,
+    pub(super) source: Arc<Source>,
     pub(super) start: u64,
     /// The outermost axis comes first.
     pub(super) shape: Vec<usize>,
@@ -61,7 +62,7 @@ impl Entry {
     /// Fills `out` with the tensor's bytes, on every thread.
     pub(super) fn read_bytes(&self, out: &mut [u8]) -> io::Result<()> {
         let pieces = out.par_chunks_mut(PIECE_BYTES).enumerate();
-        pieces.try_for_each(|(index, piece)| self.open_at(index * PIECE_BYTES)?.read_exact(piece))
+        pieces.try_for_each(|(index, piece)| self.reader_at(index * PIECE_BYTES).read_exact(piece))
     }
 
     pub(super) fn read_values<T, const SIZE: usize>(
@@ -70,7 +71,7 @@ impl Entry {
     ) -> Result<Vec<T>> {
         const PIECE: usize = 1 << 15;
         let count = self.shape.iter().product();
-        let mut file = self.open_at(0)?;
+        let mut file = self.reader_at(0);
         let mut values = Vec::new();
         let mut piece = vec![[0; SIZE]; PIECE.min(count)];
         values.try_reserve_exact(count)?;
@@ -88,7 +89,7 @@ impl Entry {
         let starts = (0..size).into_par_iter().step_by(PIECE_BYTES);
         let digests = starts.map_init(Vec::new, |piece, start| {
             piece.resize(PIECE_BYTES.min(size - start), 0);
-            self.open_at(start)?.read_exact(piece)?;
+            self.reader_at(start).read_exact(piece)?;
             Ok(digest::digest(&SHA256, piece))
         });
         digests.collect()
@@ -103,7 +104,7 @@ impl Entry {
         for start in (0..size).step_by(PIECE_BYTES) {
             for (entry, piece) in [self, other].iter().zip(&mut pieces) {
                 piece.truncate(size - start);
-                entry.open_at(start)?.read_exact(piece)?;
+                entry.reader_at(start).read_exact(piece)?;
             }
             if pieces[0] != pieces[1] {
                 return Ok(false);
@@ -112,9 +113,7 @@ impl Entry {
         Ok(true)
     }
 
-    fn open_at(&self, offset: usize) -> io::Result<File> {
-        let mut file = File::open(&self.path)?;
-        file.seek(SeekFrom::Start(self.start + offset as u64))?;
-        Ok(file)
+    fn reader_at(&self, offset: usize) -> impl Read {
+        self.source.reader_at(self.start + offset as u64)
     }
 }

@@ -5,22 +5,24 @@ mod entry;
 mod gguf;
 mod hub;
 mod safetensors;
+mod source;
 mod tensor;
+mod tokenizer;
 mod weights;
 
-use std::cell::OnceCell;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::cell::{OnceCell, RefCell};
+use std::path::Path;
 use std::rc::Rc;
-use std::str::FromStr;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub(crate) use config::Config;
 use entry::Entry;
 use gguf::{Header, shard_name};
 use ring::digest::{Digest, SHA256, digest};
+use source::Source;
 pub(crate) use tensor::{Tensor, with_values, zeroed};
-use tokenizers::Tokenizer;
+pub(crate) use tokenizer::{SPECIAL_TOKENS_MAP, check_runs, named_tokens};
 pub(crate) use weights::Weights;
 
 use crate::{note, text};
@@ -34,6 +36,8 @@ pub(crate) struct ModelFiles {
     /// For a model in GGUF, its file or first shard.
     gguf: Option<(String, Header)>,
     weights: OnceCell<Weights>,
+    /// Every file so far, those of subfolders included.
+    opened: Rc<RefCell<Vec<Arc<Source>>>>,
 }
 
 impl ModelFiles {
@@ -55,7 +59,7 @@ impl ModelFiles {
             let file = path.file_name().and_then(|file| file.to_str()).unwrap_or_default();
             return Self::folder(&name[..name.len() - file.len()]).with_gguf(file);
         } else if extension != "gguf" {
-            return Self::on_hub(name, revision);
+            return Ok(Self::on_hub(name, hub::Repository::new(name, revision)?));
         }
         let is_in_a_folder = path.parent().is_some_and(Path::is_dir);
         match Vec::from_iter(name.splitn(3, '/'))[..] {
@@ -65,7 +69,9 @@ impl ModelFiles {
                     && hub::is_name(repository)
                     && hub::is_plain(file) =>
             {
-                Self::on_hub(&format!("{owner}/{repository}"), revision)?.with_gguf(file)
+                let id = format!("{owner}/{repository}");
+                let repository = hub::Repository::new(&id, revision)?.for_file(&first_shard(file));
+                Self::on_hub(&id, repository).with_gguf(file)
             }
             _ => bail!("{name} is neither a file nor of the form owner/name/file.gguf"),
         }
@@ -78,11 +84,12 @@ impl ModelFiles {
             prefix: String::new(),
             gguf: None,
             weights: OnceCell::new(),
+            opened: Rc::default(),
         }
     }
 
-    fn on_hub(id: &str, revision: Option<&str>) -> Result<Self> {
-        Ok(Self { hub: Some(hub::Repository::new(id, revision)?.into()), ..Self::folder(id) })
+    fn on_hub(id: &str, repository: hub::Repository) -> Self {
+        Self { hub: Some(repository.into()), ..Self::folder(id) }
     }
 
     /// The files in a folder of the model, from the same commit.
@@ -92,12 +99,16 @@ impl ModelFiles {
             ensure!(hub::is_plain(part), "{path:?} is not a folder within {}", self.name);
             prefix.extend([part, "/"]);
         }
-        Ok(Self { prefix, hub: self.hub.clone(), ..Self::folder(&self.name) })
+        Ok(Self {
+            prefix,
+            hub: self.hub.clone(),
+            opened: self.opened.clone(),
+            ..Self::folder(&self.name)
+        })
     }
 
-    /// Any shard stands for the whole model, whose metadata is in the first.
     fn with_gguf(self, file: &str) -> Result<Self> {
-        let first = shard_name(file, 0).unwrap_or_else(|| file.to_owned());
+        let first = first_shard(file);
         let header = Header::open(&self.require(&first)?)?;
         Ok(Self { gguf: Some((first, header)), ..self })
     }
@@ -138,6 +149,14 @@ impl ModelFiles {
             );
             tensors.extend(shard.tensors);
         }
+        if let (1.., Some(claimed)) = (count, header.metadata.get::<usize>("split.tensors.count")?)
+        {
+            let found = tensors.len();
+            ensure!(
+                found == claimed,
+                "split.tensors.count is {claimed}, but the shards have {found} tensors"
+            );
+        }
         Ok(Some(tensors))
     }
 
@@ -169,16 +188,35 @@ impl ModelFiles {
         }
     }
 
-    /// A file, fetched if need be, or `None` if the model does not have it.
-    fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+    /// Opens a file, fetched if need be, or gives `None` if the model does not have it.
+    fn find(&self, file: &str) -> Result<Option<Arc<Source>>> {
         let within = self.prefix.clone() + file;
-        match &self.hub {
-            Some(hub) => hub.fetch(&within),
-            None => Ok(self.has_locally(file).then(|| Path::new(&self.name).join(within))),
+        let path = match &self.hub {
+            Some(hub) => hub.fetch(&within)?,
+            None => self.has_locally(file).then(|| Path::new(&self.name).join(within)),
+        };
+        let Some(source) = path.map(Source::open).transpose()?.map(Arc::new) else {
+            return Ok(None);
+        };
+        // Otherwise the model may have been replaced between two of its files. A commit cannot be.
+        if self.hub.is_none() {
+            self.opened.borrow().iter().try_for_each(|earlier| earlier.check_unreplaced())?;
+            self.opened.borrow_mut().push(source.clone());
         }
+        Ok(Some(source))
     }
 
-    fn require(&self, file: &str) -> Result<PathBuf> {
+    /// Fails if a file has been overwritten since it was opened. One that was replaced is still whole.
+    pub(crate) fn check_unmodified(&self) -> Result<()> {
+        self.opened.borrow().iter().try_for_each(|source| source.check_unmodified())
+    }
+
+    /// Tries to bring a file into the Hub's cache, for a later run.
+    pub(crate) fn prefetch(&self, file: &str) {
+        self.hub.iter().for_each(|hub| drop(hub.fetch(&(self.prefix.clone() + file))));
+    }
+
+    fn require(&self, file: &str) -> Result<Arc<Source>> {
         self.find(file)?.with_context(|| {
             let folder = if self.name.is_empty() { "this folder" } else { &self.name };
             format!("{folder} has no {}{file}", self.prefix)
@@ -186,11 +224,11 @@ impl ModelFiles {
     }
 
     pub(crate) fn config(&self, file: &str) -> Result<Config> {
-        self.parse(file, &read_text(&self.require(file)?)?)
+        self.parse(file, &read_text(self.require(file)?.as_ref())?)
     }
 
     pub(crate) fn optional_config(&self, file: &str) -> Result<Option<Config>> {
-        self.find(file)?.map(|path| self.parse(file, &read_text(&path)?)).transpose()
+        self.find(file)?.map(|source| self.parse(file, &read_text(&source)?)).transpose()
     }
 
     fn parse(&self, file: &str, text: &str) -> Result<Config> {
@@ -200,41 +238,45 @@ impl ModelFiles {
     /// A file that many models lack. If the Hub may not be asked, it is taken to be absent, as
     /// transformers takes it.
     pub(crate) fn nearby_text(&self, file: &str) -> Result<Option<String>> {
-        let path = self.find(file);
-        if path.is_err() && hub::is_offline() && !self.has_locally(file) {
-            note(format_args!(
-                "{}{file} is not in the cache, so the model runs without it",
-                self.prefix
-            ));
-            return Ok(None);
-        }
-        path?.map(|path| read_text(&path)).transpose()
+        self.text_or_absent(file, hub::is_offline())
     }
 
     pub(crate) fn nearby_config(&self, file: &str) -> Result<Option<Config>> {
         self.nearby_text(file)?.map(|text| self.parse(file, &text)).transpose()
     }
 
-    /// The tokenizer, which does not pad, and what `tokenizer_config.json` says.
-    pub(crate) fn tokenizer(&self) -> Result<(Tokenizer, Config)> {
-        let path = self.require("tokenizer.json")?;
-        let mut tokenizer = Tokenizer::from_str(&read_text(&path)?)
-            .map_err(|error| anyhow!("{} is not a tokenizer: {error}", path.display()))?;
-        let config = self.nearby_config("tokenizer_config.json")?.unwrap_or_default();
-        tokenizer.with_padding(None);
-        tokenizer.set_encode_special_tokens(config.get("split_special_tokens")? == Some(true));
-        Ok((tokenizer, config))
+    /// A file that seldom matters. A model that was cached without it runs while the Hub is out of reach.
+    pub(crate) fn config_if_reachable(&self, file: &str) -> Result<Config> {
+        let text = self.text_or_absent(file, true)?;
+        text.map_or(Ok(Config::default()), |text| self.parse(file, &text))
     }
+
+    fn text_or_absent(&self, file: &str, may_go_without: bool) -> Result<Option<String>> {
+        let source = self.find(file);
+        if source.is_err() && may_go_without && self.hub.is_some() && !self.has_locally(file) {
+            note(format_args!(
+                "{}{file} is not in the cache, so the model runs without it",
+                self.prefix
+            ));
+            return Ok(None);
+        }
+        source?.map(|source| read_text(&source)).transpose()
+    }
+}
+
+/// Any shard stands for the whole model, whose metadata is in the first.
+fn first_shard(file: &str) -> String {
+    shard_name(file, 0).unwrap_or_else(|| file.to_owned())
 }
 
 pub(crate) fn hex(digest: Digest) -> String {
     digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let text = File::open(path).map_err(Into::into).and_then(text::read);
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    refuse_lfs_pointer(path, text.as_bytes())?;
+fn read_text(source: &Source) -> Result<String> {
+    let text = text::read(source.reader_at(0));
+    let text = text.with_context(|| format!("cannot read {}", source.path.display()))?;
+    refuse_lfs_pointer(&source.path, text.as_bytes())?;
     Ok(text)
 }
 

@@ -1,14 +1,15 @@
 //! The headers of a model's safetensors files.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
 use super::entry::{Entry, Kind};
+use super::source::Source;
 use super::{ModelFiles, refuse_lfs_pointer};
 
 const SINGLE: &str = "model.safetensors";
@@ -19,8 +20,8 @@ pub(super) fn entries(files: &ModelFiles) -> Result<HashMap<String, Entry>> {
     let is_sharded = files.has_locally(INDEX) && !files.has_locally(SINGLE);
     let single = if is_sharded { None } else { files.find(SINGLE)? };
     let mut entries = HashMap::new();
-    if let Some(path) = single {
-        return add_file(&mut entries, &path).map(|()| entries);
+    if let Some(source) = single {
+        return add_file(&mut entries, &source).map(|()| entries);
     }
     let index = files
         .optional_config(INDEX)?
@@ -37,16 +38,16 @@ pub(super) fn entries(files: &ModelFiles) -> Result<HashMap<String, Entry>> {
     Ok(entries)
 }
 
-fn add_file(entries: &mut HashMap<String, Entry>, path: &Path) -> Result<()> {
-    let name = path.display();
-    let mut file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-    let size = file.metadata()?.len();
+fn add_file(entries: &mut HashMap<String, Entry>, source: &Arc<Source>) -> Result<()> {
+    let name = source.path.display();
+    let size = source.len();
     let mut start = Vec::new();
-    file.by_ref()
+    source
+        .reader_at(0)
         .take(32)
         .read_to_end(&mut start)
         .with_context(|| format!("cannot read {name}"))?;
-    refuse_lfs_pointer(path, &start)?;
+    refuse_lfs_pointer(&source.path, &start)?;
     let data_start =
         start.first_chunk().map_or(u64::MAX, |&len| u64::from_le_bytes(len).saturating_add(8));
     ensure!(
@@ -55,8 +56,7 @@ fn add_file(entries: &mut HashMap<String, Entry>, path: &Path) -> Result<()> {
     );
 
     let mut header = Vec::new();
-    file.seek(SeekFrom::Start(8))?;
-    file.take(data_start - 8).read_to_end(&mut header)?;
+    source.reader_at(8).take(data_start - 8).read_to_end(&mut header)?;
     let metadata: Metadata =
         serde_json::from_slice(&header).with_context(|| format!("{name} has a damaged header"))?;
     let needed = data_start.saturating_add(metadata.data_len() as u64);
@@ -73,7 +73,7 @@ fn add_file(entries: &mut HashMap<String, Entry>, path: &Path) -> Result<()> {
         let kind = Kind::named(&info.dtype.to_string());
         entries.insert(
             tensor,
-            Entry { path: path.to_owned(), start, shape: info.shape.clone(), kind },
+            Entry { source: source.clone(), start, shape: info.shape.clone(), kind },
         );
     }
     Ok(())

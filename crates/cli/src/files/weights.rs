@@ -12,6 +12,7 @@ use super::entry::{Entry, Kind};
 use super::tensor::{Tensor, zeroed};
 use super::{ModelFiles, hex, safetensors};
 
+#[derive(Clone)]
 pub(crate) struct Weights {
     entries: HashMap<String, Entry>,
     /// What the shapes are expected from.
@@ -43,6 +44,33 @@ impl Weights {
 
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    /// Gives each tensor the name that `renamed` has for it, if it has one.
+    pub(crate) fn rename(&mut self, renamed: impl Fn(&str) -> Option<String>) {
+        let entries = self.entries.drain();
+        self.entries =
+            entries.map(|(name, entry)| (renamed(&name).unwrap_or(name), entry)).collect();
+    }
+
+    /// If there is a tensor of this name, replaces it by `parts` that lie end to end in it.
+    pub(crate) fn split(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        parts: impl IntoIterator<Item = (String, Vec<usize>)>,
+    ) -> Result<()> {
+        if !self.contains(name) {
+            return Ok(());
+        }
+        let mut rest = self.entry(name, shape)?.clone();
+        for (part, shape) in parts {
+            ensure!(!self.contains(&part), "there is a tensor {part}, and {name} holds it too");
+            let entry = Entry { shape, ..rest.clone() };
+            rest.start += entry.size_bytes()? as u64;
+            self.entries.insert(part, entry);
+        }
+        Ok(())
     }
 
     /// Whether two tensors are stored alike, byte for byte.
@@ -142,5 +170,5 @@ impl Weights {
 }
 
 fn cannot_read(name: &str, entry: &Entry) -> String {
-    format!("cannot read tensor {name} from {}", entry.path.display())
+    format!("cannot read tensor {name} from {}", entry.source.path.display())
 }

@@ -5,19 +5,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use tilewise_flash_core::{Storage, simd_tier};
+use tilewise_flash_core::simd_tier;
 use tilewise_primitives::{abs_max, top_k};
 
 use super::Options;
 use super::prompt_cache::PromptCache;
 use super::rules::Rules;
 use crate::decoder::Session;
+use crate::interrupt;
 
 pub(super) struct Completion<'a> {
     pub(super) options: &'a Options,
     pub(super) rules: &'a Rules,
     pub(super) rng: &'a mut fastrand::Rng,
-    pub(super) prompt_cache: Option<&'a mut PromptCache>,
+    pub(super) prompt_cache: Option<PromptCache>,
     pub(super) max_tokens: usize,
 }
 
@@ -44,6 +45,8 @@ pub(super) enum Finish {
     Stop,
     /// At the most tokens, or at the model's last position.
     Length,
+    /// At Ctrl-C in a chat.
+    Interrupted,
 }
 
 impl fmt::Display for Report {
@@ -70,23 +73,42 @@ impl Completion<'_> {
         // The last new token is never fed, so it needs no position.
         let wanted = self.max_tokens.min(session.model.settings.max_positions - given + 1);
         let unfed = session.rewind(&prompt_ids)?;
+        let mut report = Report {
+            cached_tokens: given - unfed.len(),
+            prompt_ids: prompt_ids.clone(),
+            ids: Vec::new(),
+            text: String::new(),
+            finish_reason: Finish::Interrupted,
+            first_top_ids: Vec::new(),
+            first_top_logits: Vec::new(),
+            prefill_tokens_per_s: 0.0,
+            decode_tokens_per_s: 0.0,
+            tier: simd_tier(),
+        };
 
         let started = Instant::now();
-        unfed.chunks(self.options.chunk.get()).try_for_each(|chunk| session.feed(chunk))?;
-        let mut logits = self.finite(session.logits()?)?;
-        let prefill_tokens_per_s = rate(unfed.len(), started.elapsed());
+        for chunk in unfed.chunks(self.options.chunk.get()) {
+            if interrupt::is_pending() {
+                return Ok(report);
+            }
+            session.feed(chunk)?;
+        }
+        let mut logits = finite(session.logits()?)?;
+        report.prefill_tokens_per_s = rate(unfed.len(), started.elapsed());
         // Only now is the prompt known to have left no NaN behind.
-        if let Some(cache) = &mut self.prompt_cache {
-            cache.save(session)?;
+        if let Some(cache) = self.prompt_cache.take() {
+            cache.save(session);
             logits = session.logits()?;
         }
-        let mut first_top_ids = vec![0; logits.len().min(5)];
-        top_k(logits, &mut first_top_ids)?;
-        let first_top_logits = first_top_ids.iter().map(|&id| logits[id as usize].into()).collect();
+        report.first_top_ids = vec![0; logits.len().min(5)];
+        top_k(logits, &mut report.first_top_ids)?;
+        report
+            .first_top_logits
+            .extend(report.first_top_ids.iter().map(|&id| f64::from(logits[id as usize])));
 
         let sampler = self.options.sampler();
-        let mut history = prompt_ids.clone();
-        let mut finish_reason = Finish::Length;
+        let mut history = prompt_ids;
+        report.finish_reason = Finish::Length;
         let started = Instant::now();
         for count in 1..=wanted {
             self.rules.apply(logits, &history, given)?;
@@ -94,37 +116,27 @@ impl Completion<'_> {
             let id = sampler.sample(logits, self.rng.f32()).context("no token can be chosen")?;
             history.push(id);
             if emit(id)? || self.rules.stop_ids.contains(&id) {
-                finish_reason = Finish::Stop;
+                report.finish_reason = Finish::Stop;
+                break;
+            }
+            if interrupt::is_pending() {
+                report.finish_reason = Finish::Interrupted;
                 break;
             }
             if count < wanted {
                 session.feed(&[id])?;
-                logits = self.finite(session.logits()?)?;
+                logits = finite(session.logits()?)?;
             }
         }
-        let ids = history.split_off(given);
-        Ok(Report {
-            decode_tokens_per_s: rate(ids.len().saturating_sub(1), started.elapsed()),
-            cached_tokens: given - unfed.len(),
-            text: String::new(),
-            tier: simd_tier(),
-            prompt_ids,
-            ids,
-            finish_reason,
-            first_top_ids,
-            first_top_logits,
-            prefill_tokens_per_s,
-        })
+        report.ids = history.split_off(given);
+        report.decode_tokens_per_s = rate(report.ids.len().saturating_sub(1), started.elapsed());
+        Ok(report)
     }
+}
 
-    fn finite<'l>(&self, logits: &'l mut [f32]) -> Result<&'l mut [f32]> {
-        let advice = match self.options.storage() {
-            Storage::F16 => ": an f16 cache overflows above 65504, so try --kv bf16 or --kv f32",
-            _ => "",
-        };
-        ensure!(abs_max(logits).is_finite(), "the model's output has a NaN or an infinity{advice}");
-        Ok(logits)
-    }
+fn finite(logits: &mut [f32]) -> Result<&mut [f32]> {
+    ensure!(abs_max(logits).is_finite(), "the model's output has a NaN or an infinity");
+    Ok(logits)
 }
 
 fn rate(tokens: usize, time: Duration) -> f64 {

@@ -37,6 +37,7 @@ impl<'a> Generator<'a> {
         rules.repetition_penalty = options.repetition_penalty.or(rules.repetition_penalty);
         rules.stop_texts.extend_from_slice(&options.stops);
         let vocabulary = Vocabulary::load(&files)?;
+        rules.stop_ids.extend(&vocabulary.stop_ids);
         let rng = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
         Ok((
             Self { options, vocabulary, rules, rng, is_chat: false, prompt_cache: None },
@@ -49,7 +50,7 @@ impl<'a> Generator<'a> {
     pub(crate) fn start_conversation(&mut self, files: &ModelFiles) -> Result<Conversation> {
         let conversation =
             Conversation::new(Template::read(files)?, self.options.system.as_deref())?;
-        self.rules.stop_ids.extend(conversation.end_of_turn(&self.vocabulary));
+        self.rules.stop_ids.extend(conversation.end_of_turn(&self.vocabulary)?);
         self.is_chat = true;
         Ok(conversation)
     }
@@ -60,6 +61,7 @@ impl<'a> Generator<'a> {
             self.prompt_cache = Some(PromptCache::open(path, self.options, &files)?);
         }
         let model = Decoder::load(settings, files.weights()?, weights, activations)?;
+        files.check_unmodified()?;
         if !self.rules.not_applied.is_empty() {
             let settings = self.rules.not_applied.join(", ");
             note(format_args!("not applying the model's {settings}: only flags turn sampling on"));
@@ -77,7 +79,7 @@ impl<'a> Generator<'a> {
     }
 
     /// The most new tokens after so many.
-    pub(super) fn max_tokens(&self, given: usize) -> Result<usize> {
+    pub(crate) fn max_tokens(&self, given: usize) -> Result<usize> {
         let usual = if self.is_chat { CHAT_MAX_TOKENS } else { PLAIN_MAX_TOKENS };
         match self.options.max_tokens {
             Some(max_tokens) => Ok(max_tokens),
@@ -96,7 +98,7 @@ impl<'a> Generator<'a> {
         let max_tokens = self.max_tokens(given)?;
         // A reply is a text of its own, and not the rest of the prompt's.
         let before = if self.is_chat { &[][..] } else { &prompt_ids };
-        let mut stream = TextStream::after(&self.vocabulary.tokenizer, before)?;
+        let mut stream = TextStream::after(&self.vocabulary, before);
         let mut stops = Stops::new(&self.rules.stop_texts);
         let mut stdout = io::stdout().lock();
         let mut text = String::new();
@@ -113,14 +115,18 @@ impl<'a> Generator<'a> {
             options,
             rules: &self.rules,
             rng: &mut self.rng,
-            prompt_cache: self.prompt_cache.as_mut(),
+            // Only a chat's first prompt is kept: the next chat would roll the rest back.
+            prompt_cache: self.prompt_cache.take(),
             max_tokens,
         };
         let mut report = completion.run(session, prompt_ids, |id| {
-            show(stops.push(&stream.push(id)?))?;
+            show(match self.vocabulary.special_token(id) {
+                Some(spelling) => stops.push_hidden(spelling),
+                None => stops.push(&stream.push(id)?),
+            })?;
             Ok(stops.is_reached)
         })?;
-        show(stops.push(&stream.flush()?) + &stops.flush())?;
+        show(stops.push(&stream.finish()) + &stops.flush())?;
         report.text = text;
         if stops.is_reached {
             report.finish_reason = Finish::Stop;

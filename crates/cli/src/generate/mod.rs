@@ -13,7 +13,7 @@ use clap::Args;
 use completion::Finish;
 pub(crate) use generator::Generator;
 pub(crate) use options::Options;
-pub(crate) use prompts::Prompt;
+pub(crate) use prompts::{Prompt, TooLong};
 
 use crate::chat::{Role, Template};
 use crate::{note, text};
@@ -26,6 +26,9 @@ pub(crate) struct Arguments {
     /// The text to complete, or to answer; - reads all of standard input
     #[arg(default_value = "-")]
     prompt: String,
+    /// Wait for standard input, however slow. Text that is piped in follows the prompt in any case
+    #[arg(value_name = "-", value_parser = [text::STDIN], hide_possible_values = true)]
+    then: Option<String>,
     /// Put the prompt in the model's chat template, as a user's turn
     #[arg(long)]
     chat: bool,
@@ -33,8 +36,28 @@ pub(crate) struct Arguments {
     options: Options,
 }
 
-pub(crate) fn run(Arguments { prompt, chat, options }: &Arguments) -> Result<()> {
-    let prompt = text::of_argument(prompt)?;
+impl Arguments {
+    /// The prompt, and after a blank line any text that is piped in.
+    fn whole_prompt(&self) -> Result<String> {
+        let prompt = text::of_argument(&self.prompt)?;
+        let is_read = self.prompt == text::STDIN;
+        match if is_read || self.then.is_some() { Some(!is_read) } else { text::is_piped() } {
+            Some(true) => {
+                let piped = text::of_argument(text::STDIN)?;
+                note(format_args!("adding {} bytes of standard input to the prompt", piped.len()));
+                return Ok(if piped.is_empty() { prompt } else { format!("{prompt}\n\n{piped}") });
+            }
+            Some(false) => {}
+            None => note(format_args!(
+                "standard input is open but silent, and is left out: give - after the prompt to wait for it"
+            )),
+        }
+        Ok(prompt)
+    }
+}
+
+pub(crate) fn run(arguments @ Arguments { chat, options, .. }: &Arguments) -> Result<()> {
+    let prompt = arguments.whole_prompt()?;
     ensure!(!prompt.is_empty(), "the prompt is empty");
     let (mut generator, files, settings) = Generator::open(options)?;
     let is_chat = *chat || options.system.is_some();
@@ -43,6 +66,7 @@ pub(crate) fn run(Arguments { prompt, chat, options }: &Arguments) -> Result<()>
         conversation.push(Role::User, prompt);
         Prompt::Chat(&conversation).ids(&generator.vocabulary, &settings)?
     } else {
+        Template::prefetch(&files);
         Prompt::Plain(&prompt).ids(&generator.vocabulary, &settings)?
     };
     // This can fail, and is quicker than reading the weights.

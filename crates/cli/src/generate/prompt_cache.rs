@@ -12,14 +12,18 @@ use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
-use tilewise_primitives::simd_tier;
+use tilewise_primitives::{has_bf16_products, simd_tier};
 
 use super::Options;
 use crate::decoder::Session;
 use crate::files::{ModelFiles, hex};
+use crate::linear::Activations;
+use crate::{interrupt, note};
 
 const SIGNATURE: &str = "tilewise prompt cache, version ";
 const VERSION: &str = "1";
+/// The part of the origin that files from the first release lack.
+const EXTENSION: &str = "CPU extension";
 /// Room for the ids of tens of millions of tokens.
 const MAX_LINE_BYTES: u64 = 1 << 28;
 
@@ -44,6 +48,10 @@ impl PromptCache {
         let digests =
             [("weights", files.weights()?.digest()?), ("config", files.settings_digest()?)];
         let settings = options.arithmetic().into_iter().chain([("tier", simd_tier().into())]);
+        // The integer extensions change no result.
+        let extension = if has_bf16_products() { "AVX-512 BF16" } else { "none" };
+        let is_bf16 = options.activations == Activations::Bf16;
+        let settings = settings.chain(is_bf16.then(|| (EXTENSION, extension.into())));
         let origin = digests.into_iter().chain(settings).map(|(name, value)| (name.into(), value));
         let header = Header { origin: origin.collect(), ids: Vec::new() };
         let mut cache = Self { path: path.into(), header, rest: None };
@@ -54,7 +62,8 @@ impl PromptCache {
     fn read_header(&mut self) -> Result<()> {
         let metadata = match fs::metadata(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound && !self.path.is_symlink() => {
-                return self.temporary_file().map(drop);
+                ensure!(self.folder()?.is_dir(), "its folder does not exist");
+                return Ok(());
             }
             metadata => metadata?,
         };
@@ -76,7 +85,8 @@ impl PromptCache {
 
         let stored: Header = serde_json::from_slice(&json)?;
         for (name, now) in &self.header.origin {
-            let then = stored.origin.get(name).map_or("nothing", String::as_str);
+            let unstated = if name == EXTENSION { now } else { "nothing" };
+            let then = stored.origin.get(name).map_or(unstated, String::as_str);
             ensure!(then == now, "it was made with other {name}: {then}, and not {now}");
         }
         self.header.ids = stored.ids;
@@ -89,18 +99,21 @@ impl PromptCache {
         session.restore(&self.header.ids, file).with_context(|| cannot_use(&self.path))
     }
 
-    /// Replaces the file, unless it has all of the session's tokens already.
-    pub(super) fn save(&mut self, session: &Session<'_>) -> Result<()> {
+    /// Replaces the file, unless it has all of the session's tokens already. A failure leaves the old
+    /// file, and costs only the next run some time, so this run goes on.
+    pub(super) fn save(mut self, session: &Session<'_>) {
         if self.header.ids.starts_with(session.fed()) {
-            return Ok(());
+            return;
         }
         self.header.ids = session.fed().into();
-        self.write(session).with_context(|| format!("cannot write {}", self.path.display()))
+        if let Err(error) = interrupt::deferring(|| self.write(session)) {
+            note(format_args!("cannot write the prompt cache {}: {error:#}", self.path.display()));
+        }
     }
 
     fn write(&self, session: &Session<'_>) -> Result<()> {
         let json = serde_json::to_string(&self.header)?;
-        let file = self.temporary_file()?;
+        let file = NamedTempFile::new_in(self.folder()?)?;
         let mut writer = BufWriter::new(file.as_file());
         writeln!(writer, "{SIGNATURE}{VERSION}\n{json}\n{}", checksum(json.as_bytes()))?;
         session.save(writer)?;
@@ -108,10 +121,10 @@ impl PromptCache {
         Ok(file.persist(&self.path).map(drop)?)
     }
 
-    fn temporary_file(&self) -> Result<NamedTempFile> {
-        let path = std::path::absolute(&self.path)?;
-        NamedTempFile::new_in(path.parent().unwrap_or(&path))
-            .context("its folder cannot be written to")
+    fn folder(&self) -> Result<PathBuf> {
+        let mut path = std::path::absolute(&self.path)?;
+        path.pop();
+        Ok(path)
     }
 }
 

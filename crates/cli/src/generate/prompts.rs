@@ -1,5 +1,7 @@
 //! Turning a text, or a conversation, into tokens that a model can take.
 
+use std::fmt;
+
 use anyhow::{Result, bail, ensure};
 
 use crate::chat::Conversation;
@@ -14,6 +16,16 @@ pub(crate) enum Prompt<'a> {
     Chat(&'a Conversation),
 }
 
+/// The error for a prompt that the model has too few positions for.
+#[derive(Debug)]
+pub(crate) struct TooLong(String);
+
+impl fmt::Display for TooLong {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 impl Prompt<'_> {
     pub(crate) fn ids(&self, vocabulary: &Vocabulary, settings: &Settings) -> Result<Vec<u32>> {
         let limit = settings.max_positions;
@@ -24,7 +36,9 @@ impl Prompt<'_> {
         };
         ensure!(
             bytes <= max_bytes,
-            "{what} has {bytes} bytes, but the limit is {max_bytes}, as the model takes at most {limit} tokens"
+            TooLong(format!(
+                "{what} has {bytes} bytes, but the limit is {max_bytes}, as the model takes at most {limit} tokens"
+            ))
         );
         let ids = match self {
             Self::Plain(text) => vocabulary.encode_prompt(text)?,
@@ -32,7 +46,10 @@ impl Prompt<'_> {
         };
         let given = ids.len();
         ensure!(given > 0, "{what} has no tokens");
-        ensure!(given <= limit, "{what} has {given} tokens, but the model takes at most {limit}");
+        ensure!(
+            given <= limit,
+            TooLong(format!("{what} has {given} tokens, but the model takes at most {limit}"))
+        );
         if let Some(id) = ids.iter().find(|&&id| id as usize >= settings.vocabulary) {
             bail!(
                 "the tokenizer gives token {id}, but the model's vocab_size is {}",

@@ -115,21 +115,13 @@ impl Rules {
         })
     }
 
-    /// Defaults are llama.cpp's.
+    /// The end tokens come with the vocabulary.
     fn of_gguf(metadata: &Config) -> Result<Self> {
-        let mut stop_ids = Vec::new();
-        for name in ["eos", "eot", "eom"] {
-            stop_ids.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{name}_token_id"))?);
-        }
-        if stop_ids.is_empty() && metadata.require::<String>("tokenizer.ggml.model")? == "llama" {
-            stop_ids.push(2);
-        }
         Ok(Self {
             not_applied: Vec::from_iter(
                 metadata.has_keys_under("general.sampling.").then_some("general.sampling"),
             ),
             forbidden: each_alone(metadata, "tokenizer.ggml.suppress_tokens")?,
-            stop_ids,
             ..Self::default()
         })
     }

@@ -2,23 +2,29 @@
 
 mod gguf;
 mod pieces;
+mod pre_tokenizer;
+mod spelling;
 mod stream;
 
 use std::collections::HashMap;
 
 use anyhow::{Error, Result};
 use pieces::Pieces;
+use spelling::Spelling;
 pub(crate) use stream::TextStream;
 use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer, Token, Tokenizer};
 
-use crate::files::ModelFiles;
+use crate::files::{ModelFiles, check_runs};
 
 pub(crate) struct Vocabulary {
-    /// Decodes, finds added tokens, and encodes unless there are `pieces`.
+    /// Finds added tokens, and encodes unless there are `pieces`.
     pub(crate) tokenizer: Tokenizer,
     pieces: Option<Pieces>,
     /// The tokens that go before and after a prompt, if the tokenizer does not add them itself.
     ends: [Option<u32>; 2],
+    spelling: Spelling,
+    /// The tokens that end a text. A folder lists its own in `generation_config.json`.
+    pub(crate) stop_ids: Vec<u32>,
 }
 
 impl Vocabulary {
@@ -28,7 +34,23 @@ impl Vocabulary {
         }
         let (mut tokenizer, _) = files.tokenizer()?;
         tokenizer.with_truncation(None).map_err(Error::from_boxed)?;
-        Ok(Self { tokenizer, pieces: None, ends: [None; 2] })
+        Ok(Self::of(tokenizer))
+    }
+
+    fn of(tokenizer: Tokenizer) -> Self {
+        let spelling = Spelling::of(&tokenizer);
+        Self { tokenizer, pieces: None, ends: [None; 2], spelling, stop_ids: Vec::new() }
+    }
+
+    /// The spelling of a token that is special, and so is never printed.
+    pub(crate) fn special_token(&self, id: u32) -> Option<&str> {
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&id).filter(|token| token.special).map(|token| &*token.content)
+    }
+
+    /// A model may have more tokens than its vocabulary, for padding.
+    fn has_text(&self, id: u32) -> bool {
+        self.special_token(id).is_none() && self.tokenizer.id_to_token(id).is_some()
     }
 
     /// The tokens of `text` alone.
@@ -60,6 +82,7 @@ impl Vocabulary {
         text: &str,
         originals: &HashMap<char, char>,
     ) -> tokenizers::Result<Vec<u32>> {
+        check_runs(text)?;
         let tokenizer = &self.tokenizer;
         let added = tokenizer.get_added_vocabulary();
         let mut parts = added.extract_and_normalize(tokenizer.get_normalizer(), text);
@@ -103,6 +126,7 @@ impl Vocabulary {
 
     fn ids(&self, text: &str, is_prompt: bool) -> tokenizers::Result<Vec<u32>> {
         let Some(pieces) = &self.pieces else {
+            check_runs(text)?;
             return Ok(self.tokenizer.encode_fast(text, is_prompt)?.get_ids().to_vec());
         };
         let added = self.tokenizer.get_added_vocabulary();

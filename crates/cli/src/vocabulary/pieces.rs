@@ -13,7 +13,7 @@ pub(super) const SPACE: &str = "\u{2581}";
 pub(super) struct Pieces {
     /// Each token's id, and how many tokens have a lower score.
     tokens: HashMap<String, (u32, usize)>,
-    adds_space: bool,
+    pub(super) adds_space: bool,
     unknown: Option<u32>,
 }
 

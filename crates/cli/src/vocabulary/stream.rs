@@ -1,68 +1,51 @@
-//! Decoding tokens as they come, into the text that decoding them together would give.
+//! Decoding tokens as they come.
 
-use anyhow::{Context, Error, Result};
-use tokenizers::Tokenizer;
+use anyhow::Result;
+use encoding_rs::{Decoder, UTF_8};
+
+use super::Vocabulary;
 
 pub(crate) struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
-    /// Tokens whose text is out, and then those that wait. Decoders treat a first token apart, so
-    /// the waiting ones need the others before them.
-    ids: Vec<u32>,
-    shown: usize,
+    vocabulary: &'a Vocabulary,
+    /// The last token that had any text.
+    previous: Option<u32>,
+    /// Holds the start of a character until the rest of it comes.
+    decoder: Decoder,
 }
 
 impl<'a> TextStream<'a> {
     /// The text continues `prompt`, so it keeps a leading space. No byte of the prompt joins it.
-    pub(crate) fn after(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Result<Self> {
-        let mut stream = Self { tokenizer, ids: Vec::new(), shown: 0 };
-        for &id in prompt.iter().rev() {
-            if stream.can_end_text(id) && is_whole(&stream.decode(&[id])?) {
-                stream.ids.push(id);
-                stream.shown = 1;
-                break;
-            }
-        }
-        Ok(stream)
+    pub(crate) fn after(vocabulary: &'a Vocabulary, prompt: &[u32]) -> Self {
+        let previous = prompt.iter().copied().rfind(|&id| vocabulary.has_text(id));
+        Self { vocabulary, previous, decoder: UTF_8.new_decoder_without_bom_handling() }
     }
 
-    /// The text that no later token can change any more, which may be none.
+    /// The whole characters that a token adds. A special token adds none.
     pub(crate) fn push(&mut self, id: u32) -> Result<String> {
-        self.ids.push(id);
-        if self.can_end_text(id) && is_whole(&self.decode(&self.ids)?) {
-            return self.flush();
+        let Vocabulary { tokenizer, spelling, pieces, .. } = self.vocabulary;
+        if !self.vocabulary.has_text(id) {
+            return Ok(String::new());
         }
-        Ok(String::new())
+        let previous = self.previous.replace(id);
+        let mut bytes = &spelling.bytes(tokenizer, previous, id)?[..];
+        // SentencePiece puts a space before a text, and would put another before this one.
+        if previous.is_none() && pieces.as_ref().is_some_and(|pieces| pieces.adds_space) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
+        Ok(self.decode(bytes, false))
     }
 
-    /// All the text that waits.
-    pub(crate) fn flush(&mut self) -> Result<String> {
-        let old = self.decode(&self.ids[..self.shown])?;
-        let all = self.decode(&self.ids)?;
-        let new = all.strip_prefix(&old).context(
-            "the tokenizer's decoder changes text that it gave before, which is not implemented",
-        )?;
-        self.ids.drain(..self.shown);
-        self.shown = self.ids.len();
-        Ok(new.to_owned())
+    /// U+FFFD if the tokens ended inside a character, and else nothing.
+    pub(crate) fn finish(mut self) -> String {
+        self.decode(&[], true)
     }
 
-    /// A run of byte tokens is decoded as one, and one bad byte spoils it all. Tokens that are
-    /// left out of the text do not end such a run.
-    fn can_end_text(&self, id: u32) -> bool {
-        self.tokenizer.id_to_token(id).is_some_and(|token| {
-            let is_byte = token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
-            !is_byte && !self.tokenizer.get_added_vocabulary().is_special_token(&token)
-        })
+    fn decode(&mut self, bytes: &[u8], is_last: bool) -> String {
+        let most = self.decoder.max_utf8_buffer_length(bytes.len());
+        let mut text = String::with_capacity(most.unwrap_or_default());
+        let _ = self.decoder.decode_to_string(bytes, &mut text, is_last);
+        text
     }
-
-    fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids, true).map_err(Error::from_boxed)
-    }
-}
-
-/// Whether a text stops at the end of a character.
-fn is_whole(text: &str) -> bool {
-    !text.ends_with(char::REPLACEMENT_CHARACTER)
 }
 
 #[cfg(test)]
@@ -73,23 +56,27 @@ mod tests {
     use proptest::prelude::*;
     use serde_json::{Value, json};
     use tilewise_testkit::config;
+    use tokenizers::Tokenizer;
 
     use super::*;
 
-    /// Token 0 is a word, 1 is special, and the others are `pieces`.
-    fn tokenizer(decoder: Value, pieces: [&str; 7]) -> Tokenizer {
-        let tokens = ["a", "<s>"].iter().chain(&pieces).zip(0..);
+    /// Token 0 is a word, 1 is special, 2 is added, and the others are `pieces`.
+    fn vocabulary(decoder: Value, pieces: [&str; 7]) -> Vocabulary {
+        let tokens = ["a", "<s>", "café"].iter().chain(&pieces).zip(0..);
         let vocabulary: Value = tokens.map(|(&token, id)| (token, id)).collect();
+        let added = [(1, "<s>"), (2, "café")].map(|(id, content)| {
+            json!({"id": id, "content": content, "special": id == 1, "single_word": false,
+                "lstrip": false, "rstrip": false, "normalized": false})
+        });
         let file = json!({
-            "added_tokens": [{"id": 1, "content": "<s>", "special": true, "single_word": false,
-                "lstrip": false, "rstrip": false, "normalized": false}],
+            "added_tokens": added,
             "decoder": decoder,
             "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "a"},
         });
-        Tokenizer::from_str(&file.to_string()).unwrap()
+        Vocabulary::of(Tokenizer::from_str(&file.to_string()).unwrap())
     }
 
-    fn byte_fallback() -> Tokenizer {
+    fn byte_fallback() -> Vocabulary {
         let steps = json!([
             {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
             {"type": "ByteFallback"},
@@ -97,39 +84,54 @@ mod tests {
             {"type": "Strip", "content": " ", "start": 1, "stop": 0},
         ]);
         let pieces = ["<0x0A>", "<0xE9>", "▁word", "<0xC3>", "<0xA9>", "▁", "\u{FFFD}"];
-        tokenizer(json!({"type": "Sequence", "decoders": steps}), pieces)
+        vocabulary(json!({"type": "Sequence", "decoders": steps}), pieces)
     }
 
-    fn byte_level() -> Tokenizer {
+    fn byte_level() -> Vocabulary {
         let decoder =
             json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
-        tokenizer(decoder, ["Ċ", "é", "Ġword", "Ã", "©", "©Ã", "ï¿½"])
+        vocabulary(decoder, ["Ċ", "é", "Ġword", "Ã", "©", "Ġ", "ï¿½"])
     }
 
-    fn pieces(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32]) -> Vec<String> {
-        let mut stream = TextStream::after(tokenizer, prompt).unwrap();
+    /// What the tokens of either vocabulary stand for. The last is past its end.
+    const BYTES: [&[u8]; 11] = [
+        b"a",
+        b"",
+        b"caf\xC3\xA9",
+        b"\n",
+        b"\xE9",
+        b" word",
+        b"\xC3",
+        b"\xA9",
+        b" ",
+        b"\xEF\xBF\xBD",
+        b"",
+    ];
+
+    fn pieces(vocabulary: &Vocabulary, prompt: &[u32], ids: &[u32]) -> Vec<String> {
+        let mut stream = TextStream::after(vocabulary, prompt);
         let mut pieces = Vec::from_iter(ids.iter().map(|&id| stream.push(id).unwrap()));
-        pieces.push(stream.flush().unwrap());
+        pieces.push(stream.finish());
         pieces
     }
 
     #[test]
-    fn text_waits_only_while_it_may_change() {
-        let spoilt = ["", "", "\u{FFFD}\u{FFFD} word", " word", ""];
-        assert_eq!(pieces(&byte_fallback(), &[0], &[2, 3, 4, 4]), spoilt);
-        assert_eq!(pieces(&byte_fallback(), &[0, 8], &[4]), [" word", ""]);
-        assert_eq!(pieces(&byte_level(), &[0, 8], &[2, 5, 6, 5]), ["\n", "", "é", "", "\u{FFFD}"]);
+    fn only_an_unfinished_character_waits_or_is_replaced() {
+        for vocabulary in [byte_fallback(), byte_level()] {
+            assert_eq!(pieces(&vocabulary, &[0], &[3, 6, 7, 6]), ["\n", "", "é", "", "\u{FFFD}"]);
+        }
+        assert_eq!(pieces(&byte_fallback(), &[], &[1, 5, 5]), ["", "word", " word", ""]);
     }
 
     proptest! {
         #![proptest_config(config(2000))]
 
         #[test]
-        fn the_pieces_join_to_the_whole(prompt in vec(0..10_u32, 0..4), ids in vec(0..10_u32, 0..12)) {
-            for tokenizer in [byte_fallback(), byte_level()] {
-                let whole = tokenizer.decode(&[&[0], &ids[..]].concat(), true).unwrap();
+        fn the_pieces_join_to_the_whole(prompt in vec(0..11_u32, 0..4), ids in vec(0..11_u32, 0..12)) {
+            let whole = Vec::from_iter(ids.iter().flat_map(|&id| BYTES[id as usize]).copied());
+            for vocabulary in [byte_fallback(), byte_level()] {
                 let prompt = [&[0], &prompt[..]].concat();
-                prop_assert_eq!(pieces(&tokenizer, &prompt, &ids).concat(), &whole[1..]);
+                prop_assert_eq!(pieces(&vocabulary, &prompt, &ids).concat(), String::from_utf8_lossy(&whole));
             }
         }
     }

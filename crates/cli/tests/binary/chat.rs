@@ -13,7 +13,7 @@ const TOKENS: [&str; 26] = [
 ];
 const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'user' %}[u]{% else %}{{ m.role[0] }}{% endif %}\n{{ m.content.strip() }}<e>{% endfor %}\n{% if add_generation_prompt %}a{% endif %}\n";
 
-fn folder() -> Folder {
+pub(crate) fn folder() -> Folder {
     let folder = families::folder(json!({"model_type": "gemma2", "sliding_window": 4}));
     let added = (0..3).map(|id| {
         json!({"id": id, "content": TOKENS[id], "special": id < 2, "single_word": false,
@@ -34,11 +34,11 @@ fn folder() -> Folder {
 }
 
 fn write_template(folder: &Folder, template: Value) {
-    let config = json!({"bos_token": {"content": "<s>"}, "chat_template": template});
+    let config = json!({"bos_token": {"content": "<s>"}, "sep_token": "<e>", "image_token": "[u]", "chat_template": template});
     folder.write("tokenizer_config.json", config.to_string());
 }
 
-fn spelt(ids: &Value) -> String {
+pub(crate) fn spelt(ids: &Value) -> String {
     let tokens = ids.as_array().unwrap().iter().map(|id| TOKENS[id.as_u64().unwrap() as usize]);
     Vec::from_iter(tokens).join("|")
 }
@@ -49,7 +49,7 @@ fn prompt(folder: &Folder, arguments: &[&str]) -> String {
 }
 
 /// Keeps the random model to letters, so that its replies are tokenised as they were made.
-fn letters_only() -> Vec<String> {
+pub(crate) fn letters_only() -> Vec<String> {
     (0..14).map(|id| format!("--logit-bias={id}=-inf")).collect()
 }
 
@@ -109,6 +109,15 @@ fn templates_have_what_transformers_gives_them() {
         ("{%- generation -%} b {%- endgeneration %}", "b"),
         ("{{ ('<' | tojson(ensure_ascii=false))[1:-1] }}", "<"),
         ("{{ 'c' if strftime_now('%Y') | int > 2000 and tools is none }}", "c"),
+        ("{{ 'b' if tools is iterable and tools | length > 0 else 'c' }}", "c"),
+        ("{{ 'c' if 'a' is sequence and {} is sequence and 6 is not sequence }}", "c"),
+        (
+            "{{ {'b': [6, 7], 'a': 6} | tojson(separators=('*', '>'), sort_keys=true) }}",
+            "{|a|>|6|*|b|>|[|6|*|7|]|}",
+        ),
+        ("{{ [[], [6]] | tojson(indent=1) }}", "[|\n| |[|]|\n| |[|\n| | |6|\n| |]|\n|]"),
+        ("{{ '\u{6677}' | tojson(ensure_ascii=true) }}", "u|6|6|7|7"),
+        ("{{ sep_token }}{{ image_token }}", "<e>|[u]"),
     ] {
         write_template(&folder, json!(template));
         assert_eq!(prompt(&folder, &["a"]), want);
@@ -120,7 +129,16 @@ fn a_template_that_fails_gets_one_clear_message() {
     let folder = folder();
     let endless = "{% for i in range(9999) %}{% for j in range(9999) %}{% for k in range(9999) %}{% endfor %}{% endfor %}{% endfor %}";
     let doubling = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}";
+    let doubled_list = "{% set n = namespace(l=[1]) %}{% for i in range(60) %}{% set n.l = [n.l, n.l] %}{% endfor %}{{ n.l | tojson }}";
+    let branches = format!("{{% if false %}}{}{{% endif %}}", "{% elif false %}".repeat(60_000));
     for (template, cause) in [
+        (json!("{{ [1] | tojson(indent=99999999999) }}"), "does not end within"),
+        (
+            json!("{% set n = namespace() %}{% set n.n = n %}{{ n | tojson }}"),
+            "does not end within",
+        ),
+        (json!(doubled_list), "does not end within"),
+        (json!(branches), "does not end within"),
         (json!(null), "has no chat template"),
         (json!("{{ raise_exception('No system role') }}"), "No system role"),
         (json!("{% if %}"), "syntax error"),
@@ -208,4 +226,28 @@ fn a_stop_text_ends_the_text_across_tokens() {
 
     assert_refused(&mut folder.command(&["generate", "a", "--stop", ""]), "--stop is empty");
     assert_refused(&mut folder.command(&["generate", "a", "--logit-bias", "26=1"]), "token 26");
+}
+
+#[test]
+fn a_full_context_drops_the_oldest_turns_and_says_so() {
+    let folder = folder();
+    let small = json!({"model_type": "gemma2", "max_position_embeddings": 64});
+    folder.write("config.json", families::config(small).to_string());
+    let lines = ["b", "c", "d", "f", "g", "h", "i"].map(|letter| letter.repeat(5));
+    let chat = || {
+        let mut chat = piped(&folder, "chat", lines.join("\n"));
+        chat.args(["--system", "7", "--max-tokens", "4"]).args(letters_only());
+        chat
+    };
+    let turns = json_lines(&mut chat());
+    let prompts =
+        Vec::from_iter(turns.iter().map(|turn| spelt(&turn["prompt_ids"]).replace('|', "")));
+    for ((turn, prompt), line) in turns.iter().zip(&prompts).zip(&lines) {
+        assert!(prompt.starts_with("<s>s7<e>[u]") && prompt.ends_with(&format!("[u]{line}<e>a")));
+        assert_eq!(turn["ids"].as_array().unwrap().len(), 4);
+    }
+    let counts = Vec::from_iter(prompts.iter().map(|prompt| prompt.matches("[u]").count()));
+    assert_eq!(counts, [1, 2, 3, 4, 2, 3, 4]);
+    let notes = String::from_utf8(chat().output().unwrap().stderr).unwrap();
+    assert_eq!(notes.matches("dropping the oldest 3 of 4").count(), 1, "{notes}");
 }

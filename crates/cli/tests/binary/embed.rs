@@ -179,3 +179,28 @@ fn each_line_gets_the_embedding_that_it_gets_alone() {
     assert!(!output.status.success() && printed.lines().count() == 2, "{printed}");
     assert!(message.contains("line 3") && message.contains("UTF-8"), "{message}");
 }
+
+#[test]
+fn lines_come_from_files_and_each_is_answered_before_the_next_is_sent() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::Stdio;
+
+    let folder = folder();
+    let alone = json_lines(&mut folder.command(&["embed", "a", "b c"]));
+    folder.write("sentences.txt", "a\nb c\n");
+    let mut from_file = folder.command(&["embed", "--lines"]);
+    assert_eq!(json_lines(from_file.arg(folder.path("sentences.txt"))), alone);
+    assert_refused(&mut folder.command(&["embed", "--lines", "absent.txt"]), "absent.txt");
+
+    let mut command = folder.command(&["embed", "--lines", "--json"]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let printed = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+    let (sender, answers) = std::sync::mpsc::channel();
+    std::thread::spawn(move || printed.for_each(|line| _ = sender.send(line)));
+    for (line, want) in ["a\n", "b c\n"].into_iter().zip(alone) {
+        child.stdin.as_mut().unwrap().write_all(line.as_bytes()).unwrap();
+        let answer = answers.recv_timeout(std::time::Duration::from_secs(30)).unwrap();
+        assert_eq!(answer.parse::<Value>().unwrap(), want);
+    }
+    assert!(child.wait().unwrap().success());
+}

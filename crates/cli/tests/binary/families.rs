@@ -51,7 +51,7 @@ fn shapes() -> Shapes {
     shapes
 }
 
-fn config(changes: Value) -> Value {
+pub(crate) fn config(changes: Value) -> Value {
     let sizes = json!({"hidden_size": HIDDEN, "intermediate_size": 32, "num_attention_heads": 4,
         "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": LAYERS,
         "vocab_size": VOCABULARY, "tie_word_embeddings": true, "eos_token_id": null});
@@ -122,10 +122,34 @@ fn a_gemma_that_also_takes_images_runs_its_text_half() {
     let outer = json!({"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3",
         "text_config": config(text), "vision_config": {}});
     folder.write("config.json", outer.to_string());
-    let renamed =
-        shapes().into_iter().map(|(name, shape)| (format!("language_model.{name}"), shape));
-    let values = |name: &str, len| values(&name["language_model.".len()..], len);
-    folder.write_values("model.safetensors", &Vec::from_iter(renamed), Dtype::BF16, values);
+    for prefix in ["language_model.model.", "model.language_model.", "language_model."] {
+        let renamed =
+            shapes().into_iter().map(|(name, shape)| (name.replacen("model.", prefix, 1), shape));
+        let values = |name: &str, len| values(&name.replacen(prefix, "model.", 1), len);
+        folder.write_values("model.safetensors", &Vec::from_iter(renamed), Dtype::BF16, values);
+        assert_eq!(logits(&folder, &[]), want);
+    }
+}
+
+#[test]
+fn fused_experts_give_the_result_of_separate_ones() {
+    let folder = folder(mixture(json!({})));
+    let want = logits(&folder, &[]);
+    let mut fused = shapes();
+    fused.retain(|(name, _)| !name.contains("experts"));
+    for layer in 0..LAYERS {
+        let name = |name| format!("model.layers.{layer}.mlp.experts.{name}");
+        fused.push((name("gate_up_proj"), vec![EXPERTS, 2 * 32, HIDDEN]));
+        fused.push((name("down_proj"), vec![EXPERTS, HIDDEN, 32]));
+    }
+    folder.write_values("model.safetensors", &fused, Dtype::BF16, |name, len| {
+        let Some((layer, kind)) = name.split_once("experts.") else { return values(name, len) };
+        let parts = if kind == "down_proj" { &["down"][..] } else { &["gate", "up"] };
+        let names = (0..EXPERTS).flat_map(|expert| {
+            parts.iter().map(move |part| format!("{layer}experts.{expert}.{part}_proj.weight"))
+        });
+        names.flat_map(|name| values(&name, 32 * HIDDEN)).collect()
+    });
     assert_eq!(logits(&folder, &[]), want);
 }
 

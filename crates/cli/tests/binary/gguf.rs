@@ -145,6 +145,61 @@ fn a_file_gives_the_result_of_its_folder() {
 }
 
 #[test]
+fn keys_that_llama_cpp_ignores_change_nothing() {
+    let folder = folder(json!({}));
+    let yarn = json!({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0});
+    let ignored = json!({"llama.rope.scaling.yarn_attn_factor": 1.5, "llama.rope.scaling.yarn_beta_fast": 8.0,
+        "llama.attention.sliding_window": 2, "llama.final_logit_softcapping": 0.5, "general.new": "a",
+        "quantize.imatrix.file": "b", "tokenizer.ggml.normalizer.nfc": true});
+    let want = logits_of_file(&folder, whole(yarn.clone()), &[]);
+    assert_eq!(logits_of_file(&folder, whole(with(yarn, ignored)), &[]), want);
+}
+
+#[test]
+fn a_prompt_may_take_the_positions_that_scaling_adds() {
+    for kind in ["yarn", "linear"] {
+        let of_folder = |positions: usize, factor: f64| {
+            let scaling =
+                json!({"type": kind, "factor": factor, "original_max_position_embeddings": 4});
+            folder(json!({"max_position_embeddings": positions, "rope_scaling": scaling}))
+        };
+        let want = logits_of_folder(&of_folder(64, 2.0), &[]);
+        assert_eq!(logits_of_folder(&of_folder(4, 2.0), &[]), want);
+        let too_short = of_folder(4, 1.5);
+        assert_refused(&mut too_short.command(&["generate", "q u i c k f o x"]), "at most 6");
+
+        let keys = json!({"llama.context_length": 4, "llama.rope.scaling.type": kind, "llama.rope.scaling.factor": 2.0});
+        assert_near(&logits_of_file(&too_short, whole(keys), &[]), &want, 1e-4);
+    }
+}
+
+#[test]
+fn fused_queries_keys_and_values_give_the_result_of_separate_ones() {
+    let folder = folder(json!({}));
+    let run = |is_fused: bool| {
+        let mut file = writer(json!({}), 0..3, |_| None);
+        for &(name, _, shape) in &TENSORS[6..] {
+            let weights = float_bytes(&values(name, shape.iter().product()));
+            file.tensor(&format!("{name}.weight"), shape, 0, &weights);
+        }
+        let parts = [("q", HIDDEN), ("k", 2 * HEAD), ("v", 2 * HEAD)];
+        let parts = if is_fused { &[("qkv", HIDDEN + 4 * HEAD)] } else { &parts[..] };
+        let [weights, biases] = [2 * HIDDEN * HIDDEN, 2 * HIDDEN].map(|len| values("qkv", len));
+        let mut blocks = vec![0; BlockFormat::Q8_0.size_bytes(weights.len()).unwrap()];
+        quantize_blocks(BlockFormat::Q8_0, &weights, &mut blocks).unwrap();
+        let (mut blocks, mut biases) = (&blocks[..], &biases[..]);
+        for &(name, rows) in parts {
+            let own = blocks.split_off(..rows * HIDDEN / 32 * 34).unwrap();
+            file.tensor(&format!("blk.0.attn_{name}.weight"), &[rows, HIDDEN], 8, own);
+            let own = float_bytes(biases.split_off(..rows).unwrap());
+            file.tensor(&format!("blk.0.attn_{name}.bias"), &[rows], 0, &own);
+        }
+        logits_of_file(&folder, file, &[])
+    };
+    assert_eq!(run(true), run(false));
+}
+
+#[test]
 fn a_suppressed_token_is_never_chosen() {
     let folder = folder(json!({}));
     let ids = |changes| {
@@ -203,7 +258,11 @@ fn shards_load_from_a_folder_and_from_the_hubs_cache() {
     folder.write(&format!("{repository}/refs/main"), "a".repeat(40));
     let shard = |number: usize| format!("{snapshot}/m-0000{number}-of-00002.gguf");
     for (index, tensors) in [0..4, 4..TENSORS.len()].into_iter().enumerate() {
-        let file = writer(json!({"split.no": index, "split.count": 2}), tensors, |_| None);
+        let file = writer(
+            json!({"split.no": index, "split.count": 2, "split.tensors.count": TENSORS.len()}),
+            tensors,
+            |_| None,
+        );
         folder.write(&shard(index + 1), file.finish());
     }
     assert_eq!(logits(&mut generate(&folder, &shard(1))), want);
@@ -215,6 +274,10 @@ fn shards_load_from_a_folder_and_from_the_hubs_cache() {
         want
     );
 
+    let claims_more =
+        json!({"split.no": 0, "split.count": 2, "split.tensors.count": TENSORS.len() + 1});
+    folder.write(&shard(1), writer(claims_more, 0..4, |_| None).finish());
+    assert_refused(&mut generate(&folder, &shard(1)), "split.tensors.count is 12");
     std::fs::copy(folder.path(&shard(1)), folder.path(&shard(2))).unwrap();
     assert_refused(&mut generate(&folder, &shard(1)), "is not shard 2 of 2");
     std::fs::remove_file(folder.path(&shard(2))).unwrap();
@@ -233,10 +296,12 @@ fn bad_files_are_refused_by_their_cause() {
         ("general.alignment", json!(24)),
         ("llama.expert_count", json!(8)),
         ("llama.rope.scaling.type", json!("longrope")),
-        ("llama.attention.sliding_window", json!(16)),
+        ("prism.hadamard.version", json!(1)),
+        ("llama.some_new_scale", json!(2.0)),
+        ("tokenizer.ggml.some_new_rule", json!(true)),
         ("llama.block_count", json!(null)),
         ("tokenizer.ggml.model", json!("t5")),
-        ("tokenizer.ggml.pre", json!("tekken")),
+        ("tokenizer.ggml.pre", json!("deepseek-v3")),
         ("tokenizer.ggml.pre", json!(null)),
         ("tokenizer.ggml.merges", json!(["a bc"])),
         ("tokenizer.ggml.token_type", json!([1])),
@@ -301,10 +366,22 @@ fn each_split_cuts_numbers_and_contractions_its_own_way() {
         ("smollm", "1 1 1 1 ' S Ġ 1"),
         ("qwen2", "1 1 1 1 'S Ġ 1"),
         ("llama-bpe", "111 1 'S Ġ 1"),
+        ("deepseek-r1-qwen", "1 1 1 1 'S Ġ 1"),
+        ("llama3", "111 1 'S Ġ 1"),
+        ("falcon3", "111 1 'S Ġ 1"),
+        ("dbrx", "11 1 1 'S Ġ 1"),
+        ("tekken", "1 1 1 1 'S Ġ 1"),
     ] {
         let changes = json!({"tokenizer.ggml.pre": split, "tokenizer.ggml.merges": merges, "tokenizer.ggml.bos_token_id": 0});
         assert_eq!(tokens(&vocabulary, changes, "1111'S 1").join(" "), want, "{split}");
     }
+}
+
+#[test]
+fn tekken_cuts_words_where_the_case_changes() {
+    let changes = json!({"tokenizer.ggml.pre": "tekken", "tokenizer.ggml.bos_token_id": 0});
+    let vocabulary = ["a", "B", "c", "Bc", "BBc", "aBc", "aBcBBc"];
+    assert_eq!(tokens(&vocabulary, changes, "aBcBBc"), ["a", "Bc", "BBc"]);
 }
 
 #[test]

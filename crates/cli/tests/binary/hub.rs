@@ -1,4 +1,5 @@
 //! Fetching from a Hub on loopback that has faults.
+#![expect(clippy::disallowed_types, reason = "tests may sleep on a lock")]
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
@@ -27,6 +28,8 @@ enum Fault {
     IgnoreRange,
     FlipByte,
     Redirect(String),
+    /// A 429 whose quota is reset in so many seconds.
+    RateLimit(u32),
 }
 
 /// Each fault strikes the next request for its file, once.
@@ -132,6 +135,10 @@ fn reply(request: &str, path: PathBuf, fault: &Option<Fault>) -> Vec<u8> {
             let more = format!("etag: \"{hash}\"\r\nretry-after: 0\r\ncontent-length: 2\r\n");
             return [head(*status, more), b"{}".into()].concat();
         }
+        Some(Fault::RateLimit(seconds)) => {
+            let more = format!("ratelimit: \"resolvers\";r=0;t={seconds}\r\ncontent-length: 0\r\n");
+            return head(429, more);
+        }
         Some(Fault::Redirect(url)) => {
             return head(
                 302,
@@ -197,6 +204,7 @@ fn passing_faults_are_outlived_and_the_model_then_runs_offline() {
 fn lasting_faults_are_named_and_leave_nothing_in_the_cache() {
     for (file, fault, times, cause) in [
         (GENERATION, Fault::Status(429), 4, "429"),
+        (GENERATION, Fault::RateLimit(999), 1, "try again in 1000 seconds"),
         (WEIGHTS, Fault::Status(403), 1, "HF_TOKEN"),
         (WEIGHTS, Fault::Status(200), 1, "does not have the hash"),
         (WEIGHTS, Fault::FlipByte, 1, "does not have the hash"),
@@ -293,5 +301,73 @@ fn a_plain_bert_that_ran_once_runs_offline() {
         }
         let embed = || hub.command_with(&["embed", "a b", "--model", "owner/name"]);
         assert_eq!(json_lines(&mut embed()), json_lines(embed().env("HF_HUB_OFFLINE", "1")));
+    }
+}
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    let hub = Hub::new(&[(WEIGHTS, Fault::RateLimit(1))]);
+    let output = hub.command().output().unwrap();
+    let notes = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && notes.contains("waiting 2 seconds"), "{notes}");
+}
+
+#[test]
+fn a_gguf_file_that_is_newer_than_the_cached_commit_is_found() {
+    let hub = Hub::new(&[]);
+    let run = |file: &str| {
+        hub.command_with(&["generate", "abc", "--model", &format!("owner/name/{file}")])
+    };
+    // An older commit, which has one file and was seen to lack the other.
+    let older = "a".repeat(40);
+    let cache = hub.home.path().join("x/hub/models--owner--name");
+    for (path, contents) in [
+        ("refs/main".to_owned(), older.clone().into_bytes()),
+        (format!("snapshots/{older}/old.gguf"), crate::gguf::plain_file()),
+        (format!(".no_exist/{older}/new.gguf"), Vec::new()),
+    ] {
+        std::fs::create_dir_all(cache.join(&path).parent().unwrap()).unwrap();
+        std::fs::write(cache.join(path), contents).unwrap();
+    }
+    assert_refused(&mut run("new.gguf"), "has no new.gguf");
+    hub.model.write("new.gguf", crate::gguf::plain_file());
+    json_lines(&mut run("new.gguf"));
+    for file in ["old.gguf", "new.gguf"] {
+        json_lines(run(file).env("HF_HUB_OFFLINE", "1"));
+    }
+}
+
+#[test]
+fn a_model_that_has_generated_can_chat_offline() {
+    let hub = Hub::new(&[]);
+    hub.model.write("chat_template.jinja", "b {{ messages[0].content }}");
+    hub.assert_runs(&mut hub.command());
+    let mut chat = hub.command_with(&["generate", "--chat", "c", "--model", "owner/name"]);
+    let requests = hub.requests();
+    assert_eq!(json_lines(&mut chat)[0]["prompt_ids"], json!([1, 2]));
+    assert_eq!(hub.requests(), requests);
+}
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_or_kill_leaves_no_part_of_a_download() {
+    use std::os::unix::process::ExitStatusExt;
+
+    for signal in [2, 15] {
+        let hub = Hub::new(&[(WEIGHTS, Fault::Stall)]);
+        let blobs = hub.home.path().join("x/hub/models--owner--name/blobs");
+        let has_part = || {
+            let mut files = std::fs::read_dir(&blobs).into_iter().flatten().flatten();
+            files.any(|file| file.file_name().to_string_lossy().starts_with(".tmp"))
+        };
+        let mut child = hub.command().env("HF_HUB_DOWNLOAD_TIMEOUT", "600").spawn().unwrap();
+        while !(hub.requests().iter().any(|request| request.contains(WEIGHTS)) && has_part()) {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::yield_now();
+        }
+        let kill = format!("kill -{signal} {}", child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert_eq!(child.wait().unwrap().signal(), Some(signal));
+        assert!(!has_part());
     }
 }

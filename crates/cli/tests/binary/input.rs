@@ -71,3 +71,60 @@ fn a_terminal_is_told_that_its_text_is_awaited() {
     assert!(says_so(folder.command(&["generate"]).stdin(terminal)));
     assert!(!says_so(&mut piped(&folder, "generate", "a b")));
 }
+
+#[test]
+fn piped_text_follows_the_prompt_and_a_silent_pipe_holds_nothing_up() {
+    let folder = Folder::new(&config(), &shapes());
+    for arguments in [&["a"][..], &["a", "-"]] {
+        let report = &json_lines(piped(&folder, "generate", "b c").args(arguments))[0];
+        assert_eq!(report["prompt_ids"], serde_json::json!([0, 1, 2]));
+    }
+    let (silent, _writer) = std::io::pipe().unwrap();
+    let output = folder.command(&["generate", "a"]).stdin(silent).output().unwrap();
+    assert!(
+        output.status.success() && String::from_utf8(output.stderr).unwrap().contains("silent")
+    );
+}
+
+/// Two models take turns at one path while it is loaded. The folder's files are replaced together.
+#[test]
+#[cfg(unix)]
+fn a_model_that_is_replaced_while_it_loads_is_never_mixed() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    let models = [1.0, -2.0].map(|factor| {
+        let folder = Folder::new(&config(), &shapes());
+        let values = |name: &str, len| {
+            crate::folder::values(name, len).into_iter().map(|x| x * factor).collect()
+        };
+        folder.write_values("model.safetensors", &shapes(), safetensors::Dtype::F32, values);
+        folder
+    });
+    let logits = |report: &serde_json::Value| report["first_top_logits"].clone();
+    let wanted =
+        models.each_ref().map(|it| logits(&json_lines(&mut it.command(&["generate", "a"]))[0]));
+    let place = tempfile::tempdir().unwrap();
+    let [link, next] = ["model", "next"].map(|name| place.path().join(name));
+    let is_done = AtomicBool::new(false);
+    let outputs = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for model in models.iter().cycle().take_while(|_| !is_done.load(Relaxed)) {
+                std::os::unix::fs::symlink(model.path(""), &next).unwrap();
+                std::fs::rename(&next, &link).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
+        let run = |_| tilewise(&["generate", "a", "--json", "--model"]).arg(&link).output();
+        let outputs = Vec::from_iter((0..100).map(run));
+        is_done.store(true, Relaxed);
+        outputs
+    });
+    for output in outputs.into_iter().map(Result::unwrap) {
+        if output.status.success() {
+            assert!(wanted.contains(&logits(&serde_json::from_slice(&output.stdout).unwrap())));
+        } else {
+            let message = String::from_utf8(output.stderr).unwrap();
+            assert!(message.contains("changed while the model was being loaded"), "{message}");
+        }
+    }
+}

@@ -10,6 +10,8 @@ mod hub;
 mod input;
 mod prompt_cache;
 mod settings;
+mod terminal;
+mod tokens;
 
 use std::process::{Command, Output};
 

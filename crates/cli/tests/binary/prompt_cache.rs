@@ -95,3 +95,45 @@ fn a_file_that_does_not_fit_is_refused_and_kept() {
     assert_refused(&mut generate(&folder, "a", place.path()), "not a plain file");
     assert_refused(&mut generate(&folder, "a", &place.path().join("no/such")), "its folder");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_cache_that_cannot_be_written_costs_no_text() {
+    let folder = Folder::new(&config(), &shapes());
+    // Not even root can make a file there.
+    let cache = Path::new("/proc/prompt");
+    assert_eq!(reused(&folder, "a b c", cache, "f16"), 0);
+    let notes = String::from_utf8(generate(&folder, "a", cache).output().unwrap().stderr).unwrap();
+    assert!(notes.contains("cannot write the prompt cache"), "{notes}");
+}
+
+#[test]
+fn the_cpus_extension_counts_where_it_changes_the_keys() {
+    let folder = Folder::new(&config(), &shapes());
+    for activations in ["bf16", "f32"] {
+        let cache = &folder.path(activations);
+        let run = |extensions| {
+            let mut command = generate(&folder, "a b c", cache);
+            command.args(["--activations", activations]).env("TILEWISE_EXTENSIONS", extensions);
+            command
+        };
+        json_lines(&mut run("twin"));
+        if activations == "bf16" {
+            assert_refused(&mut run("off"), "other CPU extension");
+        } else {
+            assert_eq!(json_lines(&mut run("off"))[0]["cached_tokens"], 2);
+        }
+    }
+}
+
+#[test]
+fn a_chat_writes_its_first_prompt_and_no_more() {
+    let folder = crate::chat::folder();
+    let saved = |lines: &str| {
+        let cache = folder.path(&lines.len().to_string());
+        let mut chat = crate::input::piped(&folder, "chat", lines);
+        json_lines(chat.args(["--max-tokens", "2", "--prompt-cache"]).arg(&cache));
+        fs::read(cache).unwrap()
+    };
+    assert!(saved("hi\nfig\nbad\n") == saved("hi\n"));
+}

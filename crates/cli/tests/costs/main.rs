@@ -1,5 +1,6 @@
 //! What the libraries' calls cost in memory, stack and steps. They lie here because this package
 //! uses every library. No test is timed: a loop that should not be there would not end.
+#![expect(clippy::disallowed_types, reason = "tests may sleep on a lock")]
 
 mod calls;
 mod empty;

@@ -4,8 +4,11 @@ use rayon::prelude::*;
 use tilewise_flash_core::{
     CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, Visibility, Window, attention,
 };
-use tilewise_primitives::{Gemm, PackedMatrix, Result, ViewMut};
-use tilewise_testkit::{CountingAllocator, on_threads};
+use tilewise_primitives::{
+    BlockFormat, Gemm, PackedMatrix, Result, Rounding, Routing, Team, View, ViewMut,
+    quantize_blocks, with_executor,
+};
+use tilewise_testkit::{CountingAllocator, assert_close, on_threads};
 
 use crate::{alone, ones};
 
@@ -73,5 +76,37 @@ fn rounding_to_i16_takes_no_copy_of_a() -> Result<()> {
     let run = || Gemm::new().round_to_i16().run(ones(&[8192, 4096]), &weights, c).unwrap();
     assert!(on_threads(1, || CountingAllocator::bytes_during(run)) < 5_000_000);
     assert!(out.iter().all(|sum| (sum - 4096.0).abs() < 0.1));
+    Ok(())
+}
+
+#[test]
+fn block_weights_keep_no_copy_of_all_of_a() -> Result<()> {
+    const SHAPE: [usize; 2] = [4096, 8192];
+    let _turn = alone();
+    let [m, k] = SHAPE;
+    let mut blocks = vec![0; BlockFormat::Q8_0.size_bytes(2 * k)?];
+    quantize_blocks(BlockFormat::Q8_0, &vec![127.0_f32; 2 * k], &mut blocks)?;
+    let weights = PackedMatrix::from_blocks(BlockFormat::Q8_0, &blocks, [k, 2])?;
+    let rows = Vec::from_iter((0..m).map(|row| (row % 7) as f32));
+    let a = View::new(&rows, &[m, 1])?.broadcast(&SHAPE)?;
+    let mut routing = Routing::new();
+    routing.assign(&vec![0; m], 1, 1)?;
+    for gemm in [Gemm::new(), Gemm::new().rounding(Rounding::I8)] {
+        for is_routed in [false, true] {
+            let mut out = vec![0.0_f32; 2 * m];
+            let c = ViewMut::new(&mut out, &[m, 2])?;
+            let run = || match is_routed {
+                true => gemm.run_routed(a, &routing, &weights, c).unwrap(),
+                false => gemm.run(a, &weights, c).unwrap(),
+            };
+            // A new thread has no scratch yet, and has freed it again once it is joined.
+            let measure =
+                || with_executor(&Team::new(1).unwrap(), || CountingAllocator::bytes_kept(run));
+            let bytes = std::thread::scope(|scope| scope.spawn(measure).join().unwrap());
+            assert!(bytes < 14_000_000, "{bytes} bytes");
+            let want = rows.iter().flat_map(|&row| [f64::from(row) * 127.0 * k as f64; 2]);
+            assert_close(&out, &Vec::from_iter(want), 1e-5);
+        }
+    }
     Ok(())
 }

@@ -6,7 +6,10 @@ use serde_json::json;
 use tilewise_primitives::{Rotary, Yarn};
 
 use super::Family::{self, *};
-use super::{Experts, Reach, Settings, all_but_every, chosen_experts, count, kv_heads, positive};
+use super::{
+    Experts, Reach, Settings, all_but_every, chosen_experts, count, gguf_keys, kv_heads, positive,
+    scaled_positions,
+};
 use crate::decoder::names;
 use crate::files::{Config, ModelFiles, Weights};
 use crate::linear::Biases;
@@ -23,6 +26,7 @@ struct Model<'a> {
 pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
     let (architecture, family) = Family::of_gguf(metadata)?;
     let model = Model { metadata, architecture, family };
+    gguf_keys::refuse_unknown(metadata, architecture)?;
     model.refuse_unimplemented()?;
     let weights = files.weights()?;
     let key = |name| model.key(name);
@@ -33,11 +37,15 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
     let intermediate = metadata.size(&key("feed_forward_length"), None)?;
     let max_positions = metadata.size(&key("context_length"), None)?;
     let head_dim = count(metadata, &key("attention.key_length"), Some(hidden / heads))?;
-    metadata.only(&key("attention.value_length"), &[json!(head_dim)])?;
+    for name in ["attention.value_length", "attention.key_length_swa", "attention.value_length_swa"]
+    {
+        metadata.only(&key(name), &[json!(head_dim)])?;
+    }
+    metadata.only(&key("embedding_length_out"), &[json!(0), json!(hidden)])?;
     let tokens = metadata.require::<Vec<serde::de::IgnoredAny>>("tokenizer.ggml.tokens")?.len();
 
     let [global, local] = model.rotaries(weights, head_dim, max_positions)?;
-    let window = model.window(max_positions)?;
+    let window = model.window()?;
     let mut reaches = vec![Reach { left: None, rotary: global }];
     reaches.extend(window.map(|window| Reach { left: Some(window - 1), rotary: local }));
     let are_local =
@@ -45,7 +53,8 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
 
     // The file does not record this scale, so the 27B models are known by their layers.
     let is_27b = matches!((family, layers), (Gemma2, 46) | (Gemma3, 62));
-    let cap = |name, of_gemma_2: f32| match metadata.get(&key(name))? {
+    let cap = |name, is_read: bool, of_gemma_2: f32| match metadata.get(&key(name))? {
+        _ if !is_read => Ok(None),
         Some(0.0) => Ok(None),
         _ => positive(metadata, &key(name), (family == Gemma2).then_some(of_gemma_2)),
     };
@@ -61,8 +70,8 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
         // The converter has added it.
         norms_add_one: false,
         score_scale: is_27b.then(|| ((hidden / heads) as f32).powf(-0.5)),
-        score_cap: cap("attn_logit_softcapping", 50.0)?,
-        logit_cap: cap("final_logit_softcapping", 30.0)?,
+        score_cap: cap("attn_logit_softcapping", family == Gemma2, 50.0)?,
+        logit_cap: cap("final_logit_softcapping", family.is_gemma(), 30.0)?,
         reach_of_layer: are_local.into_iter().map(usize::from).collect(),
         experts: vec![
             (family == Qwen3Moe).then(|| model.experts(intermediate)).transpose()?;
@@ -74,7 +83,7 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
         intermediate,
         heads,
         head_dim,
-        max_positions,
+        max_positions: model.scaled_positions(max_positions)?,
         reaches,
     })
 }
@@ -92,43 +101,19 @@ impl Model<'_> {
     }
 
     fn refuse_unimplemented(&self) -> Result<()> {
-        let family = self.family;
-        for (name, neutral, is_implemented) in [
-            ("attention.causal", json!(true), false),
-            ("attention.scale", json!(0), false),
-            ("attention.clamp_kqv", json!(0), false),
-            ("attention.max_alibi_bias", json!(0), false),
-            ("attn_logit_softcapping", json!(0), family == Gemma2),
-            ("final_logit_softcapping", json!(0), family.is_gemma()),
-            ("expert_count", json!(0), family == Qwen3Moe),
-            ("expert_gating_func", json!(1), false),
-            ("expert_group_count", json!(1), false),
-            ("expert_weights_scale", json!(1), false),
-            ("rope.scaling.alpha", json!(0), false),
-            ("rope.scaling.attn_factor", json!(1), false),
-            // The converter writes these, and llama.cpp does not read them for these families.
-            ("rope.scaling.yarn_attn_factor", json!(null), false),
-            ("rope.scaling.yarn_beta_fast", json!(32), false),
-            ("rope.scaling.yarn_beta_slow", json!(1), false),
-            ("rope.scaling.yarn_ext_factor", json!(1), false),
-            ("rope.scaling.yarn_log_multiplier", json!(0), false),
-        ] {
-            if !is_implemented {
-                self.metadata.only(&self.key(name), &[neutral])?;
-            }
-        }
-        Ok(())
+        let only = |name, neutral: &[_]| self.metadata.only(&self.key(name), neutral);
+        only("attention.causal", &[json!(true)])?;
+        only("nextn_predict_layers", &[json!(0)])?;
+        only("expert_group_count", &[json!(0), json!(1)])?;
+        only("rope.scaling.attn_factor", &[json!(1)])?;
+        if self.family == Qwen3Moe { Ok(()) } else { only("expert_count", &[json!(0)]) }
     }
 
-    /// The keys that a local layer sees, if there are such layers.
-    fn window(&self, max_positions: usize) -> Result<Option<usize>> {
+    /// The keys that a local layer sees. llama.cpp gives only a Gemma such layers.
+    fn window(&self) -> Result<Option<usize>> {
         let key = &self.key("attention.sliding_window");
         let window = self.metadata.get(key)?.or((self.family == Gemma2).then_some(4096));
-        let window = window.filter(|&window| window > 0);
-        if !self.family.is_gemma() && window.is_some_and(|window| window < max_positions) {
-            self.metadata.only(key, &[])?;
-        }
-        Ok(window.filter(|_| self.family.is_gemma()))
+        Ok(window.filter(|&window| window > 0 && self.family.is_gemma()))
     }
 
     fn local_layers(&self, layers: usize) -> Result<Vec<bool>> {
@@ -163,6 +148,7 @@ impl Model<'_> {
         let key = &self.key("rope.dimension_count");
         let dims = metadata.size(key, Some(head_dim))?;
         ensure!(dims <= head_dim, "{key} is {dims}, but a head has {head_dim}");
+        metadata.only(&self.key("rope.dimension_count_swa"), &[json!(dims)])?;
         let base = metadata.get(&self.key("rope.freq_base"))?.unwrap_or(10_000.0);
         let local_base = metadata.get(&self.key("rope.freq_base_swa"))?;
 
@@ -183,20 +169,38 @@ impl Model<'_> {
     }
 
     fn scaled(&self, dims: usize, base: f64, max_positions: usize) -> Result<Rotary> {
-        let Self { metadata, .. } = self;
-        let kind = &self.key("rope.scaling.type");
-        metadata.only(kind, &[json!("none"), json!("linear"), json!("yarn")])?;
-        let factor = metadata.get(&self.key("rope.scaling.factor"))?;
-        let factor = factor.or(metadata.get(&self.key("rope.scale_linear"))?);
-        let factor: f64 = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
-        Ok(match metadata.get::<String>(kind)?.as_deref() {
-            Some("none") => Rotary::new(dims, base)?,
-            Some("yarn") => {
-                let trained = &self.key("rope.scaling.original_context_length");
-                let trained = metadata.size(trained, Some(max_positions))?;
-                Rotary::yarn(dims, base, Yarn::new(factor, trained))?
-            }
-            _ => Rotary::linear(dims, base, factor)?,
+        let Scaling { is_yarn, factor, trained } = self.scaling(max_positions)?;
+        Ok(match is_yarn {
+            true => Rotary::yarn(dims, base, Yarn::new(factor, trained))?,
+            false => Rotary::linear(dims, base, factor)?,
         })
     }
+
+    fn scaled_positions(&self, stated: usize) -> Result<usize> {
+        let Scaling { factor, trained, .. } = self.scaling(stated)?;
+        Ok(scaled_positions(self.family, stated, trained, factor))
+    }
+
+    fn scaling(&self, max_positions: usize) -> Result<Scaling> {
+        let Self { metadata, .. } = self;
+        let key = &self.key("rope.scaling.type");
+        metadata.only(key, &[json!("none"), json!("linear"), json!("yarn")])?;
+        let kind: String = metadata.get(key)?.unwrap_or_default();
+        let factor = metadata.get(&self.key("rope.scaling.factor"))?;
+        let factor = factor.or(metadata.get(&self.key("rope.scale_linear"))?);
+        let trained = metadata.get(&self.key("rope.scaling.original_context_length"))?;
+        Ok(Scaling {
+            is_yarn: kind == "yarn",
+            factor: factor.filter(|&factor| factor != 0.0 && kind != "none").unwrap_or(1.0),
+            trained: trained.filter(|&trained| trained > 0).unwrap_or(max_positions),
+        })
+    }
+}
+
+/// Linear scaling, or YaRN.
+struct Scaling {
+    is_yarn: bool,
+    factor: f64,
+    /// The positions before scaling.
+    trained: usize,
 }

@@ -2,6 +2,7 @@
 
 mod family;
 mod gguf;
+mod gguf_keys;
 mod rotary;
 mod transformers;
 
@@ -105,6 +106,16 @@ fn positive(config: &Config, key: &str, default: Option<f32>) -> Result<Option<f
         ensure!(value > 0.0 && value.is_normal(), "{key} is {value}, but it must be positive");
     }
     Ok(value)
+}
+
+/// The positions that rotary scaling by `factor` gives a model that was `trained` on so many. Files
+/// differ in whether the `stated` number counts them already.
+fn scaled_positions(family: Family, stated: usize, trained: usize, factor: f64) -> usize {
+    // Gemma 3 states the scaled number, and not the one that it was trained on.
+    if family == Family::Gemma3 && trained == stated {
+        return stated;
+    }
+    stated.max((trained as f64 * factor).min(u32::MAX.into()) as usize)
 }
 
 /// True for each layer but every `period`th.

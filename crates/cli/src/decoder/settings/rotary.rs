@@ -6,12 +6,12 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use tilewise_primitives::{Rotary, Yarn};
 
-use super::Family;
+use super::{Family, scaled_positions};
 use crate::files::Config;
 
 const TRAINED_POSITIONS: &str = "original_max_position_embeddings";
 
-/// The embeddings of global layers, and of local ones.
+/// The embeddings of global layers and of local ones, and the positions that the model then takes.
 ///
 /// Older files have `rope_theta` and `rope_scaling`; newer ones put both in `rope_parameters`.
 pub(super) fn read(
@@ -19,7 +19,7 @@ pub(super) fn read(
     family: Family,
     dims: usize,
     max_positions: usize,
-) -> Result<[Rotary; 2]> {
+) -> Result<([Rotary; 2], usize)> {
     config.only("partial_rotary_factor", &[json!(1)])?;
     let older = config.section("rope_scaling").filter(|section| section.has_keys_under(""));
     let newer = config.section("rope_parameters").unwrap_or_default();
@@ -29,21 +29,30 @@ pub(super) fn read(
         scaling.only("partial_rotary_factor", &[json!(1)])?;
         let base = scaling.get("rope_theta")?.or(config.get(base_key)?).unwrap_or(default_base);
         let trained = trained.or(scaling.get(TRAINED_POSITIONS)?).unwrap_or(max_positions);
-        scaled(scaling, dims, base, [trained, max_positions])
+        let stretches = matches!(kind(scaling)?.as_deref(), Some("linear" | "yarn"));
+        let factor = scaling.get("factor")?.filter(|_| stretches).unwrap_or(0.0);
+        let positions = scaled_positions(family, max_positions, trained, factor);
+        anyhow::Ok((scaled(scaling, dims, base, [trained, max_positions])?, positions))
     };
     if family != Family::Gemma3 {
         // The older section replaces the newer one whole.
-        let both = rotary(&older.unwrap_or(newer), "rope_theta", 10_000.0)?;
-        return Ok([both.clone(), both]);
+        let (both, positions) = rotary(&older.unwrap_or(newer), "rope_theta", 10_000.0)?;
+        return Ok(([both.clone(), both], positions));
     }
     newer.only("rope_type", &[])?;
-    let global = newer.section("full_attention").unwrap_or_default().updated_by(older);
+    let global =
+        newer.section("full_attention").unwrap_or_default().updated_by(older.unwrap_or_default());
     let local = newer.section("sliding_attention").unwrap_or_default();
-    Ok([rotary(&global, "rope_theta", 1e6)?, rotary(&local, "rope_local_base_freq", 10_000.0)?])
+    let (global, positions) = rotary(&global, "rope_theta", 1e6)?;
+    Ok(([global, rotary(&local, "rope_local_base_freq", 10_000.0)?.0], positions))
+}
+
+fn kind(scaling: &Config) -> Result<Option<String>> {
+    Ok(scaling.get("rope_type")?.or(scaling.get("type")?))
 }
 
 fn scaled(scaling: &Config, dims: usize, base: f64, positions: [usize; 2]) -> Result<Rotary> {
-    match scaling.get::<String>("rope_type")?.or(scaling.get("type")?).as_deref() {
+    match kind(scaling)?.as_deref() {
         None | Some("default") => Ok(Rotary::new(dims, base)?),
         Some("linear") => Ok(Rotary::linear(dims, base, scaling.require("factor")?)?),
         Some("llama3") => llama3(scaling, &Rotary::new(dims, base)?, positions[0]),

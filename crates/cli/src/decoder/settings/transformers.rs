@@ -39,8 +39,8 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     let max_positions = config.size("max_position_embeddings", Some(max_positions))?;
     let head_dim = count(config, "head_dim", Some(head_dim))?;
 
-    let [global, local] = rotary::read(config, family, head_dim, max_positions)?;
     let (window, are_local) = windows(config, family, layers, max_positions)?;
+    let ([global, local], max_positions) = rotary::read(config, family, head_dim, max_positions)?;
     let mut reaches = vec![Reach { left: None, rotary: global }];
     reaches.extend(window.map(|window| Reach { left: Some(window - 1), rotary: local }));
 

@@ -3,9 +3,8 @@
 mod reader;
 mod records;
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use reader::Reader;
@@ -14,6 +13,7 @@ use serde_json::Map;
 use super::config::Config;
 use super::entry::Entry;
 use super::refuse_lfs_pointer;
+use super::source::Source;
 
 /// The most metadata keys, and the most tensors, in a file. Real files have a few thousand.
 const MAX_ITEMS: u64 = 1 << 16;
@@ -24,17 +24,15 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        let cannot_read = || format!("cannot read {}", path.display());
-        let file = File::open(path).with_context(cannot_read)?;
-        let size = file.metadata()?.len();
-        let mut source = BufReader::with_capacity(1 << 16, file);
-        refuse_lfs_pointer(path, source.fill_buf().with_context(cannot_read)?)?;
-        Self::read(path, source, size).with_context(cannot_read)
+    pub(super) fn open(source: &Arc<Source>) -> Result<Self> {
+        let cannot_read = || format!("cannot read {}", source.path.display());
+        let mut bytes = BufReader::with_capacity(1 << 16, source.reader_at(0));
+        refuse_lfs_pointer(&source.path, bytes.fill_buf().with_context(cannot_read)?)?;
+        Self::read(source, bytes, source.len()).with_context(cannot_read)
     }
 
-    fn read(path: &Path, source: impl Read, size: u64) -> Result<Self> {
-        let reader = &mut Reader::new(source, size);
+    fn read(source: &Arc<Source>, bytes: impl Read, size: u64) -> Result<Self> {
+        let reader = &mut Reader::new(bytes, size);
         match &reader.bytes()? {
             b"GGUF" => {}
             other => bail!("it is not a GGUF file: it starts with \"{}\"", other.escape_ascii()),
@@ -56,14 +54,14 @@ impl Header {
             ensure!(!values.contains_key(&key), "it has the key {key:?} twice");
             values.insert(key, value);
         }
-        let name = path.file_name().unwrap_or_default().display().to_string();
+        let name = source.path.file_name().unwrap_or_default().display().to_string();
         let metadata = Config::new(name, values.into());
         let alignment: u32 = metadata.get("general.alignment")?.unwrap_or(32);
         ensure!(
             alignment.is_power_of_two(),
             "general.alignment is {alignment}, not a power of two"
         );
-        let tensors = records::read(reader, path, tensor_count, alignment.into())?;
+        let tensors = records::read(reader, source, tensor_count, alignment.into())?;
         Ok(Self { metadata, tensors })
     }
 }
@@ -97,7 +95,8 @@ mod tests {
     }
 
     fn read(bytes: &[u8]) -> Result<Header> {
-        Header::read(Path::new("sample.gguf"), bytes, bytes.len() as u64)
+        // Only the header is read, so any file will do for the tensors.
+        Header::read(&Source::open(std::env::current_exe()?)?.into(), bytes, bytes.len() as u64)
     }
 
     #[test]

@@ -1,12 +1,13 @@
 //! The tensor records of a GGUF header.
 
 use std::io::Read;
-use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::reader::Reader;
 use crate::files::entry::{Entry, Kind};
+use crate::files::source::Source;
 
 /// ggml's types, by number. Those that were withdrawn are dashes.
 const TYPES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K \
@@ -16,7 +17,7 @@ const TYPES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5
 /// Reads the records, and checks that the tensors lie within the file and apart.
 pub(super) fn read(
     reader: &mut Reader<impl Read>,
-    path: &Path,
+    source: &Arc<Source>,
     count: usize,
     alignment: u64,
 ) -> Result<Vec<(String, Entry)>> {
@@ -24,7 +25,7 @@ pub(super) fn read(
     for _ in 0..count {
         let name = reader.name().context("in a tensor's name")?;
         let entry =
-            record(reader, path, alignment).with_context(|| format!("in tensor {name:?}"))?;
+            record(reader, source, alignment).with_context(|| format!("in tensor {name:?}"))?;
         tensors.push((name, entry));
     }
     let data_start = reader.position.next_multiple_of(alignment);
@@ -45,7 +46,7 @@ pub(super) fn read(
     Ok(tensors)
 }
 
-fn record(reader: &mut Reader<impl Read>, path: &Path, alignment: u64) -> Result<Entry> {
+fn record(reader: &mut Reader<impl Read>, source: &Arc<Source>, alignment: u64) -> Result<Entry> {
     let rank = reader.u32()?;
     ensure!(rank <= 4, "it claims {rank} axes, but the limit is 4");
     // A file lists the innermost axis first.
@@ -60,5 +61,5 @@ fn record(reader: &mut Reader<impl Read>, path: &Path, alignment: u64) -> Result
     };
     let start = reader.u64()?;
     ensure!(start.is_multiple_of(alignment), "its offset {start} is not aligned to {alignment}");
-    Ok(Entry { path: path.to_owned(), start, shape, kind })
+    Ok(Entry { source: source.clone(), start, shape, kind })
 }

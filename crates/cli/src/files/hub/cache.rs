@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! refs/REVISION              a commit
+//! refs/REVISION@FILE         our own: the commit of a GGUF file that was fetched later
 //! blobs/DIGEST               a file
 //! snapshots/COMMIT/FILE      a link to its blob
 //! .no_exist/COMMIT/FILE      says that the commit has no such file
@@ -20,6 +21,7 @@ use tempfile::{Builder, NamedTempFile};
 
 use super::digest::Digest;
 use super::environment::cache_folder;
+use crate::interrupt;
 
 pub(super) struct Cache(PathBuf);
 
@@ -143,8 +145,9 @@ fn temporary_in(folder: &Path) -> Result<NamedTempFile> {
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {
-    let mut file = temporary_in(path.parent().context("a file lies in a folder")?)?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path)?;
-    Ok(())
+    interrupt::deferring(|| {
+        let mut file = temporary_in(path.parent().context("a file lies in a folder")?)?;
+        file.write_all(text.as_bytes())?;
+        Ok(file.persist(path).map(drop)?)
+    })
 }

@@ -11,6 +11,7 @@ use ureq::{Agent, Body};
 
 use super::digest::Digest;
 use super::environment::{endpoint, patience, token};
+use crate::{interrupt, note};
 
 pub(super) const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -98,7 +99,14 @@ impl Client {
                 Err(Failure::Passing(_, pause))
                     if attempt < ATTEMPTS && pause <= Some(LONGEST_PAUSE) =>
                 {
-                    std::thread::sleep(pause.unwrap_or(FIRST_PAUSE * (1 << (attempt - 1))));
+                    if let Some(seconds @ 2..) = pause.map(|pause| pause.as_secs()) {
+                        note(format_args!("waiting {seconds} seconds, as the server asks"));
+                    }
+                    let pause = pause.unwrap_or(FIRST_PAUSE * (1 << (attempt - 1)));
+                    for _ in 0..pause.as_millis() / FIRST_PAUSE.as_millis() {
+                        interrupt::check()?;
+                        std::thread::sleep(FIRST_PAUSE);
+                    }
                 }
                 Err(Failure::Passing(error, _) | Failure::Lasting(error)) => return Err(error),
             }
@@ -134,8 +142,14 @@ impl Client {
                     return Ok(Reply { commit, digest: None, response: None });
                 }
                 (408 | 429 | 500..=599, ..) => {
-                    let pause = header("retry-after").and_then(|seconds| seconds.parse().ok());
-                    return Err(Failure::Passing(refusal(), pause.map(Duration::from_secs)));
+                    let limit = header("ratelimit").as_deref().and_then(seconds_until_reset);
+                    let retry = header("retry-after").and_then(|seconds| seconds.parse().ok());
+                    let pause = limit.filter(|_| status == 429).or(retry);
+                    let error = match pause {
+                        Some(seconds) => anyhow!("{}: try again in {seconds} seconds", refusal()),
+                        None => refusal(),
+                    };
+                    return Err(Failure::Passing(error, pause.map(Duration::from_secs)));
                 }
                 (401 | 403, ..) => {
                     let hint = "the model is missing or gated, and a gated one needs HF_TOKEN";
@@ -185,6 +199,18 @@ impl Content {
 
 fn header(response: &Response<Body>, name: &str) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
+}
+
+/// From a `RateLimit` header such as `"resolvers";r=0;t=55`, if a quota has no requests remaining.
+/// The server has rounded the time, so this adds a second.
+fn seconds_until_reset(header: &str) -> Option<u64> {
+    let until_reset = |quota: &str| {
+        let quota = quota.replace(' ', "");
+        let number =
+            |name| quota.split(';').find_map(|it| it.strip_prefix(name)?.parse::<u32>().ok());
+        number("t=").filter(|_| number("r=") == Some(0)).map(|seconds| u64::from(seconds) + 1)
+    };
+    header.split(',').filter_map(until_reset).max()
 }
 
 /// The Hub's own redirects give only a path.

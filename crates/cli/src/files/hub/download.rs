@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ureq::Body;
 
 use super::client::{ATTEMPTS, Client, Content};
+use crate::interrupt;
+
+type Pieces = Receiver<io::Result<Vec<u8>>>;
 
 /// Fills `file`, and succeeds only if it then has the content's digest.
 pub(super) fn receive(
@@ -29,10 +33,7 @@ pub(super) fn receive(
         bar.set_position(file.seek(SeekFrom::End(0))?);
         let pieces = in_background(content.body);
         let failure = loop {
-            match pieces
-                .recv_timeout(client.patience)
-                .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-            {
+            match next_piece(&pieces, client.patience)? {
                 Ok(piece) if piece.is_empty() => {
                     ensure!(
                         digest.matches(file)?,
@@ -56,9 +57,21 @@ pub(super) fn receive(
     }
 }
 
+/// Waits in short spells, so that Ctrl-C is noticed while the connection is silent.
+fn next_piece(pieces: &Pieces, patience: Duration) -> Result<io::Result<Vec<u8>>> {
+    const SPELL: Duration = Duration::from_millis(100);
+    for _ in 0..=patience.as_millis() / SPELL.as_millis() {
+        interrupt::check()?;
+        if let Ok(piece) = pieces.recv_timeout(SPELL) {
+            return Ok(piece);
+        }
+    }
+    Ok(Err(io::ErrorKind::TimedOut.into()))
+}
+
 /// The pieces of a body, and then an empty one. The client can limit only the time of a whole body,
 /// so a stall is noticed by waiting for another thread.
-fn in_background(body: Body) -> Receiver<io::Result<Vec<u8>>> {
+fn in_background(body: Body) -> Pieces {
     let (sender, receiver) = mpsc::sync_channel(16);
     std::thread::spawn(move || {
         let mut reader = body.into_reader();

@@ -14,12 +14,16 @@ use cache::{Cache, Cached};
 use client::{Answer, Client};
 pub(super) use environment::is_offline;
 
+use crate::interrupt;
+
 pub(super) struct Repository {
     id: String,
     revision: String,
+    /// The name under which the cache records the commit.
+    reference: String,
     /// What the revision stands for, once the cache or the Hub has said.
     commit: OnceCell<String>,
-    /// Files that were found absent while the commit was unknown: a mirror's 404 may not name it.
+    /// Files that were found absent while the commit was unknown.
     absent: RefCell<Vec<String>>,
     cache: Cache,
 }
@@ -51,7 +55,27 @@ impl Repository {
             if is_commit(&revision) { Some(revision.clone()) } else { cache.commit(&revision) };
         let commit =
             commit.filter(|commit| is_commit(commit)).map_or_else(OnceCell::new, OnceCell::from);
-        Ok(Self { id: id.to_owned(), revision, commit, absent: RefCell::default(), cache })
+        let reference = revision.clone();
+        Ok(Self {
+            id: id.to_owned(),
+            revision,
+            reference,
+            commit,
+            absent: RefCell::default(),
+            cache,
+        })
+    }
+
+    /// For a file that is a whole model. If it is not cached at the recorded commit, it may be newer
+    /// than that. It then has a commit of its own, so that the older files stay usable offline.
+    pub(super) fn for_file(self, file: &str) -> Self {
+        let reference = format!("{}@{file}", self.revision);
+        let own = self.cache.commit(&reference).filter(|commit| is_commit(commit));
+        let is_settled = self.commit.get().is_none() || self.has_cached(file);
+        if is_commit(&self.revision) || (own.is_none() && is_settled) {
+            return self;
+        }
+        Self { reference, commit: own.map_or_else(OnceCell::new, OnceCell::from), ..self }
     }
 
     /// Whether the cache holds a file, sound or not.
@@ -77,7 +101,8 @@ impl Repository {
         ensure!(!is_offline(), "HF_HUB_OFFLINE is set");
         let client = Client::new(&self.id, self.commit.get().unwrap_or(&self.revision), file)?;
         let Answer { commit, content } = client.get(0)?;
-        if let Some(commit) = commit {
+        // A model that is not there yet may be in a later commit.
+        if let Some(commit) = commit.filter(|_| content.is_some() || self.commit.get().is_some()) {
             self.pin(commit)?;
         }
         self.absent.borrow_mut().extend(content.is_none().then(|| file.to_owned()));
@@ -88,11 +113,13 @@ impl Repository {
         let commit = self.commit.get().context("the server does not say which commit it serves")?;
         let digest = content.digest.clone();
         if !self.cache.has_sound_blob(&digest)? {
-            let mut blob = self.cache.new_blob()?;
-            download::receive(&client, content, file, blob.as_file_mut())?;
-            self.cache.keep_blob(blob, &digest)?;
+            interrupt::deferring(|| {
+                let mut blob = self.cache.new_blob()?;
+                download::receive(&client, content, file, blob.as_file_mut())?;
+                self.cache.keep_blob(blob, &digest)
+            })?;
         }
-        self.cache.link(commit, file, &digest).map(Some)
+        interrupt::deferring(|| self.cache.link(commit, file, &digest)).map(Some)
     }
 
     fn pin(&self, commit: String) -> Result<()> {
@@ -104,6 +131,6 @@ impl Repository {
             );
             return Ok(());
         }
-        self.cache.note_commit(&self.revision, self.commit.get_or_init(|| commit))
+        self.cache.note_commit(&self.reference, self.commit.get_or_init(|| commit))
     }
 }

@@ -1,0 +1,62 @@
+//! Files that fuse some tensors, or name them otherwise, seen in the layout that the decoder reads.
+
+use anyhow::Result;
+
+use super::Settings;
+use super::settings::Experts;
+use crate::files::Weights;
+
+/// transformers 5 keeps a Gemma that takes images under these names, and may save it so.
+const RENAMED: [(&str, &str); 3] = [
+    ("model.language_model.", "language_model.model."),
+    ("language_model.", "language_model.model."),
+    ("lm_head.", "language_model.lm_head."),
+];
+
+pub(super) fn in_usual_layout(weights: &Weights, settings: &Settings) -> Result<Weights> {
+    let Settings { names, hidden, heads, kv_heads, head_dim, .. } = *settings;
+    let mut weights = weights.clone();
+    if names.head.starts_with("language_model.") {
+        weights.rename(|name| {
+            let is_usual = ["model.", "lm_head."]
+                .iter()
+                .any(|rest| name.starts_with(&format!("language_model.{rest}")));
+            let renamed =
+                |(from, to): &(&str, &str)| Some(format!("{to}{}", name.strip_prefix(from)?));
+            RENAMED.iter().find_map(renamed).filter(|_| !is_usual)
+        });
+    }
+    for (layer, experts) in settings.experts.iter().enumerate() {
+        let named = |name: &str| format!("{}.{layer}.{name}", names.layers);
+        let outputs = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
+        for (kind, inputs) in [("weight", &[hidden][..]), ("bias", &[])] {
+            let shape = |outputs: usize| [&[outputs], inputs].concat();
+            let parts = names.qkv.iter().zip(outputs);
+            let parts =
+                parts.map(|(name, outputs)| (named(&format!("{name}.{kind}")), shape(outputs)));
+            weights.split(
+                &named(&format!("attn_qkv.{kind}")),
+                &shape(outputs.iter().sum()),
+                parts,
+            )?;
+        }
+
+        let Some(Experts { count, width, .. }) = *experts else { continue };
+        let of_each = |projections: &[&str], shape: [usize; 2]| {
+            let all = (0..count).flat_map(|expert| projections.iter().map(move |it| (expert, it)));
+            let name = |(expert, name): (usize, &&str)| name.replace('*', &expert.to_string());
+            Vec::from_iter(all.map(|part| (named(&name(part)) + ".weight", shape.to_vec())))
+        };
+        let [gate, up, down] = names.experts;
+        for (fused, projections, shape) in [
+            ("mlp.experts.gate_up_proj", &[gate, up][..], [width, hidden]),
+            ("mlp.experts.down_proj", &[down], [hidden, width]),
+        ] {
+            if weights.contains(&named(fused)) {
+                let whole = [count, projections.len() * shape[0], shape[1]];
+                weights.split(&named(fused), &whole, of_each(projections, shape))?;
+            }
+        }
+    }
+    Ok(weights)
+}
