@@ -15,6 +15,8 @@ pub(crate) struct Table {
     /// The pages from `dropped` on, reserved ones included.
     pages: VecDeque<usize>,
     dropped: usize,
+    /// How many pages there were at the last [`prepare`](Self::prepare).
+    pages_before_growth: usize,
     window: Option<Window>,
     owner: Owner,
 }
@@ -28,7 +30,7 @@ pub(crate) struct Growth {
 
 impl Table {
     pub(crate) fn new(window: Option<Window>, owner: Owner) -> Self {
-        Self { pages: VecDeque::new(), dropped: 0, window, owner }
+        Self { pages: VecDeque::new(), dropped: 0, pages_before_growth: 0, window, owner }
     }
 
     /// Has an empty table behave as if it had `dropped` so many pages.
@@ -78,16 +80,22 @@ impl Table {
         wanted.saturating_sub(self.dropped + self.pages.len())
     }
 
-    /// Whether `growth` needs no page to be dropped, added or copied.
-    pub(crate) fn is_ready_for(&self, growth: Growth, pool: &Pool) -> bool {
+    /// Whether `growth` needs no page to be dropped or copied.
+    pub(crate) fn keeps_its_pages(&self, growth: Growth, pool: &Pool) -> bool {
         self.behind(growth).len() == 0
-            && self.missing(growth) == 0
             && !self.written(growth).is_some_and(|page| pool.is_shared(page))
     }
 
     /// Makes room in the table for the pages that will be added.
     pub(crate) fn prepare(&mut self, growth: Growth) -> Result<()> {
+        self.pages_before_growth = self.pages.len();
         self.make_room(self.missing(growth))
+    }
+
+    /// Gives back the pages that have been added since [`prepare`](Self::prepare).
+    pub(crate) fn undo_growth(&mut self, pool: &mut Pool) {
+        let added = self.pages.drain(self.pages_before_growth..);
+        added.for_each(|page| pool.release(page, self.owner));
     }
 
     fn make_room(&mut self, pages: usize) -> Result<()> {

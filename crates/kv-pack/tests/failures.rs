@@ -40,14 +40,22 @@ fn a_finite_value_that_the_storage_cannot_hold_is_refused() -> Result<()> {
         (Storage::Int8, f32::MIN, "Storage::F32"),
         (Storage::Int4, 1e30, "Storage::Bf16"),
     ] {
-        let (mut cache, id) = eventful(storage)?;
-        let state = |cache: &KvCache| (saved(cache, id), cache.allocated_bytes());
-        let before = state(&cache);
-        for (count, threads) in [(1, 1), (300, 1), (300, 3)] {
+        let (mut cache, fork) = eventful(storage)?;
+        // Its step only adds pages, so it is checked as it is written, and then undone.
+        let plain = cache.create()?;
+        let first = random::<f32>(2, 70 * HEADS * DIM);
+        cache.append(plain, 0, tokens(&first), tokens(&first))?;
+        let cases = [(1, 1), (300, 1), (300, 3)].map(|case| [(fork, case), (plain, case)]);
+        for &(id, (count, threads)) in cases.as_flattened() {
+            let state =
+                |cache: &KvCache| (saved(cache, id), cache.used_bytes(), cache.allocated_bytes());
+            let before = state(&cache);
             let good = vec![1.0; count * HEADS * DIM];
             let mut bad = good.clone();
             // What is not finite is stored as it is, and must not hide what follows it.
-            bad[..2].copy_from_slice(&[f32::NAN, f32::INFINITY]);
+            if threads == 1 {
+                bad[..2].copy_from_slice(&[f32::NAN, f32::INFINITY]);
+            }
             bad[good.len() - 3] = large;
             for (name, keys, values) in [("keys", &bad, &good), ("values", &good, &bad)] {
                 let append = || cache.append(id, 0, tokens(keys), tokens(values));

@@ -2,13 +2,15 @@
 
 use std::mem::take;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tilewise_dtypes::{Float, Result, View, ensure};
 use tilewise_strided::{Buffer, Raw};
 
 use super::{range, rows_of};
 use crate::layers::Home;
-use crate::page::{Half, KeyBasis, PageLayout, by_page};
+use crate::page::{Half, KeyBasis, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::table::Growth;
@@ -79,13 +81,40 @@ impl KvCache {
         };
         // The values are read only once there is room for them: a broadcast view may be of any length.
         let room = self.prepare_room(steps, &growth)?;
-        range::check(self.layout.config.storage, tensors)
-            .inspect_err(|_| room.cancel(&mut self.pool))?;
+        // A pass over a long input would add a third to the time. So whole pages are written first,
+        // if that can be undone, and are checked while they are still in L1.
+        let storage = self.layout.config.storage;
+        let checks_pages = room.is_reversible
+            && tensors[0].shape()[0] >= steps.len() * PAGE_TOKENS
+            && tensors.iter().any(|tensor| range::can_exceed(storage, tensor));
+        if !checks_pages {
+            range::check(storage, tensors).inspect_err(|_| room.cancel(&mut self.pool))?;
+        }
         self.take_room(room, steps, &growth)?;
+        let is_suspect = checks_pages.then(AtomicBool::default);
+        self.write(steps, layer, tensors, is_suspect.as_ref())?;
+        if is_suspect.is_some_and(AtomicBool::into_inner) {
+            range::check(storage, tensors).inspect_err(|_| self.return_room(room, steps))?;
+        }
+        for &(id, tokens) in steps {
+            self.sequences.get_mut(id)?.advance(layer, tokens);
+        }
+        Ok(())
+    }
 
+    /// Stores the tokens beyond the end of each sequence. If there is a flag `is_suspect`, it is set
+    /// for a page that may have overflowed.
+    fn write(
+        &mut self,
+        steps: &[(SequenceId, usize)],
+        layer: usize,
+        tensors: &[Raw<'_>; 2],
+        is_suspect: Option<&AtomicBool>,
+    ) -> Result<()> {
+        let home = self.layers.home(layer)?;
         let Self { layout, pool, sequences, .. } = self;
         let pieces = std::array::from_fn(|_| Piece::default());
-        let mut writer = Writer { layout, pool, home, tensors, pieces, len: 0 };
+        let mut writer = Writer { layout, pool, home, tensors, is_suspect, pieces, len: 0 };
         let mut first_row = 0;
         for &(id, tokens) in steps {
             let sequence = sequences.get(id)?;
@@ -98,9 +127,6 @@ impl KvCache {
             first_row += tokens;
         }
         writer.flush();
-        for &(id, tokens) in steps {
-            sequences.get_mut(id)?.advance(layer, tokens);
-        }
         Ok(())
     }
 
@@ -144,6 +170,7 @@ struct Writer<'a> {
     pool: &'a mut Pool,
     home: Home,
     tensors: &'a [Raw<'a>; 2],
+    is_suspect: Option<&'a AtomicBool>,
     pieces: [Piece; ROUND],
     len: usize,
 }
@@ -179,7 +206,7 @@ impl Writer<'_> {
     }
 
     fn share_out(&mut self) {
-        let Self { layout, home, tensors, len, .. } = *self;
+        let Self { layout, home, tensors, is_suspect, len, .. } = *self;
         let pieces = &mut self.pieces[..len];
         let PageLayout { config, record_bytes, .. } = *layout;
         let heads_per_task = |piece: &Piece| TASK_ROWS.div_ceil(piece.rows.len());
@@ -202,6 +229,11 @@ impl Writer<'_> {
                 for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(tensors) {
                     let rows = tensor.matrix(rows_of(&tensor.layout, rows.clone(), head));
                     layout.write(record, (half, basis), first, rows);
+                    if let Some(flag) = is_suspect
+                        && layout.may_have_overflowed(record, half)
+                    {
+                        flag.store(true, Relaxed);
+                    }
                 }
             }
         });

@@ -31,14 +31,19 @@ fn limit_of(storage: Storage) -> Option<(f32, &'static str)> {
     }
 }
 
+/// Whether a tensor needs checking. Every storage holds all of f16, and bf16 holds all of itself.
+pub(super) fn can_exceed(storage: Storage, tensor: &Raw<'_>) -> bool {
+    let always_fits = matches!(
+        (tensor.format, storage),
+        (Format::F16, _) | (Format::Bf16, Storage::Bf16) | (_, Storage::F32)
+    );
+    !always_fits && tensor.layout.count() > 0
+}
+
 /// Checks keys and values of `[tokens, kv_heads, dim]`.
 pub(super) fn check(storage: Storage, tensors: &[Raw<'_>; 2]) -> Result<()> {
     let Some((limit, advice)) = limit_of(storage) else { return Ok(()) };
-    // Every storage holds all of f16, and bf16 holds all of itself.
-    let can_exceed = |tensor: &&Raw<'_>| match tensor.format {
-        Format::F16 => false,
-        format => tensor.layout.count() > 0 && (format, storage) != (Format::Bf16, Storage::Bf16),
-    };
+    let can_exceed = |tensor: &&Raw<'_>| can_exceed(storage, tensor);
     let elements = tensors.iter().filter(can_exceed).map(|tensor| tensor.layout.count());
     let elements = elements.fold(0, usize::saturating_add);
     if elements == 0 {
@@ -46,15 +51,21 @@ pub(super) fn check(storage: Storage, tensors: &[Raw<'_>; 2]) -> Result<()> {
     }
 
     let tokens = tensors[0].shape()[0];
-    let per_task = GRAIN.div_ceil(elements / tokens);
     let is_exceeded = AtomicBool::new(false);
     let workers = tilewise_tasks::workers(elements, GRAIN);
-    tilewise_tasks::run(workers, tokens.div_ceil(per_task), &|task| {
-        let tokens = task * per_task..tokens.min((task + 1) * per_task);
+    let scan = |tokens: Range<usize>| {
         if tensors.iter().filter(can_exceed).any(|tensor| exceeds(tensor, tokens.clone(), limit)) {
             is_exceeded.store(true, Relaxed);
         }
-    });
+    };
+    if workers == 1 {
+        scan(0..tokens);
+    } else {
+        let per_task = GRAIN.div_ceil(elements / tokens);
+        tilewise_tasks::run(workers, tokens.div_ceil(per_task), &|task| {
+            scan(task * per_task..tokens.min((task + 1) * per_task))
+        });
+    }
     if !is_exceeded.into_inner() {
         return Ok(());
     }

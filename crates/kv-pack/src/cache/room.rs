@@ -12,6 +12,8 @@ use crate::{KvCache, SequenceId};
 pub(super) struct Room {
     /// Whether the sequences have every page that they need already.
     is_in_place: bool,
+    /// Whether the step only adds pages, and neither drops nor copies one.
+    pub(super) is_reversible: bool,
     allocated_before: usize,
 }
 
@@ -84,16 +86,18 @@ impl KvCache {
         growth: &dyn Fn(&Sequence, usize) -> Growth,
     ) -> Result<Room> {
         let needed = self.count_pages(steps, growth)?;
-        let mut is_in_place = true;
+        let (mut is_reversible, mut adds_pages) = (true, false);
         for &(id, tokens) in steps {
             let sequence = self.sequences.get_mut(id)?;
             let growth = growth(sequence, tokens);
             for table in &mut sequence.tables {
                 table.prepare(growth)?;
-                is_in_place &= table.is_ready_for(growth, &self.pool);
+                is_reversible &= table.keeps_its_pages(growth, &self.pool);
+                adds_pages |= table.missing(growth) > 0;
             }
         }
-        let room = Room { is_in_place, allocated_before: self.pool.allocated() };
+        let is_in_place = is_reversible && !adds_pages;
+        let room = Room { is_in_place, is_reversible, allocated_before: self.pool.allocated() };
         self.pool.provide(needed)?;
         Ok(room)
     }
@@ -116,6 +120,15 @@ impl KvCache {
             }
         }
         Ok(())
+    }
+
+    /// Undoes [`take_room`](Self::take_room), for a step that is reversible.
+    pub(super) fn return_room(&mut self, room: Room, steps: &[(SequenceId, usize)]) {
+        for &(id, _) in steps {
+            let sequence = self.sequences.get_mut(id).expect("`prepare_room` checked the handles");
+            sequence.tables.iter_mut().for_each(|table| table.undo_growth(&mut self.pool));
+        }
+        room.cancel(&mut self.pool);
     }
 
     /// Counts what the two passes of `take_room` will free, add and copy, so that they cannot fail.

@@ -53,7 +53,9 @@ fn write_through(
         let prepare = |panel, block: &mut [Row]| {
             let part = rows.part(start..start + count, panel_range(panel, dim));
             copy(part, MatMut::rows(block.as_flattened_mut(), part.shape(), PANEL));
-            block.iter_mut().for_each(|row| row[part.shape()[1]..].fill(0.0));
+            if part.shape()[1] < PANEL {
+                block.iter_mut().for_each(|row| row[part.shape()[1]..].fill(0.0));
+            }
             rotate_rows(block, in_panel(&rotated, panel));
         };
 
@@ -88,8 +90,9 @@ fn write_through(
 #[inline(always)]
 fn divide<S: Simd>(s: S, block: &mut [Row], scales: &[f32]) {
     for (row, &scale) in block.iter_mut().zip(scales) {
+        let inverse = s.splat(1.0 / scale);
         for lanes in row.chunks_exact_mut(S::LANES) {
-            s.store_whole(lanes, s.load_whole(lanes) / s.splat(scale));
+            s.store_whole(lanes, s.load_whole(lanes) * inverse);
         }
     }
 }

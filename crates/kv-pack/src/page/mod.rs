@@ -15,8 +15,9 @@ use std::ops::Range;
 
 use plane::{Order, Plane};
 use tilewise_dtypes::internal::{Format, element_count};
-use tilewise_dtypes::{Result, ensure};
-use tilewise_strided::{MatMut, MatRef, Placement};
+use tilewise_dtypes::{Result, bf16, ensure, f16};
+use tilewise_simd::dispatch;
+use tilewise_strided::{MatMut, MatRef, Placement, largest_magnitude};
 use tilewise_tile::nibbles::{self, MAX_DIM, PER_SCALE, PER_WORD};
 use tilewise_tile::{PANEL, panel_range};
 
@@ -185,6 +186,23 @@ impl PageLayout {
         }
     }
 
+    /// Whether any token of a record is not finite, or is nearly too large for the storage. That is
+    /// so of every token that overflowed as it was written.
+    pub(crate) fn may_have_overflowed(&self, record: &[u8], half: Half) -> bool {
+        /// Far below the scale of any row that is out of range, and far above that of a real one.
+        const LARGE_SCALE: f32 = 1e18;
+        let Stored { elements, scales } = self.stored(half);
+        match (elements.format, scales.format) {
+            (Format::F32, _) => false,
+            (Format::F16, _) => reaches(elements.elements(record), f16::INFINITY.to_bits()),
+            (Format::Bf16, _) => reaches(elements.elements(record), bf16::INFINITY.to_bits()),
+            (_, Format::Bf16) => {
+                reaches(scales.elements(record), bf16::from_f32(LARGE_SCALE).to_bits())
+            }
+            _ => !(0.0..LARGE_SCALE).contains(&largest_magnitude(scales.elements(record))),
+        }
+    }
+
     /// The inverse of `write`.
     pub(crate) fn read(
         &self,
@@ -227,6 +245,12 @@ impl PageLayout {
             (plane, Placement { offset, shape: [tokens, plane.len], strides })
         })
     }
+}
+
+/// Whether any of some 16-bit floats is NaN, or has at least the magnitude with these bits.
+fn reaches(floats: &[i16], bound: u16) -> bool {
+    dispatch!(|_s| floats.iter().fold(0, |largest, bits| largest.max(bits & i16::MAX)))
+        >= bound.cast_signed()
 }
 
 fn check(config: CacheConfig) -> Result<()> {
