@@ -58,6 +58,13 @@ pub trait Simd: Lanewise {
         self.lanes(x)[index]
     }
 
+    /// Lane `i` takes the value of lane `i ^ distance`. `distance` is a constant below `LANES`.
+    #[inline(always)]
+    fn swap_lanes(self, x: Self::F32, distance: usize) -> Self::F32 {
+        let lanes = self.lanes(x);
+        self.vector(&std::array::from_fn(|lane| lanes[lane ^ distance]))
+    }
+
     /// Sign-extends to pairs of `i16`, with `low` in each lane's lower half.
     #[inline(always)]
     fn pair_i8(self, low: &[i8; MAX_LANES], high: &[i8; MAX_LANES]) -> Self::I32 {

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use tilewise_simd::dispatch;
+use tilewise_simd::{MAX_LANES, Simd, dispatch};
 
 use crate::PANEL;
 
@@ -34,8 +34,8 @@ pub fn unrotate(row: &mut [f32]) {
 pub fn rotate_rows(rows: &mut [[f32; PANEL]], elements: Range<usize>) {
     if elements.len() == PANEL {
         // With a constant length, a row stays in registers from its load to its store.
-        dispatch!(|_s| for row in rows {
-            hadamard_inlined(row);
+        dispatch!(|s| for row in rows {
+            hadamard_of_vectors(s, row);
         });
     } else if !elements.is_empty() {
         rows.iter_mut().for_each(|row| rotate(&mut row[elements.clone()]));
@@ -66,28 +66,43 @@ fn flip_signs(values: &mut [f32]) {
 
 /// Its own inverse.
 fn hadamard(values: &mut [f32]) {
-    dispatch!(|_s| hadamard_inlined(values));
-}
-
-#[inline(always)]
-fn hadamard_inlined(values: &mut [f32]) {
+    if values.len() >= MAX_LANES {
+        return dispatch!(|s| hadamard_of_vectors(s, values));
+    }
     let factor = (values.len() as f32).sqrt().recip();
-    for x in &mut *values {
-        *x *= factor;
-    }
-    // Only as constants do the distances within a vector become shuffles.
-    butterflies(values, 1);
-    butterflies(values, 2);
-    butterflies(values, 4);
-    butterflies(values, 8);
-    let mut distance = 16;
-    while distance < values.len() {
-        butterflies(values, distance);
-        distance *= 2;
+    values.iter_mut().for_each(|x| *x *= factor);
+    for level in 0..values.len().checked_ilog2().unwrap_or(0) {
+        butterflies(values, 1 << level);
     }
 }
 
+/// The length is a power of two, and at least one vector.
 #[inline(always)]
+fn hadamard_of_vectors<S: Simd>(s: S, values: &mut [f32]) {
+    let factor = s.splat((values.len() as f32).sqrt().recip());
+    for vector in values.chunks_exact_mut(S::LANES) {
+        let mut x = s.load_whole(vector) * factor;
+        // Bit `i` of each mask is set if lane `i` is the upper one of its butterfly.
+        for (distance, upper) in [(1, 0xAAAA), (2, 0xCCCC), (4, 0xF0F0), (8, 0xFF00)] {
+            if distance < S::LANES {
+                let signs = s.select(s.bits_to_mask(upper), s.splat(-1.0), s.splat(1.0));
+                x = s.mul_add(x, signs, s.swap_lanes(x, distance));
+            }
+        }
+        s.store_whole(vector, x);
+    }
+    for level in S::LANES.ilog2()..values.len().ilog2() {
+        for both in values.chunks_exact_mut(2 << level) {
+            let (low, high) = both.split_at_mut(1 << level);
+            for (low, high) in low.chunks_exact_mut(S::LANES).zip(high.chunks_exact_mut(S::LANES)) {
+                let (a, b) = (s.load_whole(low), s.load_whole(high));
+                s.store_whole(low, a + b);
+                s.store_whole(high, a - b);
+            }
+        }
+    }
+}
+
 fn butterflies(values: &mut [f32], distance: usize) {
     for both in values.chunks_exact_mut(2 * distance) {
         let (low, high) = both.split_at_mut(distance);

@@ -36,7 +36,7 @@ const UNIT: Axis = Axis { extent: 1, strides: [0; 4] };
 /// Merges the axes whose strides allow it, and makes the longest that shares a B the axis of rows.
 #[inline]
 pub(super) fn fold_into_rows(operands: Operands<'_>, c: &mut RawMut<'_>, order: RowOrder) {
-    if c.shape().len() > 2 && c.layout().count() > 0 {
+    if c.shape().iter().rev().skip(2).any(|&extent| extent > 1) && c.layout().count() > 0 {
         fold(operands, c, order);
     }
 }

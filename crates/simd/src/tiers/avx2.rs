@@ -76,6 +76,10 @@ impl Simd for Avx2 {
             self.as_floats(I(_mm256_cmpeq_epi32((self.splat_int(bits.cast_signed()) & own_bit).0, own_bit.0)))
         }
         fn mask_to_bits(self, mask: F) -> u32 { _mm256_movemask_ps(mask.0).cast_unsigned() }
+        fn swap_lanes(self, x: F, distance: usize) -> F {
+            let lanes = I(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            F(_mm256_permutevar8x32_ps(x.0, (lanes ^ self.splat_int(distance as i32)).0))
+        }
         fn settle(self, x: F) -> F { F(settle(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
         fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm256_shuffle_epi8(resize([*table; 2]), indices.0)) }

@@ -87,6 +87,10 @@ impl Simd for Avx512 {
             let x = _mm512_max_ps(x, _mm512_permute_ps::<0x4E>(x));
             _mm512_cvtss_f32(_mm512_max_ps(x, _mm512_permute_ps::<0xB1>(x)))
         }
+        fn swap_lanes(self, x: F, distance: usize) -> F {
+            let lanes = I(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+            F(_mm512_permutexvar_ps((lanes ^ self.splat_int(distance as i32)).0, x.0))
+        }
         fn settle(self, x: F) -> F { F(settle(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
         fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm512_shuffle_epi8(resize([*table; 4]), indices.0)) }
