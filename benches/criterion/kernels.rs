@@ -51,7 +51,7 @@ fn gemm(criterion: &mut Criterion) {
         bench!(
             criterion,
             format!("gemm/int8 weights, rounded/{rows}"),
-            Gemm::new().round_to_i16().run(a, &quantized, ViewMut::new(&mut c, &shape)?)
+            Gemm::new().rounding(Rounding::I16).run(a, &quantized, ViewMut::new(&mut c, &shape)?)
         );
         bench!(
             criterion,

@@ -7,10 +7,11 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 /// The folders of the published library crates, in dependency order.
-pub(crate) const LIBRARIES: [&str; 10] = [
+pub(crate) const LIBRARIES: [&str; 11] = [
     "simd",
     "tasks",
     "dtypes",
+    "gguf",
     "strided",
     "tile",
     "reduce",
@@ -21,7 +22,7 @@ pub(crate) const LIBRARIES: [&str; 10] = [
 ];
 
 /// Those of them that are not offered to users.
-pub(crate) const INTERNAL: [&str; 4] = ["simd", "tasks", "strided", "tile"];
+pub(crate) const INTERNAL: [&str; 3] = ["simd", "strided", "tile"];
 
 pub(crate) const TIERS: [&str; 3] = ["avx512", "avx2", "portable"];
 

@@ -1,10 +1,10 @@
 //! Attention on candle's tensors.
 
-use candle_core::{Device, Result, Tensor, WithDType};
-use tilewise_flash_core::{Context, Float, Scoring, View, ViewMut, Visibility};
+use candle_core::{Result, Tensor};
+use tilewise_flash_core::{Context, Scoring, Visibility};
 
 use crate::gradients::{first_tracked, refusing_backward};
-use crate::tensor::{IntoCandle, token_major, with_view, zeros};
+use crate::tensor::{IntoCandle, filled, token_major, with_view};
 
 /// Attention on tensors of `[batch, heads, tokens, dim]`, with any strides. None is copied.
 ///
@@ -30,13 +30,12 @@ pub fn attention(
     let keys = token_major("keys", keys)?;
     let values = token_major("values", values)?;
     let value_dim = values.dim(3)?;
-    with_view!(
-        keys,
-        with_view!(values, {
+    with_view("keys", &keys, |keys| {
+        with_view("values", &values, |values| {
             let context = Context::tensors(keys, values);
             Call { context, value_dim, visibility, scoring: *scoring, tracked }.run(queries, bias)
         })
-    )
+    })
 }
 
 /// All of a call that is not a tensor.
@@ -53,20 +52,24 @@ impl Call<'_> {
     pub(crate) fn run(self, queries: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let tracked = first_tracked([self.tracked, Some(queries), bias]);
         if let Some(bias) = bias {
-            return with_view!(bias, {
+            return with_view("bias", bias, |bias| {
                 Call { scoring: self.scoring.bias(bias), tracked, ..self }.run(queries, None)
             });
         }
         let queries = token_major("queries", queries)?;
-        refusing_backward(with_view!(queries, self.attend(queries))?, tracked)?.transpose(1, 2)
-    }
-
-    fn attend<T: Float + WithDType>(self, queries: View<'_, T>) -> Result<Tensor> {
-        let shape = [&queries.shape()[..3], &[self.value_dim]].concat();
-        let mut result = zeros::<T>(&shape)?;
-        let out = ViewMut::new(&mut result, &shape).into_candle()?;
-        tilewise_flash_core::attention(queries, self.context, out, self.visibility, &self.scoring)
-            .into_candle()?;
-        Tensor::from_vec(result, shape, &Device::Cpu)
+        let shape = [&queries.dims()[..3], &[self.value_dim]].concat();
+        let result = with_view("queries", &queries, |view| {
+            filled(queries.dtype(), &shape, |out| {
+                tilewise_flash_core::attention(
+                    view,
+                    self.context,
+                    out,
+                    self.visibility,
+                    &self.scoring,
+                )
+                .into_candle()
+            })
+        })?;
+        refusing_backward(result, tracked)?.transpose(1, 2)
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, bail};
 use tilewise_flash_core::{
-    CacheConfig, Context, Float, Scoring, SequenceId, Storage, View, Visibility,
+    CacheConfig, Context, DynView, Scoring, SequenceId, Storage, Visibility,
 };
 
 use crate::attention::Call;
@@ -49,7 +49,9 @@ impl KvCache {
         let keys = token_major("keys", keys)?;
         let values = token_major("values", values)?;
         let append = |batch: &mut Batch| {
-            with_view!(keys, with_view!(values, batch.append(keys, values)))?;
+            with_view("keys", &keys, |keys| {
+                with_view("values", &values, |values| batch.append(keys, values))
+            })?;
             batch.tracked =
                 first_tracked([batch.tracked.as_ref(), Some(&keys), Some(&values)]).cloned();
             Ok(())
@@ -112,7 +114,7 @@ impl Batch {
         Ok(Self { cache, sequences, len: 0, tracked: None })
     }
 
-    fn append<K: Float, V: Float>(&mut self, keys: View<'_, K>, values: View<'_, V>) -> Result<()> {
+    fn append(&mut self, keys: DynView<'_>, values: DynView<'_>) -> Result<()> {
         let batch = self.sequences.len();
         if [keys.shape()[0], values.shape()[0]] != [batch; 2] {
             bail!(

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use candle_core::quantized::{GgmlDType, QTensor};
-use candle_core::{DType, Device, Module, Result, Tensor, WithDType, bail};
-use tilewise_primitives::{BlockFormat, Float, Gemm, PackedMatrix, Rounding, View, ViewMut};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
+use tilewise_primitives::{BlockFormat, Gemm, Rounding, Weights};
 
 use crate::gradients::{first_tracked, refusing_backward};
-use crate::tensor::{IntoCandle, with_view, zeros};
+use crate::tensor::{IntoCandle, filled, with_view};
 
 /// Stands in for `candle_nn::Linear` and for `QMatMul`: `x · weightᵀ + bias`.
 ///
@@ -15,8 +15,7 @@ use crate::tensor::{IntoCandle, with_view, zeros};
 /// that copy. Inputs hold f32, f16 or bf16, whatever the weights do, and the result has their type.
 #[derive(Clone, Debug)]
 pub struct Linear {
-    weight: Arc<PackedMatrix>,
-    bias: Option<Arc<[f32]>>,
+    layer: Arc<tilewise_primitives::Linear>,
     rounding: Rounding,
     /// The weight or the bias, if a backward pass would want its gradient.
     tracked: Option<Tensor>,
@@ -29,10 +28,10 @@ impl Linear {
     ///
     /// Unless they have those shapes, and the weight holds f32, f16 or bf16 on the CPU.
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
-        outputs_and_inputs(weight.dims())?;
-        let packed = with_view!(weight, PackedMatrix::new(weight.transposed()).into_candle())?;
-        let tracked = first_tracked([Some(weight), bias]).cloned();
-        Ok(Self { tracked, ..Self::of_packed(packed, bias, Rounding::None)? })
+        let layer = with_view("weight", weight, |view| {
+            Self::of_weights(view.into(), bias, Rounding::None)
+        })?;
+        Ok(Self { tracked: first_tracked([Some(weight), bias]).cloned(), ..layer })
     }
 
     /// The same from quantised weights. Like `QMatMul`, it rounds its inputs to 8 bits.
@@ -60,19 +59,27 @@ impl Linear {
             GgmlDType::Q5K => BlockFormat::Q5_K,
             GgmlDType::Q6K => BlockFormat::Q6_K,
         };
-        let [outputs, inputs] = outputs_and_inputs(weight.shape().dims())?;
-        let packed = PackedMatrix::from_blocks(format, &weight.data()?, [inputs, outputs]);
-        Self::of_packed(packed.into_candle()?, bias, Rounding::I8)
+        let blocks = weight.data()?;
+        Self::of_weights(
+            Weights::new(format, &blocks, weight.shape().dims()).into_candle()?,
+            bias,
+            Rounding::I8,
+        )
     }
 
-    fn of_packed(weight: PackedMatrix, bias: Option<&Tensor>, rounding: Rounding) -> Result<Self> {
-        let [_, outputs] = weight.shape();
-        if let Some(bias) = bias.filter(|bias| bias.dims() != [outputs]) {
-            bail!("bias has shape {:?}, but weight has {outputs} outputs", bias.dims());
+    fn of_weights(weight: Weights<'_>, bias: Option<&Tensor>, rounding: Rounding) -> Result<Self> {
+        let &[outputs, _] = weight.shape() else {
+            bail!("weight has shape {:?}, but [outputs, inputs] is expected", weight.shape())
+        };
+        let mut layer = tilewise_primitives::Linear::new(weight).into_candle()?;
+        if let Some(bias) = bias {
+            if bias.dims() != [outputs] {
+                bail!("bias has shape {:?}, but weight has {outputs} outputs", bias.dims());
+            }
+            layer =
+                layer.with_bias(&bias.to_dtype(DType::F32)?.to_vec1::<f32>()?[..]).into_candle()?;
         }
-        let tracked = first_tracked([bias]).cloned();
-        let bias = bias.map(|bias| bias.to_dtype(DType::F32)?.to_vec1()).transpose()?;
-        Ok(Self { weight: Arc::new(weight), bias: bias.map(Arc::from), rounding, tracked })
+        Ok(Self { layer: Arc::new(layer), rounding, tracked: first_tracked([bias]).cloned() })
     }
 
     /// Chooses how inputs are rounded. `forward` refuses one that does not suit the weights.
@@ -80,36 +87,15 @@ impl Linear {
     pub fn rounding(self, rounding: Rounding) -> Self {
         Self { rounding, ..self }
     }
-
-    fn multiply<T: Float + WithDType>(&self, x: View<'_, T>) -> Result<Tensor> {
-        let mut shape = x.shape().to_vec();
-        shape[x.shape().len() - 1] = self.weight.shape()[1];
-        let mut result = zeros::<T>(&shape)?;
-        let gemm = Gemm::new().rounding(self.rounding);
-        let gemm = self.bias.as_ref().map_or(gemm, |bias| gemm.bias(bias));
-        let out = ViewMut::new(&mut result, &shape).into_candle()?;
-        gemm.run(x, &*self.weight, out).into_candle()?;
-        Tensor::from_vec(result, shape, &Device::Cpu)
-    }
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let [inputs, outputs] = self.weight.shape();
-        let Some(rows) = x.dims().strip_suffix(&[inputs]) else {
-            bail!("x has shape {:?}, but the layer takes {inputs} inputs", x.dims())
-        };
-        // As one matrix, a batch reads the weights once. Only scattered sequences are copied for that.
-        let x =
-            if x.rank() == 2 { x } else { &x.reshape((rows.iter().product::<usize>(), inputs))? };
-        let tracked = first_tracked([Some(x), self.tracked.as_ref()]);
-        refusing_backward(with_view!(x, self.multiply(x))?, tracked)?.reshape([rows, &[outputs]].concat())
-    }
-}
-
-fn outputs_and_inputs(weight: &[usize]) -> Result<[usize; 2]> {
-    match *weight {
-        [outputs, inputs] => Ok([outputs, inputs]),
-        _ => bail!("weight has shape {weight:?}, but [outputs, inputs] is expected"),
+        let shape = [&x.dims()[..x.rank().saturating_sub(1)], &[self.layer.outputs()]].concat();
+        let gemm = Gemm::new().rounding(self.rounding);
+        let result = with_view("x", x, |view| {
+            filled(x.dtype(), &shape, |out| self.layer.run_with(gemm, view, out).into_candle())
+        })?;
+        refusing_backward(result, first_tracked([Some(x), self.tracked.as_ref()]))
     }
 }

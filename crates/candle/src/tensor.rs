@@ -1,7 +1,7 @@
 //! candle's tensors as views.
 
-use candle_core::{DType, Error, Layout, Result, Storage, Tensor, WithDType, bail};
-use tilewise_flash_core::View;
+use candle_core::{CpuStorage, DType, Error, Layout, Result, Shape, Storage, Tensor, bail};
+use tilewise_flash_core::{DynView, DynViewMut, View, ViewMut};
 
 /// Our errors as candle's.
 pub(crate) trait IntoCandle<T> {
@@ -14,15 +14,52 @@ impl<T> IntoCandle<T> for tilewise_flash_core::Result<T> {
     }
 }
 
-/// Views a tensor's elements where they lie.
-pub(crate) fn view<'a, T: WithDType>(
+/// Lends `task` a view of a tensor's elements, in place.
+pub(crate) fn with_view<R>(
     name: &str,
-    storage: &'a Storage,
-    layout: &Layout,
-) -> Result<View<'a, T>> {
-    let Storage::Cpu(storage) = storage else { bail!("{name} is not on the CPU") };
-    let elements = storage.as_slice()?.get(layout.start_offset()..).unwrap_or_default();
-    View::strided(elements, layout.dims(), layout.stride()).into_candle()
+    tensor: &Tensor,
+    task: impl FnOnce(DynView<'_>) -> Result<R>,
+) -> Result<R> {
+    fn view<'a, T>(elements: &'a [T], layout: &Layout) -> Result<View<'a, T>> {
+        let elements = elements.get(layout.start_offset()..).unwrap_or_default();
+        View::strided(elements, layout.dims(), layout.stride()).into_candle()
+    }
+    let (storage, layout) = tensor.storage_and_layout();
+    task(match &*storage {
+        Storage::Cpu(CpuStorage::F32(elements)) => view(elements, layout)?.erased(),
+        Storage::Cpu(CpuStorage::F16(elements)) => view(elements, layout)?.erased(),
+        Storage::Cpu(CpuStorage::BF16(elements)) => view(elements, layout)?.erased(),
+        Storage::Cpu(_) => return Err(not_floats(name, tensor.dtype())),
+        _ => bail!("{name} is not on the CPU"),
+    })
+}
+
+/// A new tensor of a float type, which `fill` writes.
+pub(crate) fn filled(
+    dtype: DType,
+    shape: &[usize],
+    fill: impl FnOnce(DynViewMut<'_>) -> Result<()>,
+) -> Result<Tensor> {
+    fn of<T: tilewise_flash_core::Float + candle_core::WithDType>(
+        shape: &[usize],
+        fill: impl FnOnce(DynViewMut<'_>) -> Result<()>,
+    ) -> Result<Tensor> {
+        let count = shape.iter().fold(1, |count: usize, &extent| count.saturating_mul(extent));
+        let mut elements = Vec::new();
+        // A broadcast input can ask for more than there is.
+        if elements.try_reserve_exact(count).is_err() {
+            bail!("cannot allocate a result of shape {shape:?}");
+        }
+        elements.resize(count, T::default());
+        fill(ViewMut::new(&mut elements, shape).into_candle()?.erased())?;
+        Tensor::from_vec(elements, Shape::from_dims(shape), &candle_core::Device::Cpu)
+    }
+    match dtype {
+        DType::F32 => of::<f32>(shape, fill),
+        DType::F16 => of::<tilewise_flash_core::f16>(shape, fill),
+        DType::BF16 => of::<tilewise_flash_core::bf16>(shape, fill),
+        other => Err(not_floats("the result", other)),
+    }
 }
 
 /// A tensor of `[batch, heads, tokens, dim]` in our order of axes.
@@ -33,35 +70,6 @@ pub(crate) fn token_major(name: &str, tensor: &Tensor) -> Result<Tensor> {
     tensor.transpose(1, 2)
 }
 
-/// Room for a result. A broadcast input can ask for more than there is.
-pub(crate) fn zeros<T: Clone + Default>(shape: &[usize]) -> Result<Vec<T>> {
-    let count = shape.iter().fold(1, |count: usize, &extent| count.saturating_mul(extent));
-    let mut elements = Vec::new();
-    if elements.try_reserve_exact(count).is_err() {
-        bail!("cannot allocate a result of shape {shape:?}");
-    }
-    elements.resize(count, T::default());
-    Ok(elements)
-}
-
-pub(crate) fn not_floats(name: &str, dtype: DType) -> Error {
+fn not_floats(name: &str, dtype: DType) -> Error {
     Error::Msg(format!("{name} holds {}, but f32, f16 or bf16 is expected", dtype.as_str()))
 }
-
-/// Evaluates `body` with `name` rebound from a tensor to a view of its own float type.
-macro_rules! with_view {
-    ($name:ident, $body:expr) => {{
-        let (storage, layout) = $name.storage_and_layout();
-        match $name.dtype() {
-            candle_core::DType::F32 => with_view!(@as f32, $name, storage, layout, $body),
-            candle_core::DType::F16 => with_view!(@as tilewise_flash_core::f16, $name, storage, layout, $body),
-            candle_core::DType::BF16 => with_view!(@as tilewise_flash_core::bf16, $name, storage, layout, $body),
-            other => Err($crate::tensor::not_floats(stringify!($name), other)),
-        }
-    }};
-    (@as $float:ty, $name:ident, $storage:ident, $layout:ident, $body:expr) => {{
-        let $name = $crate::tensor::view::<$float>(stringify!($name), &$storage, $layout)?;
-        $body
-    }};
-}
-pub(crate) use with_view;

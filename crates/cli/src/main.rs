@@ -4,13 +4,15 @@
 
 mod bert;
 mod chat;
+mod conversation;
 mod decoder;
 mod embed;
 mod files;
 mod generate;
 mod interrupt;
 mod ipu;
-mod linear;
+mod loader;
+mod rows;
 mod text;
 mod tokenize;
 mod vocabulary;
@@ -49,7 +51,7 @@ enum Command {
     Embed(embed::Options),
     /// Run attention on a simulated IPU, and print where the cycles go
     Ipu(ipu::Options),
-    #[command(name = chat::sandbox::SUBCOMMAND, hide = true)]
+    #[command(name = conversation::sandbox::SUBCOMMAND, hide = true)]
     RenderTemplate,
 }
 
@@ -72,7 +74,7 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     if let Command::RenderTemplate = arguments.command {
-        return chat::sandbox::serve();
+        return conversation::sandbox::serve();
     }
     let tier = std::env::var("TILEWISE_TIER").unwrap_or_default();
     ensure!(

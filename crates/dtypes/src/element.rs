@@ -10,14 +10,31 @@ use crate::format::Format;
 pub trait Element: Copy + Default + PartialOrd + Debug + Send + Sync + 'static + Stored {}
 
 /// `f32`, `f16` or `bf16`. Sealed.
-pub trait Float: Element {}
+pub trait Float: Element + AnyFloat {}
+
+/// The element type of a view of floats: a [`Float`], or [`Dynamic`](crate::Dynamic). Sealed.
+pub trait AnyFloat: AnyElement {}
+
+/// The element type of any view that a kernel takes: an [`Element`], or [`Dynamic`](crate::Dynamic). Sealed.
+pub trait AnyElement: Viewed {}
+
+/// Seals [`AnyElement`].
+///
+/// # Safety
+///
+/// The type has no padding and accepts any bits.
+pub unsafe trait Viewed: Copy + Send + Sync + 'static {
+    /// `None` if each view says what it holds.
+    #[doc(hidden)]
+    const STATIC_FORMAT: Option<Format>;
+}
 
 /// Seals [`Element`].
 ///
 /// # Safety
 ///
 /// `FORMAT` describes the type, which has no padding and accepts any bits.
-pub unsafe trait Stored {
+pub unsafe trait Stored: AnyElement {
     #[doc(hidden)]
     const FORMAT: Format;
 }
@@ -28,6 +45,11 @@ macro_rules! elements {
         unsafe impl Stored for $type {
             const FORMAT: Format = Format::$format;
         }
+        // SAFETY: as above.
+        unsafe impl Viewed for $type {
+            const STATIC_FORMAT: Option<Format> = Some(Format::$format);
+        }
+        impl AnyElement for $type {}
         impl Element for $type {}
     )*};
 }
@@ -37,6 +59,9 @@ elements!(f32: F32, f16: F16, bf16: Bf16, i8: I8, u8: U8, i16: I16, i32: I32);
 impl Float for f32 {}
 impl Float for f16 {}
 impl Float for bf16 {}
+impl AnyFloat for f32 {}
+impl AnyFloat for f16 {}
+impl AnyFloat for bf16 {}
 
 /// The bytes of a slice.
 #[inline]

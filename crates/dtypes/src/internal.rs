@@ -4,6 +4,7 @@
 //! change or go, and nothing here may name a type of another Tilewise crate.
 
 pub use crate::checks::{element_count, reserve, same_len, same_shape};
+pub use crate::dynamic::{untyped, untyped_mut};
 pub use crate::element::{bytes, bytes_mut, cast, cast_mut};
 pub use crate::error::{error, out_of_memory};
 pub use crate::format::Format;

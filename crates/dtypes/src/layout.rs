@@ -118,7 +118,7 @@ impl Layout {
     }
 
     /// The extent and stride of each axis.
-    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + Clone {
         self.shape().iter().copied().zip(self.strides().iter().copied())
     }
 
@@ -148,6 +148,42 @@ impl Layout {
         for (to, &from) in order.iter().enumerate() {
             layout.shape[to] = self.shape[from];
             layout.strides[to] = self.strides[from];
+        }
+        Ok(layout)
+    }
+
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        let mut layout = Self::with_shape(shape)?;
+        let [count, new_count] = [self.count(), layout.count()];
+        ensure!(
+            count == new_count,
+            Shape,
+            "the view has {count} elements, but shape {shape:?} has {new_count}"
+        );
+        if count == 0 {
+            return Ok(layout);
+        }
+        // From the innermost, each new axis takes its extent out of a run of evenly spaced elements.
+        let mut old_axes = self.axes().rev().filter(|&(extent, _)| extent > 1);
+        let (mut run, mut stride) = (1_usize, 1_usize);
+        for (axis, &extent) in shape.iter().enumerate().rev() {
+            while !run.is_multiple_of(extent)
+                && let Some((old_extent, old_stride)) = old_axes.next()
+            {
+                if run == 1 {
+                    stride = old_stride;
+                }
+                ensure!(
+                    stride.checked_mul(run) == Some(old_stride),
+                    Strides,
+                    "a view of shape {:?} with strides {:?} needs a copy to get shape {shape:?}",
+                    self.shape(),
+                    self.strides()
+                );
+                run *= old_extent;
+            }
+            layout.strides[axis] = stride;
+            (run, stride) = (run / extent, stride.saturating_mul(extent));
         }
         Ok(layout)
     }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use tilewise_dtypes::internal::{reserve, same_len};
-use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_kv_pack::internal::Pages;
 use tilewise_strided::{Buffer, Raw};
 use tilewise_tasks::WorkerScratch;
@@ -24,7 +24,7 @@ use crate::{Context, Heads, Output, Scoring, Segment, Visibility};
 /// # Errors
 ///
 /// As [`Plan::new`](crate::Plan::new) and [`Plan::run`](crate::Plan::run).
-pub fn attention<'o, T: Float>(
+pub fn attention<'o, T: AnyFloat>(
     queries: View<'_, T>,
     context: Context<'_>,
     out: impl Into<Output<'o>>,
@@ -79,7 +79,7 @@ pub(crate) fn plan_and_run(
             schedule.confine_to(workers)?;
             let sizes = ScratchSizes::new(schedule)?;
             let job = Job::new(schedule, queries, context, out, scoring)?;
-            kernel::run(job, &sizes, scratch.at_least(sizes.total)?);
+            kernel::run(job, &sizes, scratch.at_least(sizes.total_bytes)?);
             Ok(())
         })
     })

@@ -1,7 +1,7 @@
 //! Where keys and values come from.
 
-use tilewise_dtypes::{Float, View};
-use tilewise_kv_pack::{KvCache, SequenceId};
+use tilewise_dtypes::{AnyFloat, View};
+use tilewise_kv_pack::{KvCache, SequenceId, Storage};
 use tilewise_strided::Raw;
 
 use crate::paged::Paged;
@@ -22,12 +22,20 @@ pub(crate) enum Origin<'a> {
     },
 }
 
+impl Origin<'_> {
+    /// Whether whole keys and values are stored Hadamard-rotated, as 4-bit ones are.
+    #[inline]
+    pub(crate) fn is_rotated(&self) -> bool {
+        matches!(self, Self::Cached { cache, .. } if cache.storage() == Storage::Int4)
+    }
+}
+
 impl<'a> Context<'a> {
     /// The caller's own tensors, with any strides.
     ///
     /// Each is `[tokens, kv_heads, dim]` with the sequences end to end, or
     /// `[sequences, tokens, kv_heads, dim]` with each sequence padded to the same length.
-    pub fn tensors<K: Float, V: Float>(keys: View<'a, K>, values: View<'a, V>) -> Self {
+    pub fn tensors<K: AnyFloat, V: AnyFloat>(keys: View<'a, K>, values: View<'a, V>) -> Self {
         Self(Origin::Tensors([Raw::new(keys), Raw::new(values)]))
     }
 
@@ -37,7 +45,7 @@ impl<'a> Context<'a> {
     /// `block_table` is `[sequences, entries]`, and lists each sequence's pages in order. `lens` has
     /// each sequence's tokens. Entries before the first key that a query of the sequence sees, and
     /// after the last, may be anything.
-    pub fn paged<K: Float, V: Float>(
+    pub fn paged<K: AnyFloat, V: AnyFloat>(
         keys: View<'a, K>,
         values: View<'a, V>,
         block_table: View<'a, i32>,

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
+use tilewise_dtypes::internal::Format;
 use tilewise_dtypes::{Result, ensure};
 use tilewise_kv_pack::Storage;
 use tilewise_kv_pack::internal::Pages;
+use tilewise_simd::Cpu;
 use tilewise_strided::Raw;
+use tilewise_tile::{Choice, WeightKind, choose};
 
 use crate::context::Origin;
 use crate::schedule::{Schedule, SegmentPlan};
@@ -19,7 +22,22 @@ pub(crate) struct Job<'a> {
     pub(crate) context: &'a Origin<'a>,
     pub(crate) out: Output<'a>,
     pub(crate) scoring: Scoring<'a>,
+    /// The micro-kernel of both products.
+    pub(crate) product: Choice,
 }
+
+/// Evaluates `body` with `product` bound to one of those that attention chooses.
+macro_rules! with_product {
+    ($choice:expr, |$product:ident| $body:expr) => {
+        match $choice {
+            tilewise_tile::Choice::Floats($product) => $body,
+            tilewise_tile::Choice::Bf16Pairs($product) => $body,
+            tilewise_tile::Choice::Nibbles($product) => $body,
+            _ => unreachable!("no other product takes keys and values"),
+        }
+    };
+}
+pub(crate) use with_product;
 
 impl<'a> Job<'a> {
     pub(crate) fn new(
@@ -41,7 +59,14 @@ impl<'a> Job<'a> {
             check_keys(&context.0, index, segment)?;
         }
         let scoring = sizes.resolve(scoring)?;
-        Ok(Self { schedule, queries, context: &context.0, out, scoring })
+        // Any float, and `i8`, has the products of `f32`.
+        let weights = match context.0 {
+            Origin::Cached { cache, .. } if cache.storage() == Storage::Int4 => WeightKind::Nibbles,
+            _ => WeightKind::Elements(Format::F32),
+        };
+        let product =
+            choose(weights, scoring.activations, Cpu::current()).expect("floats suit all storage");
+        Ok(Self { schedule, queries, context: &context.0, out, scoring, product })
     }
 
     /// The element type of the context, if that is our cache.
@@ -51,12 +76,6 @@ impl<'a> Job<'a> {
             Origin::Cached { cache, .. } => Some(cache.storage()),
             _ => None,
         }
-    }
-
-    /// Whether keys and values are rotated, and are multiplied eight at a time.
-    #[inline]
-    pub(crate) fn has_nibbles(&self) -> bool {
-        self.storage() == Some(Storage::Int4)
     }
 }
 

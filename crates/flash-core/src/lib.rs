@@ -29,9 +29,9 @@ pub use scoring::Scoring;
 pub use shard::ShardState;
 pub use strip::{Row, Strip};
 pub use tilewise_dtypes::{
-    Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16, has_bf16_products,
-    simd_tier,
+    AnyFloat, DynView, DynViewMut, Dynamic, Element, Error, ErrorKind, Float, FloatType, Result,
+    View, ViewMut, bf16, f16, has_bf16_products, simd_tier,
 };
 pub use tilewise_kv_pack::{CacheConfig, KvCache, SequenceId, Storage, Window};
-pub use tilewise_tasks::{Executor, Team, with_executor};
+pub use tilewise_tasks::{Executor, Team, for_each_chunk, with_executor};
 pub use visibility::Visibility;

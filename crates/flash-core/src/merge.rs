@@ -1,7 +1,7 @@
 //! Combining results that were computed over different keys.
 
 use tilewise_dtypes::internal::{parts, same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_simd::dispatch;
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
 use tilewise_tile::{PANEL, panel_range};
@@ -17,7 +17,7 @@ pub struct Partial<'a> {
 
 impl<'a> Partial<'a> {
     /// The two buffers of an [`Output`], as attention left them.
-    pub fn new<T: Float>(values: View<'a, T>, log_sum_exp: View<'a, f32>) -> Self {
+    pub fn new<T: AnyFloat>(values: View<'a, T>, log_sum_exp: View<'a, f32>) -> Self {
         Self { values: Raw::new(values), log_sum_exp }
     }
 

@@ -1,7 +1,7 @@
 //! Where results go.
 
 use tilewise_dtypes::internal::same_shape;
-use tilewise_dtypes::{Float, Result, ViewMut};
+use tilewise_dtypes::{AnyFloat, Result, ViewMut};
 use tilewise_strided::{MatRef, Placement, RawMut, copy};
 
 use crate::OnlineSoftmax;
@@ -19,7 +19,7 @@ pub struct Output<'a> {
 impl<'a> Output<'a> {
     /// `values` is shaped like the queries, with the values' head size last. A row that sees no
     /// key gets zeros.
-    pub fn new<T: Float>(values: ViewMut<'a, T>) -> Self {
+    pub fn new<T: AnyFloat>(values: ViewMut<'a, T>) -> Self {
         Self { values: RawMut::new(values), log_sum_exp: None, softmax: None }
     }
 
@@ -48,7 +48,7 @@ impl<'a> Output<'a> {
     }
 }
 
-impl<'a, T: Float> From<ViewMut<'a, T>> for Output<'a> {
+impl<'a, T: AnyFloat> From<ViewMut<'a, T>> for Output<'a> {
     fn from(values: ViewMut<'a, T>) -> Self {
         Self::new(values)
     }

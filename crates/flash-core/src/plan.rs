@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tilewise_dtypes::{Float, Result, View};
+use tilewise_dtypes::{AnyFloat, Result, View};
 use tilewise_strided::{Buffer, Raw};
 
 use crate::job::Job;
@@ -48,7 +48,7 @@ impl Plan {
     fn build(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
         self.schedule.rebuild(heads, segments)?;
         self.sizes = ScratchSizes::new(&self.schedule)?;
-        self.scratch.at_least::<f32>(self.sizes.total).map(drop)
+        self.scratch.at_least::<f32>(self.sizes.total_bytes).map(drop)
     }
 
     /// Runs one layer, without allocating.
@@ -60,7 +60,7 @@ impl Plan {
     ///
     /// If a shape or an option does not fit the plan, a handle is stale, or a query's range reaches
     /// a key that the cache has dropped. Nothing is written then.
-    pub fn run<'o, T: Float>(
+    pub fn run<'o, T: AnyFloat>(
         &mut self,
         queries: View<'_, T>,
         context: Context<'_>,

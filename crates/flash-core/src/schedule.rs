@@ -9,10 +9,14 @@ use std::ops::Range;
 
 use tilewise_dtypes::internal::{element_count, reserve};
 use tilewise_dtypes::{Result, ensure};
-use tilewise_tile::{PANEL, TILE_ROWS};
+use tilewise_tile::floats::Floats;
+use tilewise_tile::{Blocking, PANEL, Product};
 
 use crate::batch::{Heads, Segment};
 use crate::tree::{self, Node, Tree};
+
+/// A plan is made before its product is chosen, so all products are tiled as floats are.
+pub(crate) const BLOCKING: Blocking = Floats::BLOCKING;
 
 /// The keys in one softmax step. Changing this changes the bits of results.
 pub(crate) const STEP_KEYS: usize = 256;
@@ -181,14 +185,14 @@ impl Schedule {
         let tallest = cached_rows
             .min(shared_rows)
             .clamp(MIN_STRIP_ROWS, MAX_STRIP_ROWS)
-            .next_multiple_of(TILE_ROWS);
+            .next_multiple_of(BLOCKING.tile_rows);
         self.strips.clear();
         for (segment, plan) in
             self.segments.iter().enumerate().filter(|(_, plan)| plan.queries.len() * group > 0)
         {
             let rows = plan.queries.len() * group;
             let ranges = &self.ranges[plan.queries.clone()];
-            let height = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(TILE_ROWS);
+            let height = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(BLOCKING.tile_rows);
             let total = self.strips.len() + heads.kv * rows.div_ceil(height);
             reserve(&mut self.strips, total)?;
             for kv_head in 0..heads.kv {

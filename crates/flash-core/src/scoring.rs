@@ -1,8 +1,9 @@
 //! How a dot product becomes a score.
 
 use tilewise_dtypes::internal::{Layout, parts, same_len};
-use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_strided::Raw;
+use tilewise_tile::Activations;
 
 /// The options that may differ from layer to layer under one [`Plan`](crate::Plan).
 ///
@@ -17,7 +18,7 @@ pub struct Scoring<'a> {
     pub(crate) sinks: Option<&'a [f32]>,
     pub(crate) mask: Option<(&'a [bool], Layout)>,
     pub(crate) bias: Option<Raw<'a>>,
-    pub(crate) is_rounded: bool,
+    pub(crate) activations: Activations,
 }
 
 impl<'a> Scoring<'a> {
@@ -55,7 +56,7 @@ impl<'a> Scoring<'a> {
     }
 
     /// Adds `bias`, shaped like a [`mask`](Self::mask). -inf hides a key; no finite value does.
-    pub fn bias<T: Float>(self, bias: View<'a, T>) -> Self {
+    pub fn bias<T: AnyFloat>(self, bias: View<'a, T>) -> Self {
         Self { bias: Some(Raw::new(bias)), ..self }
     }
 
@@ -66,7 +67,7 @@ impl<'a> Scoring<'a> {
     /// values are multiplied in `f32`, and the last bits may differ. To decode, use a bf16 cache:
     /// any other is converted on every read.
     pub fn round_to_bf16(self) -> Self {
-        Self { is_rounded: true, ..self }
+        Self { activations: Activations::BothBf16, ..self }
     }
 
     pub(crate) fn scale_for(&self, head_dim: usize) -> f32 {

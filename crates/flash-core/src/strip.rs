@@ -3,9 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use tilewise_tile::row_tiles;
-
-use crate::schedule::{Schedule, StripPlan};
+use crate::schedule::{BLOCKING, Schedule, StripPlan};
 
 /// Rows of one sequence and one KV head that go through the keys together.
 ///
@@ -62,7 +60,7 @@ impl<'a> Strip<'a> {
 
     /// The heights of the register tiles that the rows are cut into.
     pub fn tile_heights(&self) -> impl ExactSizeIterator<Item = usize> + use<> {
-        row_tiles(self.plan.rows.len()).map(|tile| tile.len())
+        BLOCKING.row_tiles(self.plan.rows.len()).map(|tile| tile.len())
     }
 
     /// The ranges of keys that run as separate tasks. An unsplit strip has one.

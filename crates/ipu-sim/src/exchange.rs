@@ -115,7 +115,8 @@ pub(crate) fn run(
     outgoing
         .into_iter()
         .for_each(|(stream, message)| streams[stream].extend(&phase.messages[message].bytes));
-    tilewise_tasks::for_each(tiles, |tile, memory| {
+    tilewise_tasks::for_each_chunk(tiles, 1, |tile, memory| {
+        let memory = &mut memory[0];
         for Delivery { offset, message, bytes } in &phase.traffic[tile].deliveries {
             let Message { bytes: data, defined } = &phase.messages[*message];
             memory.bytes[*offset..][..bytes.len()].copy_from_slice(&data[bytes.clone()]);

@@ -89,7 +89,8 @@ impl Simulator {
             .enumerate()
             .filter_map(|(tile, memory)| Some((tile, memory, set.by_tile.get(&tile)?, Ok(0))));
         let mut jobs: Vec<_> = busy.collect();
-        tilewise_tasks::for_each(&mut jobs, |_, (tile, memory, vertices, cycles)| {
+        tilewise_tasks::for_each_chunk(&mut jobs, 1, |_, job| {
+            let (tile, memory, vertices, cycles) = &mut job[0];
             *cycles = run_tile(memory, vertices, workers).map_err(|fault| fault.on_tile(*tile));
         });
         let compute = jobs

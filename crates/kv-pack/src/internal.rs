@@ -102,7 +102,7 @@ impl<'a> Record<'a> {
 
     /// One panel of 4-bit storage, as the right operand of its product.
     #[inline(always)]
-    pub fn nibbles(&self, half: Half, panel: usize) -> nibbles::Block<'a> {
+    pub fn nibbles(&self, half: Half, panel: usize) -> nibbles::NibbleBlock<'a> {
         self.layout.nibbles(self.bytes, half, panel)
     }
 

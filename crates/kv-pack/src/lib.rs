@@ -17,5 +17,8 @@ mod table;
 pub use cache::KvCache;
 pub use config::{CacheConfig, Storage, Window};
 pub use handles::SequenceId;
-pub use tilewise_dtypes::{Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16};
+pub use tilewise_dtypes::{
+    AnyFloat, DynView, DynViewMut, Dynamic, Element, Error, ErrorKind, Float, FloatType, Result,
+    View, ViewMut, bf16, f16,
+};
 pub use tilewise_tasks::{Executor, Team, with_executor};

@@ -1,7 +1,7 @@
 //! Copies, conversions, transposes and gathers.
 
 use tilewise_dtypes::internal::{Layout, same_len, same_shape};
-use tilewise_dtypes::{Element, Float, MAX_RANK, Result, View, ViewMut, ensure};
+use tilewise_dtypes::{AnyFloat, Element, Float, MAX_RANK, Result, View, ViewMut, ensure};
 use tilewise_strided::{Axis, Placement, Raw, RawMut, merge_axes};
 
 use crate::rows::{read_row, write_row};
@@ -43,7 +43,7 @@ pub fn convert<T: Float, U: Float>(x: &[T], out: &mut [U]) -> Result<()> {
 /// # Errors
 ///
 /// If an id is out of range, or `out` is not `[ids.len(), table's columns]`.
-pub fn gather_rows<T: Float, U: Float>(
+pub fn gather_rows<T: AnyFloat, U: AnyFloat>(
     table: View<'_, T>,
     ids: &[u32],
     out: ViewMut<'_, U>,

@@ -19,14 +19,14 @@ mod softmax;
 mod work;
 
 pub use adjust::{bias_logits, penalize_counts, penalize_repeats, soft_cap};
-pub use blocks::{dequantize_blocks, quantize_blocks};
+pub use blocks::{dequantize, dequantize_blocks, quantize_blocks};
 pub use combine::{Op, Operand, combine, combine_in_place};
 pub use copy::{convert, copy, gather_rows, transpose};
 pub use fill::{fill, fill_indexed, length_mask};
 pub use function::Function;
 pub use gemm::{
-    Gemm, IntegerGemm, Matrix, PackedMatrix, RoundedRows, Rounding, scaled_shift_compensation,
-    shift_compensation,
+    Gemm, IntegerGemm, Linear, Matrix, PackedMatrix, RoundedRows, Rounding,
+    scaled_shift_compensation, shift_compensation,
 };
 pub use logits::{top_k, top_k_rows};
 pub use map::{gated, map, map_in_place};
@@ -37,8 +37,9 @@ pub use routing::Routing;
 pub use sampler::{Sampler, top_p};
 pub use softmax::Softmax;
 pub use tilewise_dtypes::{
-    BlockFormat, Element, Error, ErrorKind, Float, Result, View, ViewMut, bf16, f16,
-    has_bf16_products, simd_tier,
+    AnyElement, AnyFloat, BlockFormat, DynView, DynViewMut, Dynamic, Element, Error, ErrorKind,
+    Float, FloatType, Result, View, ViewMut, WeightType, Weights, bf16, f16, has_bf16_products,
+    simd_tier,
 };
 pub use tilewise_reduce::{Reducible, abs_max, argmax, log_sum_exp, max, mean, sum};
-pub use tilewise_tasks::{Executor, Team, with_executor};
+pub use tilewise_tasks::{Executor, Team, for_each_chunk, with_executor};

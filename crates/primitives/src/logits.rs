@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::cmp::Reverse;
 
 use tilewise_dtypes::internal::{reserve, same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use tilewise_dtypes::{AnyFloat, Float, Result, View, ViewMut, ensure};
 use tilewise_simd::dispatch;
 use tilewise_strided::{MatRef, Ordered, Placement, Raw, RawMut};
 
@@ -41,7 +41,7 @@ fn top_k_raw(logits: MatRef<'_>, ids: &mut [u32]) -> Result<()> {
 /// # Errors
 ///
 /// Unless the shapes fit, and `k` is at most the length of a row.
-pub fn top_k_rows<T: Float>(
+pub fn top_k_rows<T: AnyFloat>(
     x: View<'_, T>,
     ids: &mut [u32],
     values: ViewMut<'_, f32>,

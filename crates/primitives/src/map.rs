@@ -1,7 +1,7 @@
 //! Applying a function to each element.
 
 use tilewise_dtypes::internal::{Format, same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ViewMut};
+use tilewise_dtypes::{AnyFloat, Float, Result, View, ViewMut};
 use tilewise_simd::dispatch;
 use tilewise_strided::{MatRef, Placement, Raw, RawMut};
 
@@ -56,7 +56,7 @@ pub(crate) fn for_each_piece(
 /// # Errors
 ///
 /// Unless the three views have one shape, with at least one axis.
-pub fn gated<T: Float, U: Float>(
+pub fn gated<T: AnyFloat, U: AnyFloat>(
     function: Function,
     gate: View<'_, T>,
     up: View<'_, T>,

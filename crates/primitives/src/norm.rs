@@ -1,10 +1,9 @@
 //! Layer norm and RMS norm.
 
 use tilewise_dtypes::internal::same_len;
-use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
-use tilewise_simd::{Simd, dispatch, each_vector, prefetch};
+use tilewise_dtypes::{AnyFloat, Float, Result, View, ViewMut, ensure};
+use tilewise_simd::{Cpu, Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{MatRef, Raw, RawMut};
-use tilewise_tile::Fetching;
 
 use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of, sums_of};
 
@@ -52,7 +51,7 @@ impl<'a> Norm<'a> {
     /// # Errors
     ///
     /// If the shapes differ, the weight or bias is not as long as a row, or epsilon is negative or NaN.
-    pub fn run<T: Float, U: Float>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
+    pub fn run<T: AnyFloat, U: AnyFloat>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
         self.run_raw(Some(&Raw::new(x)), RawMut::new(out))
     }
 
@@ -71,7 +70,7 @@ impl<'a> Norm<'a> {
     /// # Errors
     ///
     /// As [`run`](Self::run).
-    pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>) -> Result<()> {
+    pub fn run_in_place<T: AnyFloat>(&self, x: ViewMut<'_, T>) -> Result<()> {
         self.run_raw(None, RawMut::new(x))
     }
 
@@ -88,9 +87,9 @@ impl<'a> Norm<'a> {
         let companions =
             [Companion::Shared(self.weight), self.bias.map_or(Companion::None, Companion::Shared)];
         // The next row most likely follows, and its sums would wait for it. Zen 3 does better alone.
-        let fetches_next_row = Fetching::best() != Fetching::Near;
+        let prefetches_next_row = !Cpu::current().core.prefers_few_prefetches();
         for_each_row(x, out, companions, &|_, data, [weight, bias]| {
-            dispatch!(|s| match (self.centred, fetches_next_row) {
+            dispatch!(|s| match (self.centred, prefetches_next_row) {
                 (true, true) => self.row::<_, true, true>(s, data, weight, bias),
                 (true, false) => self.row::<_, true, false>(s, data, weight, bias),
                 (false, true) => self.row::<_, false, true>(s, data, weight, bias),

@@ -1,7 +1,7 @@
 //! Quantising activations.
 
 use tilewise_dtypes::internal::{same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ViewMut};
+use tilewise_dtypes::{AnyFloat, Result, View, ViewMut};
 use tilewise_strided::{MatMut, Raw, RawMut, copy, quantize_row};
 
 use crate::rows::{RowShape, read_row, write_row};
@@ -16,7 +16,7 @@ use crate::work::Batches;
 /// # Errors
 ///
 /// If the shapes differ, or there is not one scale for each row.
-pub fn quantize_rows<T: Float>(
+pub fn quantize_rows<T: AnyFloat>(
     x: View<'_, T>,
     out: ViewMut<'_, i8>,
     scales: &mut [f32],

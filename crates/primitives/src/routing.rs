@@ -3,22 +3,18 @@
 use std::ops::Range;
 
 use tilewise_dtypes::internal::{element_count, reserve, same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ViewMut, ensure};
 use tilewise_simd::{MAX_LANES, dispatch};
 use tilewise_strided::{Raw, RawMut};
-use tilewise_tile::TILE_ROWS;
 
 use crate::copy::{check_ids, matrix_shape};
 use crate::rows::{read_row, through_f32, widened, write_row};
-use crate::work::{Batches, pieces};
-
-/// The most slots that are multiplied together. Their packed rows stay in the second-level cache.
-const STRIP_SLOTS: usize = 22 * TILE_ROWS;
+use crate::work::Batches;
 
 /// Which experts each token goes to, in one layer of a mixture of experts.
 ///
 /// Each choice of each token has a *slot*, and an expert's slots are adjacent. Between
-/// [`Gemm::run_routed`](crate::Gemm::run_routed) and [`scatter_add`](Self::scatter_add), activations
+/// [`Linear::run_routed`](crate::Linear::run_routed) and [`scatter_add`](Self::scatter_add), activations
 /// have a row for each slot. No token's bits depend on the tokens that share its experts.
 ///
 /// ```
@@ -35,9 +31,9 @@ const STRIP_SLOTS: usize = 22 * TILE_ROWS;
 ///
 /// // The weights are [experts, outputs, inputs], and those of expert `e` are all `e`.
 /// let all = [[0.0_f32; 4 * 4], [1.0; 4 * 4], [2.0; 4 * 4]];
-/// let experts = PackedMatrix::new(View::new(all.as_flattened(), &[3 * 4, 4])?.transposed())?;
+/// let experts = Linear::new(View::new(all.as_flattened(), &[3, 4, 4])?)?;
 /// let mut slots = [0.0_f32; 4 * 4];
-/// Gemm::new().run_routed(x, &routing, &experts, ViewMut::new(&mut slots, &[4, 4])?)?;
+/// experts.run_routed(x, &routing, ViewMut::new(&mut slots, &[4, 4])?)?;
 ///
 /// let mut out = [0.0_f32; 2 * 4];
 /// routing.scatter_add(View::new(&slots, &[4, 4])?, &weights, ViewMut::new(&mut out, &[2, 4])?)?;
@@ -53,15 +49,18 @@ pub struct Routing {
     slots: Vec<usize>,
     /// The token in each slot.
     pub(crate) sources: Vec<usize>,
-    pub(crate) strips: Vec<Strip>,
+    /// The experts that any token chose, in order.
+    pub(crate) chosen: Vec<Expert>,
     /// Each expert's next free slot, while they are dealt out.
     next: Vec<usize>,
 }
 
-/// Some slots of one expert.
+/// An expert that has slots.
 #[derive(Clone, Debug)]
-pub(crate) struct Strip {
-    pub(crate) expert: usize,
+pub(crate) struct Expert {
+    pub(crate) id: usize,
+    /// Its place among such experts.
+    pub(crate) rank: usize,
     pub(crate) slots: Range<usize>,
 }
 
@@ -89,7 +88,7 @@ impl Routing {
         let used = ids.iter().max().map_or(0, |&last| last as usize + 1);
         reserve(&mut self.slots, slots)?;
         reserve(&mut self.sources, slots)?;
-        reserve(&mut self.strips, experts.min(slots) + slots / STRIP_SLOTS)?;
+        reserve(&mut self.chosen, experts.min(slots))?;
         reserve(&mut self.next, if slots == 0 { 0 } else { experts })?;
         self.tokens = slots / choices;
         self.experts = experts;
@@ -98,13 +97,11 @@ impl Routing {
         self.next.clear();
         self.next.resize(used, 0);
         ids.iter().for_each(|&id| self.next[id as usize] += 1);
-        self.strips.clear();
+        self.chosen.clear();
         let mut start = 0;
-        for (expert, next) in self.next.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
+        for (id, next) in self.next.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
             let count = std::mem::replace(next, start);
-            let height = count.div_ceil(count.div_ceil(STRIP_SLOTS)).next_multiple_of(TILE_ROWS);
-            let strips = pieces(start..start + count, height);
-            self.strips.extend(strips.map(|slots| Strip { expert, slots }));
+            self.chosen.push(Expert { id, rank: self.chosen.len(), slots: start..start + count });
             start += count;
         }
 
@@ -130,7 +127,7 @@ impl Routing {
     /// # Errors
     ///
     /// Unless `x` is `[slots, n]`, `out` is `[tokens, n]`, and there is a weight for each choice.
-    pub fn scatter_add<T: Float, U: Float>(
+    pub fn scatter_add<T: AnyFloat, U: AnyFloat>(
         &self,
         x: View<'_, T>,
         weights: &[f32],

@@ -6,6 +6,7 @@ use std::ops::Range;
 use tilewise_dtypes::internal::{Layout, same_shape};
 use tilewise_dtypes::{Result, ensure};
 use tilewise_simd::{LINE, MAX_LANES};
+pub(crate) use tilewise_strided::widened;
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, RawMut, copy};
 
 use crate::work::Batches;
@@ -106,16 +107,6 @@ pub(crate) fn read_row<'a>(view: &Raw<'a>, row: usize) -> MatRef<'a> {
 pub(crate) unsafe fn write_row<'a>(view: &'a RawMut<'_>, row: usize) -> MatMut<'a> {
     // SAFETY: the caller vouches for exclusivity.
     unsafe { view.matrix(Placement::row_of(view.layout(), row)) }
-}
-
-/// A row as contiguous `f32`: where it lies, or widened into `scratch`.
-#[inline]
-pub(crate) fn widened<'a>(row: MatRef<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
-    row.as_row(0).unwrap_or_else(|| {
-        let scratch = &mut scratch[..row.shape()[1]];
-        copy(row, MatMut::row(scratch));
-        scratch
-    })
 }
 
 /// Runs `kernel` on one row in `f32`, going through `scratch` where types or strides need it.

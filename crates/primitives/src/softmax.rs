@@ -1,7 +1,7 @@
 //! Softmax and log-softmax along rows.
 
 use tilewise_dtypes::internal::same_len;
-use tilewise_dtypes::{Float, Result, View, ViewMut, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ViewMut, ensure};
 use tilewise_simd::math::softmax_weight;
 use tilewise_simd::{GROUP, Group, Grouped, LINE, Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{Raw, RawMut};
@@ -41,7 +41,7 @@ impl<'a> Softmax<'a> {
     /// # Errors
     ///
     /// If the shapes differ, or the lengths do not fit the rows.
-    pub fn run<T: Float, U: Float>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
+    pub fn run<T: AnyFloat, U: AnyFloat>(&self, x: View<'_, T>, out: ViewMut<'_, U>) -> Result<()> {
         self.run_raw(Some(&Raw::new(x)), RawMut::new(out))
     }
 
@@ -50,7 +50,7 @@ impl<'a> Softmax<'a> {
     /// # Errors
     ///
     /// If the lengths do not fit the rows.
-    pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>) -> Result<()> {
+    pub fn run_in_place<T: AnyFloat>(&self, x: ViewMut<'_, T>) -> Result<()> {
         self.run_raw(None, RawMut::new(x))
     }
 

@@ -3,42 +3,23 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use bytemuck::Pod;
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::element_count;
-use tilewise_simd::MAX_LANES;
-use tilewise_strided::Buffer;
-use tilewise_tasks::{Drawn, WorkerScratch};
+use tilewise_strided::{Buffer, Scratch};
+use tilewise_tasks::WorkerScratch;
 
 /// The elements that make another thread worth waking for a pass over memory.
 pub(crate) const GRAIN: usize = 1 << 15;
 
-/// Runs `count` tasks, lending each worker `len` elements of scratch that is kept.
-pub(crate) fn with_scratch(
+/// Lends `job` memory that is kept from call to call, and says how many of the `workers` it may use.
+#[inline]
+pub(crate) fn with_workspace(
     workers: usize,
-    count: usize,
-    len: usize,
-    task: &(dyn Fn(&mut [f32], usize) + Sync),
+    job: impl FnOnce(&mut Buffer, usize) -> Result<()>,
 ) -> Result<()> {
-    with_drawn(workers, count, len, &|scratch, drawn| task(scratch, drawn.index))
-}
-
-/// Like [`with_scratch`], for tasks that can use what the previous one left there.
-pub(crate) fn with_drawn(
-    workers: usize,
-    count: usize,
-    len: usize,
-    task: &(dyn Fn(&mut [f32], Drawn) + Sync),
-) -> Result<()> {
-    thread_local!(static OWN_SCRATCH: Cell<Buffer> = Cell::default());
-    static SCRATCH: WorkerScratch<Buffer> = WorkerScratch::new(&OWN_SCRATCH);
-    if count == 0 {
-        return Ok(());
-    }
-    SCRATCH.lend(workers, |scratch, workers| {
-        let total = element_count("scratch", &[workers, len.div_ceil(MAX_LANES), MAX_LANES])?;
-        tilewise_tasks::run_drawn(workers, count, scratch.at_least(total)?, task);
-        Ok(())
-    })
+    thread_local!(static OWN: Cell<Buffer> = Cell::default());
+    static WORKSPACE: WorkerScratch<Buffer> = WorkerScratch::new(&OWN);
+    WORKSPACE.lend(workers, job)
 }
 
 /// `count` items of `size` elements each, cut into tasks.
@@ -67,16 +48,28 @@ impl Batches {
 
     /// Hands each task its own `items`, and the index of the first.
     pub(crate) fn fill<T: Send>(self, items: &mut [T], task: &(dyn Fn(usize, &mut [T]) + Sync)) {
-        tilewise_tasks::for_each_piece(self.workers, items, self.per_task, task);
+        let chunks = items.chunks_mut(self.per_task).enumerate();
+        tilewise_tasks::for_each_of(self.workers, chunks.len(), chunks, &|(index, chunk)| {
+            task(index * self.per_task, chunk)
+        });
     }
 
-    pub(crate) fn run_with_scratch(
+    /// Lends each worker `len` items of scratch.
+    pub(crate) fn run_with_scratch<T: Pod>(
         self,
         len: usize,
-        task: &(dyn Fn(&mut [f32], Range<usize>) + Sync),
+        task: &(dyn Fn(&mut [T], Range<usize>) + Sync),
     ) -> Result<()> {
-        with_scratch(self.workers, self.count.div_ceil(self.per_task), len, &|scratch, index| {
-            task(scratch, self.items(index))
+        if self.count == 0 {
+            return Ok(());
+        }
+        with_workspace(self.workers, |memory, workers| {
+            let memory = memory.at_least(Scratch::bytes_for::<T>(len).saturating_mul(workers))?;
+            let tasks = self.count.div_ceil(self.per_task);
+            tilewise_tasks::run_with_scratch(workers, tasks, memory, &|memory, index| {
+                task(Scratch(memory).take(len), self.items(index))
+            });
+            Ok(())
         })
     }
 

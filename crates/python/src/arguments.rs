@@ -8,7 +8,7 @@ use tilewise_flash_core::{Context, Scoring, SequenceId, Visibility};
 
 use crate::cache::Cache;
 use crate::error::{Error, Result, refuse};
-use crate::tensor::{Kind, Tensor, with_floats};
+use crate::tensor::{Kind, Tensor};
 
 pub(crate) enum Keys {
     /// Keys and values.
@@ -59,9 +59,9 @@ impl Keys {
     /// It may wait for a cache, so the caller has released the GIL.
     pub(crate) fn with_context<R>(&self, task: impl FnOnce(Context<'_>) -> Result<R>) -> Result<R> {
         match self {
-            Self::Tensors([keys, values]) => task(with_floats!(keys, |keys| {
-                with_floats!(values, |values| Context::tensors(keys, values))
-            })),
+            Self::Tensors([keys, values]) => {
+                task(Context::tensors(keys.floats()?, values.floats()?))
+            }
             Self::Cached { cache, sequences, layer } => {
                 task(Context::cached(&*cache.get().read()?, *layer, sequences))
             }
@@ -116,9 +116,9 @@ impl Options {
         match &self.mask {
             None => task(&scoring),
             Some(mask) if mask.kind == Kind::Bool => {
-                with_booleans(mask.elements(), |keep| task(&scoring.mask(mask.view_of(keep)?)))
+                with_booleans(mask.span(), |keep| task(&scoring.mask(mask.view_of(keep)?)))
             }
-            Some(bias) => task(&with_floats!(bias, |bias| scoring.bias(bias))),
+            Some(bias) => task(&scoring.bias(bias.floats()?)),
         }
     }
 }

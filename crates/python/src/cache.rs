@@ -7,7 +7,7 @@ use tilewise_flash_core::{CacheConfig, KvCache, Storage, Window};
 
 use crate::error::{Error, Result, refuse};
 use crate::fork::detach;
-use crate::tensor::{Tensor, with_floats};
+use crate::tensor::Tensor;
 use crate::threads::Threads;
 
 /// Every method releases the GIL before it waits for the lock.
@@ -99,9 +99,7 @@ impl Cache {
         let values = Tensor::import("value", value)?;
         threads.run(key.py(), || {
             let mut cache = self.write()?;
-            Ok(with_floats!(keys, |keys| {
-                with_floats!(values, |values| cache.append(sequence.into(), layer, keys, values))
-            })?)
+            Ok(cache.append(sequence.into(), layer, keys.floats()?, values.floats()?)?)
         })
     }
 }

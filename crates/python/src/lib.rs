@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use crate::cache::Cache;
     use crate::error::{Result, refuse};
-    use crate::tensor::{Tensor, with_floats};
+    use crate::tensor::Tensor;
     use crate::threads::Threads;
 
     #[pymodule_export]
@@ -60,9 +60,7 @@ mod _native {
             let visibility = options.visibility();
             keys.with_context(|context| {
                 options.with_scoring(|scoring| {
-                    with_floats!(query, |query| {
-                        Ok(attention(query, context, out, visibility, scoring)?)
-                    })
+                    Ok(attention(query.floats()?, context, out, visibility, scoring)?)
                 })
             })
         })
@@ -82,9 +80,13 @@ mod _native {
         let bytes = threads.run(py, || {
             keys.with_context(|context| {
                 options.with_scoring(|scoring| {
-                    let state = with_floats!(query, |query| {
-                        ShardState::new(query, context, first_key, options.visibility(), scoring)
-                    });
+                    let state = ShardState::new(
+                        query.floats()?,
+                        context,
+                        first_key,
+                        options.visibility(),
+                        scoring,
+                    );
                     Ok(state?.to_bytes()?)
                 })
             })

@@ -1,7 +1,7 @@
 //! Python's arrays as views, through DLPack.
 
 use std::ops::Range;
-use std::{ptr, slice};
+use std::ptr;
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
@@ -9,15 +9,13 @@ use dlpark::python::{ImportedDlpack, from_dlpack};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use tilewise_flash_core::{Element, Output, View, ViewMut, bf16, f16};
+use tilewise_flash_core::{DynView, DynViewMut, FloatType, Output, View};
 
 use crate::error::{Error, Result, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
-    F32,
-    F16,
-    Bf16,
+    Float(FloatType),
     Bool,
     Byte,
 }
@@ -25,9 +23,9 @@ pub(crate) enum Kind {
 impl Kind {
     fn of(name: &str, dtype: DLDataType) -> Result<Self> {
         Ok(match (dtype.code, dtype.bits, dtype.lanes) {
-            (DLDataTypeCode::FLOAT, 32, 1) => Self::F32,
-            (DLDataTypeCode::FLOAT, 16, 1) => Self::F16,
-            (DLDataTypeCode::BFLOAT, 16, 1) => Self::Bf16,
+            (DLDataTypeCode::FLOAT, 32, 1) => Self::Float(FloatType::F32),
+            (DLDataTypeCode::FLOAT, 16, 1) => Self::Float(FloatType::F16),
+            (DLDataTypeCode::BFLOAT, 16, 1) => Self::Float(FloatType::Bf16),
             (DLDataTypeCode::BOOL, 8, 1) => Self::Bool,
             (DLDataTypeCode::UINT, 8, 1) => Self::Byte,
             (DLDataTypeCode::FLOAT, bits, _) => {
@@ -42,8 +40,7 @@ impl Kind {
 
     fn size(self) -> usize {
         match self {
-            Self::F32 => 4,
-            Self::F16 | Self::Bf16 => 2,
+            Self::Float(float) => float.size(),
             Self::Bool | Self::Byte => 1,
         }
     }
@@ -59,7 +56,7 @@ pub(crate) struct Tensor {
     pub(crate) kind: Kind,
     shape: Vec<usize>,
     strides: Vec<usize>,
-    /// From the first element to the last. It is aligned, and not null unless it is empty.
+    /// From the first element to the last. It is aligned unless it is empty, and never null.
     span: *mut [u8],
     is_read_only: bool,
     _owner: ImportedDlpack,
@@ -108,6 +105,7 @@ impl Tensor {
         if len > 0 && !start.addr().is_multiple_of(kind.size()) {
             refuse!("{name} is not aligned to its elements: copy it first");
         }
+        let start = if len == 0 { ptr::dangling() } else { start };
         let span = ptr::slice_from_raw_parts_mut(start.cast_mut(), len);
         let is_read_only = owner.flags().contains(DlpackFlags::READ_ONLY);
         Ok(Self { name, kind, shape, strides, span, is_read_only, _owner: owner })
@@ -121,9 +119,8 @@ impl Tensor {
         }
     }
 
-    /// `T` has the size of the tensor's elements.
-    pub(crate) fn view<T: Element>(&self) -> Result<View<'_, T>> {
-        self.view_of(self.elements())
+    pub(crate) fn floats(&self) -> Result<DynView<'_>> {
+        Ok(DynView::from_bytes(self.float_type()?, self.span(), &self.shape, &self.strides)?)
     }
 
     /// Views `elements` in place of the tensor's own.
@@ -131,18 +128,17 @@ impl Tensor {
         Ok(View::strided(elements, &self.shape, &self.strides)?)
     }
 
-    /// The whole span, with any gaps.
-    pub(crate) fn elements<T: Element>(&self) -> &[T] {
-        let (start, len) = self.typed_span();
-        // SAFETY: `import` checked the span, the owner keeps it alive, and any bits are an element.
-        unsafe { slice::from_raw_parts(start, len) }
+    /// The bytes from the first element to the last, with any gaps.
+    pub(crate) fn span(&self) -> &[u8] {
+        // SAFETY: `import` checked the span, and the owner keeps it alive.
+        unsafe { &*self.span }
     }
 
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
         if self.kind != Kind::Byte || self.shape != [self.span.len()] {
             refuse!("{} is not a contiguous row of bytes", self.name);
         }
-        Ok(self.elements())
+        Ok(self.span())
     }
 
     /// `inputs` are all the other tensors of the call.
@@ -159,33 +155,21 @@ impl Tensor {
                 refuse!("{} overlaps {}", self.name, input.name);
             }
         }
-        match self.kind {
-            Kind::F32 => self.view_mut::<f32>().map(Output::new),
-            Kind::F16 => self.view_mut::<f16>().map(Output::new),
-            Kind::Bf16 => self.view_mut::<bf16>().map(Output::new),
-            Kind::Bool | Kind::Byte => Err(self.not_floats()),
-        }
-    }
-
-    fn view_mut<T: Element>(&mut self) -> Result<ViewMut<'_, T>> {
-        let (start, len) = self.typed_span();
-        // SAFETY: as in `elements`, and `output` found the span writable and apart from the inputs.
-        let elements = unsafe { slice::from_raw_parts_mut(start, len) };
-        Ok(ViewMut::strided(elements, &self.shape, &self.strides)?)
-    }
-
-    fn typed_span<T>(&self) -> (*mut T, usize) {
-        assert_eq!(size_of::<T>(), self.kind.size());
-        let start = if self.span.is_empty() { ptr::dangling_mut() } else { self.span.cast() };
-        (start, self.span.len() / size_of::<T>())
+        // SAFETY: as in `span`, and the checks above found it writable and apart from the inputs.
+        let bytes = unsafe { &mut *self.span };
+        Ok(DynViewMut::from_bytes(self.float_type()?, bytes, &self.shape, &self.strides)?.into())
     }
 
     fn addresses(&self) -> Range<usize> {
         self.span.addr()..self.span.addr() + self.span.len()
     }
 
-    pub(crate) fn not_floats(&self) -> Error {
-        wrong_type(self.name, if self.kind == Kind::Bool { "bool" } else { "integers" })
+    fn float_type(&self) -> Result<FloatType> {
+        match self.kind {
+            Kind::Float(float) => Ok(float),
+            Kind::Bool => Err(wrong_type(self.name, "bool")),
+            Kind::Byte => Err(wrong_type(self.name, "integers")),
+        }
     }
 }
 
@@ -228,22 +212,3 @@ fn torch_storage(name: &str, array: &Bound<'_, PyAny>) -> Result<Option<Range<us
         addresses().map_err(|error| Error::new(format!("{name} is no dense tensor: {error}")));
     dense.map(Some)
 }
-
-/// Evaluates `body` with `view` as a view of the tensor's own float type.
-macro_rules! with_floats {
-    ($tensor:expr, |$view:ident| $body:expr) => {{
-        use tilewise_flash_core::{bf16, f16};
-        use $crate::tensor::Kind;
-        match $tensor.kind {
-            Kind::F32 => with_floats!(@as f32, $tensor, $view, $body),
-            Kind::F16 => with_floats!(@as f16, $tensor, $view, $body),
-            Kind::Bf16 => with_floats!(@as bf16, $tensor, $view, $body),
-            Kind::Bool | Kind::Byte => return Err($tensor.not_floats()),
-        }
-    }};
-    (@as $float:ty, $tensor:expr, $view:ident, $body:expr) => {{
-        let $view = $tensor.view::<$float>()?;
-        $body
-    }};
-}
-pub(crate) use with_floats;

@@ -2,13 +2,14 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::{Layout, parts, parts_mut, reserve};
+use tilewise_dtypes::internal::{Layout, parts_mut, reserve};
 use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
 
 use crate::Reduction;
-use crate::accumulators::Accumulator;
+use crate::accumulators::{Accumulator, Operation};
 use crate::loops::tile_totals;
 use crate::plan::{GRAIN, MIN_TASKS, Plan};
+use tilewise_strided::Raw;
 
 pub(crate) fn reduce<A: Accumulator>(
     how: &Reduction<'_>,
@@ -17,17 +18,23 @@ pub(crate) fn reduce<A: Accumulator>(
 ) -> Result<()> {
     let (out, layout) = parts_mut(out);
     let out = Shared::new(out);
-    run::<A>(how, x, [&layout; 2], |[spaced, _], totals, finish| {
-        // Outputs side by side are one line, whose loop vectorises.
-        let line_len = if spaced.stride == 1 { totals.len().max(1) } else { 1 };
-        for (index, totals) in totals.chunks(line_len).enumerate() {
-            // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-            let cells = unsafe { out.line(spaced.offset(index), totals.len()) };
-            for (cell, &total) in cells.iter_mut().zip(totals) {
-                *cell = finish.apply::<A>(total, *cell);
+    run(
+        &const { Operation::of::<A>() },
+        how,
+        &Raw::new(x),
+        [&layout; 2],
+        &|[spaced, _], totals, finish| {
+            // Outputs side by side are one line, whose loop vectorises.
+            let line_len = if spaced.stride == 1 { totals.len().max(1) } else { 1 };
+            for (index, totals) in totals.chunks(line_len).enumerate() {
+                // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+                let cells = unsafe { out.line(spaced.offset(index), totals.len()) };
+                for (cell, &total) in cells.iter_mut().zip(totals) {
+                    *cell = finish.apply::<A>(total, *cell);
+                }
             }
-        }
-    })
+        },
+    )
 }
 
 pub(crate) fn reduce_to_pair<A, T>(
@@ -44,15 +51,22 @@ where
     let (second, second_layout) = parts_mut(second);
     let first = Shared::new(first);
     let second = Shared::new(second);
-    run::<A>(how, x, [&first_layout, &second_layout], |sides, totals, finish| {
-        for (index, &total) in totals.iter().enumerate() {
-            let offsets = sides.map(|side| side.offset(index));
-            // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-            let (first, second) =
-                unsafe { (&mut first.line(offsets[0], 1)[0], &mut second.line(offsets[1], 1)[0]) };
-            (*first, *second) = finish.apply::<A>(total, (*first, *second));
-        }
-    })
+    run(
+        &const { Operation::of::<A>() },
+        how,
+        &Raw::new(x),
+        [&first_layout, &second_layout],
+        &|sides, totals, finish| {
+            for (index, &total) in totals.iter().enumerate() {
+                let offsets = sides.map(|side| side.offset(index));
+                // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+                let (first, second) = unsafe {
+                    (&mut first.line(offsets[0], 1)[0], &mut second.line(offsets[1], 1)[0])
+                };
+                (*first, *second) = finish.apply::<A>(total, (*first, *second));
+            }
+        },
+    )
 }
 
 /// Where some evenly spaced outputs lie.
@@ -84,24 +98,28 @@ impl Finish {
     }
 }
 
-fn run<A: Accumulator>(
+/// Writes some evenly spaced outputs from their totals.
+type Write<'a, T> = &'a (dyn Fn([Outputs; 2], &[T], Finish) + Sync);
+
+fn run<T: Copy + Send + Sync>(
+    operation: &Operation<T>,
     how: &Reduction<'_>,
-    x: View<'_, A::Input>,
+    x: &Raw<'_>,
     outputs: [&Layout; 2],
-    write: impl Fn([Outputs; 2], &[A::Total], Finish) + Sync,
+    write: Write<'_, T>,
 ) -> Result<()> {
     ensure!(
-        !how.accumulate || A::RESUME.is_some(),
+        !how.accumulate || operation.can_resume,
         Parameter,
         "a mean, argmin or argmax cannot accumulate"
     );
-    let (data, layout) = parts(&x);
-    let plan = Plan::new(how.axes, &layout, outputs, A::INDEXED, size_of::<A::Total>())?;
+    let (data, layout) = (x.bytes, &x.layout);
+    let plan = Plan::new(how.axes, layout, outputs, operation.is_indexed, size_of::<T>())?;
     let count = plan.reduced.count();
     let accumulate = how.accumulate;
     let across = plan.kept.inner().strides;
     ensure!(
-        count > 0 || !A::INDEXED,
+        count > 0 || !operation.is_indexed,
         Shape,
         "x has shape {:?}, so there is nothing to choose from along {:?}",
         x.shape(),
@@ -109,7 +127,7 @@ fn run<A: Accumulator>(
     );
 
     let workers = tilewise_tasks::workers(layout.count(), GRAIN);
-    let finish = |tile: usize, first: usize, totals: &[A::Total]| {
+    let finish = |tile: usize, first: usize, totals: &[T]| {
         let (offsets, _) = plan.tile(tile);
         let spaced = |side: usize| Outputs {
             first: offsets[side] + first * across[side],
@@ -119,7 +137,7 @@ fn run<A: Accumulator>(
     };
     if plan.parts == 1 {
         tilewise_tasks::run(workers, plan.tiles, &|tile| {
-            tile_totals::<A>(&plan, data, tile, plan.part(0), &|first, totals| {
+            tile_totals(operation, &plan, data, tile, plan.part(0), &|first, totals| {
                 finish(tile, first, totals)
             })
         });
@@ -128,16 +146,17 @@ fn run<A: Accumulator>(
 
     let width = plan.width.min(plan.kept.inner().extent);
     let tasks = plan.tiles * plan.parts;
-    let mut few = [A::IDENTITY; MIN_TASKS];
+    let mut few = [operation.identity; MIN_TASKS];
     let mut many = Vec::new();
     if width > 1 {
         reserve(&mut many, tasks * width)?;
-        many.resize(tasks * width, A::IDENTITY);
+        many.resize(tasks * width, operation.identity);
     }
     let partials = if width > 1 { &mut many[..] } else { &mut few[..tasks] };
     let shared = Shared::new(partials);
     tilewise_tasks::run(workers, tasks, &|task| {
-        tile_totals::<A>(
+        tile_totals(
+            operation,
             &plan,
             data,
             task / plan.parts,
@@ -151,7 +170,7 @@ fn run<A: Accumulator>(
     for (tile, parts) in partials.chunks_exact_mut(plan.parts * width).enumerate() {
         let (totals, later) = parts.split_at_mut(width);
         for part in later.chunks_exact(width) {
-            totals.iter_mut().zip(part).for_each(|(total, &more)| *total = A::merge(*total, more));
+            (operation.merge)(totals, part);
         }
         finish(tile, 0, &totals[..plan.tile(tile).1]);
     }

@@ -6,17 +6,16 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use tilewise_dtypes::Element;
-use tilewise_dtypes::internal::bytes;
+use tilewise_dtypes::internal::bytes_mut;
+use tilewise_simd::Cpu;
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
-use tilewise_tile::Fetching;
 
-use crate::accumulators::{Accumulator, Indices, Rows, SIDE_BY_SIDE};
+use crate::accumulators::{Indices, Operation, Rows, SIDE_BY_SIDE};
 use crate::plan::{Plan, ROW_CHUNK, STREAM_ROWS, TOTALS_BYTES};
 
-/// An input of up to this size may lie in the second-level cache.
+/// An input of up to this size may lie in L2.
 const CACHED_BYTES: usize = 2 << 20;
-/// In a larger input, rows of this many elements repay fetching ahead.
+/// In a larger input, rows of this many elements repay prefetching.
 const DISTANT_ROW: usize = 1024;
 /// An input of this size is taken to come from memory, where reading side by side pays.
 const UNCACHED_BYTES: usize = 16 << 20;
@@ -24,17 +23,18 @@ const UNCACHED_BYTES: usize = 16 << 20;
 /// Takes the position of some outputs within their tile, and their totals.
 pub(crate) type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
 
-pub(crate) fn tile_totals<A: Accumulator>(
+pub(crate) fn tile_totals<T: Copy>(
+    operation: &Operation<T>,
     plan: &Plan,
-    data: &[A::Input],
+    data: &[u8],
     tile: usize,
     chunks: Range<usize>,
-    emit: Emit<'_, A::Total>,
+    emit: Emit<'_, T>,
 ) {
     let ([start, ..], outputs) = plan.tile(tile);
     let across = plan.kept.inner().strides[0];
     let [along, step, _] = plan.reduced.inner().strides;
-    let tile = Tile::<A> { plan, data, start, outputs, across, along, step, chunks, emit };
+    let tile = Tile { operation, plan, data, start, outputs, across, along, step, chunks, emit };
     match (plan.streaming, if plan.streaming { across == 1 } else { along == 1 }) {
         (false, true) if tile.suits_side_by_side() => tile.along_rows_side_by_side(),
         (false, true) => tile.along_rows(None),
@@ -43,9 +43,9 @@ pub(crate) fn tile_totals<A: Accumulator>(
             with_buffer(&|buffer| tile.down_columns::<{ ROW_CHUNK / STREAM_ROWS }>(Some(buffer)))
         }
         (true, true) => {
-            if const { size_of::<A::Total>() <= 4 } {
+            if const { size_of::<T>() <= 4 } {
                 tile.down_columns::<{ TOTALS_BYTES / 4 }>(None)
-            } else if const { size_of::<A::Total>() <= 8 } {
+            } else if const { size_of::<T>() <= 8 } {
                 tile.down_columns::<{ TOTALS_BYTES / 8 }>(None)
             } else {
                 tile.down_columns::<{ TOTALS_BYTES / 16 }>(None)
@@ -54,9 +54,10 @@ pub(crate) fn tile_totals<A: Accumulator>(
     }
 }
 
-struct Tile<'a, A: Accumulator> {
+struct Tile<'a, T> {
+    operation: &'a Operation<T>,
     plan: &'a Plan,
-    data: &'a [A::Input],
+    data: &'a [u8],
     start: usize,
     outputs: usize,
     /// The strides between outputs, between the elements of one, and between their indices.
@@ -64,25 +65,25 @@ struct Tile<'a, A: Accumulator> {
     along: usize,
     step: usize,
     chunks: Range<usize>,
-    emit: Emit<'a, A::Total>,
+    emit: Emit<'a, T>,
 }
 
-impl<A: Accumulator> Tile<'_, A> {
+impl<T: Copy> Tile<'_, T> {
     /// Takes `WIDTH` columns at a time through all the rows.
     #[inline(never)]
-    fn down_columns<const WIDTH: usize>(&self, mut buffer: Option<&mut [A::Input]>) {
-        let Self { plan, data, start, outputs, across, along, step, .. } = *self;
+    fn down_columns<const WIDTH: usize>(&self, mut buffer: Option<&mut [u8]>) {
+        let Self { plan, start, outputs, across, along, step, .. } = *self;
         // Filling all the room would show in a small reduction.
         let mut room = [const { MaybeUninit::uninit() }; WIDTH];
         for first_output in (0..outputs).step_by(WIDTH) {
             let totals = &mut room[..WIDTH.min(outputs - first_output)];
-            totals.fill(MaybeUninit::new(A::IDENTITY));
+            totals.fill(MaybeUninit::new(self.operation.identity));
             // SAFETY: every element was just written.
             let totals = unsafe { totals.assume_init_mut() };
             for (offset, first, count) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
-                let from = &data[start + first_output * across + offset..];
-                let rows = gathered(from, [count, totals.len()], [along, across], &mut buffer);
-                A::columns(rows, Indices { first, step }, totals);
+                let from = self.bytes_from(start + first_output * across + offset);
+                let rows = self.gathered(from, [count, totals.len()], [along, across], &mut buffer);
+                (self.operation.columns)(rows, Indices { first, step }, totals);
             }
             (self.emit)(first_output, totals);
         }
@@ -91,19 +92,23 @@ impl<A: Accumulator> Tile<'_, A> {
     /// Rows that are one chunk each go to the kernel together. Longer ones are read one at a time,
     /// so that memory is read in order.
     #[inline(never)]
-    fn along_rows(&self, mut buffer: Option<&mut [A::Input]>) {
+    fn along_rows(&self, mut buffer: Option<&mut [u8]>) {
         const BATCH: usize = 64;
         let Self { plan, data, start, outputs, across, along, step, .. } = *self;
         let distant = buffer.is_none() && size_of_val(data) > CACHED_BYTES;
         let batch = if buffer.is_none() && self.chunks.len() == 1 { BATCH } else { 1 };
-        let mut totals = [A::IDENTITY; BATCH];
+        let mut totals = [self.operation.identity; BATCH];
         for first_output in (0..outputs).step_by(batch) {
             let totals = &mut totals[..batch.min(outputs - first_output)];
-            totals.fill(A::IDENTITY);
+            totals.fill(self.operation.identity);
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
-                let from = &data[start + first_output * across + offset..];
-                let rows = gathered(from, [totals.len(), len], [across, along], &mut buffer);
-                let kernel = if distant && len >= DISTANT_ROW { A::distant_rows } else { A::rows };
+                let from = self.bytes_from(start + first_output * across + offset);
+                let rows = self.gathered(from, [totals.len(), len], [across, along], &mut buffer);
+                let kernel = if distant && len >= DISTANT_ROW {
+                    self.operation.distant_rows
+                } else {
+                    self.operation.rows
+                };
                 kernel(rows, len, Indices { first, step }, totals);
             }
             (self.emit)(first_output, totals);
@@ -114,47 +119,55 @@ impl<A: Accumulator> Tile<'_, A> {
         size_of_val(self.data) >= UNCACHED_BYTES
             && self.outputs > 1
             && self.plan.reduced.inner().extent >= DISTANT_ROW
-            && Fetching::best().gains_from_streams()
+            && Cpu::current().core.prefers_several_streams()
     }
 
     /// Cuts the rows into a few runs, and reads one row of each side by side.
     #[inline(never)]
     fn along_rows_side_by_side(&self) {
-        let Self { plan, data, start, outputs, across, step, .. } = *self;
+        let Self { plan, start, outputs, across, step, .. } = *self;
         let run = outputs.div_ceil(SIDE_BY_SIDE);
         for first_output in 0..run {
             let count = (outputs - first_output).div_ceil(run);
-            let totals = &mut [A::IDENTITY; SIDE_BY_SIDE][..count];
+            let totals = &mut [self.operation.identity; SIDE_BY_SIDE][..count];
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
-                let data = &data[start + first_output * across + offset..];
+                let data = self.bytes_from(start + first_output * across + offset);
                 let rows = Rows { data, stride: run * across, count };
-                A::rows_side_by_side(rows, len, Indices { first, step }, totals);
+                (self.operation.rows_side_by_side)(rows, len, Indices { first, step }, totals);
             }
             for (index, &total) in totals.iter().enumerate() {
                 (self.emit)(first_output + index * run, &[total]);
             }
         }
     }
+
+    #[inline]
+    fn bytes_from(&self, element: usize) -> &[u8] {
+        &self.data[element * self.operation.format.size()..]
+    }
+
+    /// A matrix with contiguous rows: in place, or copied if there is a buffer.
+    #[inline]
+    fn gathered<'a>(
+        &self,
+        data: &'a [u8],
+        shape: [usize; 2],
+        strides: [usize; 2],
+        buffer: &'a mut Option<&mut [u8]>,
+    ) -> Rows<'a, u8> {
+        let (format, [count, len]) = (self.operation.format, shape);
+        let Some(buffer) = buffer else { return Rows { data, stride: strides[0], count } };
+        let placement = |strides| Placement { offset: 0, shape, strides };
+        copy(
+            MatRef::new(data, format, placement(strides)),
+            MatMut::new(buffer, format, placement([len, 1])),
+        );
+        Rows { data: buffer, stride: len, count }
+    }
 }
 
-/// Lends `job` room in which to gather strided data.
+/// Lends `job` memory in which to gather a chunk of any type.
 #[inline(never)]
-fn with_buffer<T: Element>(job: &dyn Fn(&mut [T])) {
-    job(&mut [T::default(); ROW_CHUNK]);
-}
-
-/// A matrix with contiguous rows: where it lies, or copied if there is a buffer.
-#[inline]
-fn gathered<'a, T: Element>(
-    data: &'a [T],
-    shape @ [count, len]: [usize; 2],
-    strides: [usize; 2],
-    buffer: &'a mut Option<&mut [T]>,
-) -> Rows<'a, T> {
-    let Some(buffer) = buffer else { return Rows { data, stride: strides[0], count } };
-    copy(
-        MatRef::new(bytes(data), T::FORMAT, Placement { offset: 0, shape, strides }),
-        MatMut::rows(buffer, shape, len),
-    );
-    Rows { data: buffer, stride: len, count }
+fn with_buffer(job: &dyn Fn(&mut [u8])) {
+    job(bytes_mut(&mut [0_i32; ROW_CHUNK]));
 }

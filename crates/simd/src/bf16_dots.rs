@@ -1,30 +1,25 @@
 //! Dot products of bf16, and the extension that makes them one instruction.
 //!
 //! Unlike the integer ones, they round in their own way. So a CPU without the instruction does not
-//! imitate it, and the twin runs only when it is asked for.
-
-use std::sync::OnceLock;
+//! imitate it, and the emulation runs only when it is asked for.
 
 use crate::math::round_to_bf16;
 #[cfg(target_arch = "x86_64")]
 use crate::tiers::Avx512Bf16;
-use crate::tiers::Portable;
-use crate::{Lanewise, MAX_LANES, Simd, Tier};
+use crate::tiers::{Portable, Sealed};
+use crate::{Features, Lanewise, MAX_LANES, Simd, Tier, Token};
 
 type Floats<D> = <<D as Bf16Dots>::Tier as Lanewise>::F32;
 /// Two bf16 in each lane. The first is the lower half.
 type Pairs<D> = <<D as Bf16Dots>::Tier as Lanewise>::I32;
 
 /// A zero-sized proof of a tier that multiplies pairs of bf16. Subnormals count as zero.
-pub trait Bf16Dots: Copy {
+pub trait Bf16Dots: Token {
     /// The tier that is extended.
     type Tier: Simd;
 
     /// The tier's own token.
     fn tier(self) -> Self::Tier;
-
-    /// Runs `kernel` in a function that is compiled with all the features.
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     /// Adds each lane's second product to `sums`, and then its first.
     fn add_products(self, sums: Floats<Self>, a: Pairs<Self>, b: Pairs<Self>) -> Floats<Self>;
@@ -38,11 +33,11 @@ pub trait Bf16Dots: Copy {
 
 /// The instructions of AVX-512 BF16 in software.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bf16Twin;
+pub struct Bf16Emulation;
 
 const UPPER_HALF: i32 = -1 << 16;
 
-impl Bf16Twin {
+impl Bf16Emulation {
     #[inline(always)]
     fn flushed(x: Floats<Self>) -> Floats<Self> {
         let s = Portable;
@@ -51,17 +46,18 @@ impl Bf16Twin {
     }
 }
 
-impl Bf16Dots for Bf16Twin {
+impl Sealed for Bf16Emulation {}
+
+impl Token for Bf16Emulation {
+    const FEATURES: Features = Features::Baseline;
+}
+
+impl Bf16Dots for Bf16Emulation {
     type Tier = Portable;
 
     #[inline(always)]
     fn tier(self) -> Portable {
         Portable
-    }
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        Portable.enter(kernel)
     }
 
     // One copy is enough: nobody runs this for speed.
@@ -94,26 +90,15 @@ impl Bf16Dots for Bf16Twin {
 /// What multiplies bf16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "each variant is the token of that name")]
+#[repr(u8)]
 pub enum Bf16Unit {
-    Twin(Bf16Twin),
+    Emulation(Bf16Emulation),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512Bf16),
 }
 
 impl Bf16Unit {
-    /// The current tier's extension, unless `TILEWISE_EXTENSIONS` is `off` or asks for the `twin`.
-    /// Fixed at the first call.
-    #[inline]
-    pub fn current() -> Option<Self> {
-        static CURRENT: OnceLock<Option<Bf16Unit>> = OnceLock::new();
-        *CURRENT.get_or_init(|| match std::env::var("TILEWISE_EXTENSIONS").as_deref() {
-            Ok("off") => None,
-            Ok("twin") => Some(Self::Twin(Bf16Twin)),
-            _ => Self::extension_of(Tier::current()),
-        })
-    }
-
-    fn extension_of(tier: Tier) -> Option<Self> {
+    pub(crate) fn extension_of(tier: Tier) -> Option<Self> {
         match tier {
             #[cfg(target_arch = "x86_64")]
             Tier::Avx512(_) => Avx512Bf16::detect().map(Self::Avx512),
@@ -122,12 +107,12 @@ impl Bf16Unit {
     }
 }
 
-/// Evaluates `body` with `d` bound to a unit's [`Bf16Dots`] token, and leaves entering the tier to it.
+/// Evaluates `body` with `d` bound to a unit's [`Bf16Dots`] token.
 #[macro_export]
 macro_rules! with_bf16_dots {
     ($unit:expr, |$d:ident| $body:expr) => {
         match $unit {
-            $crate::Bf16Unit::Twin($d) => $body,
+            $crate::Bf16Unit::Emulation($d) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::Bf16Unit::Avx512($d) => $body,
         }
@@ -151,16 +136,16 @@ mod tests {
     }
 
     #[test]
-    fn the_twin_rounds_to_even_and_adds_the_second_product_first() {
+    fn the_emulation_rounds_to_even_and_adds_the_second_product_first() {
         let mut values = [0.0; _];
         values[..5].copy_from_slice(&[1.0 + 1.0 / 256.0, -4096.0, 1.0 + 3.0 / 256.0, 4096.0, 2e7]);
         let sum = 2e7 - 4096.0 * 4096.0 + (1.0_f32 + 4.0 / 256.0);
         let want = [0xC580_3F80, 0x4580_3F82, sum.to_bits()].map(u32::cast_signed);
-        assert_eq!(results(Bf16Twin, &values), want);
+        assert_eq!(results(Bf16Emulation, &values), want);
     }
 
     #[test]
-    fn an_instruction_has_the_bits_of_its_twin() {
+    fn an_instruction_has_the_bits_of_its_emulation() {
         let rng = &mut Rng::with_seed(1);
         for unit in Tier::available().filter_map(Bf16Unit::extension_of) {
             for _ in 0..100_000 {
@@ -169,7 +154,7 @@ mod tests {
                     _ => (rng.f32() - 0.5) * 2_f32.powi(rng.i32(-12..12)),
                 });
                 let got = with_bf16_dots!(unit, |d| results(d, &values));
-                assert_eq!(got, results(Bf16Twin, &values), "{:?}", &values[..5]);
+                assert_eq!(got, results(Bf16Emulation, &values), "{:?}", &values[..5]);
             }
         }
     }

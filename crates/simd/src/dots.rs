@@ -2,14 +2,12 @@
 //!
 //! Every token gives the exact sums, so no result depends on which one runs.
 
-use std::sync::OnceLock;
-
-use crate::tiers::Portable;
 #[cfg(target_arch = "aarch64")]
 use crate::tiers::Sdot;
 #[cfg(target_arch = "x86_64")]
 use crate::tiers::{Avx2, Avx512, Avx512Vnni, AvxVnni};
-use crate::{Lanewise, Simd, Tier};
+use crate::tiers::{Portable, Sealed};
+use crate::{Features, Lanewise, Simd, Tier, Token};
 
 /// The integer vector of a token's tier.
 pub type Ints<D> = <<D as Dots>::Tier as Lanewise>::I32;
@@ -17,7 +15,7 @@ pub type Ints<D> = <<D as Dots>::Tier as Lanewise>::I32;
 /// A zero-sized proof of a tier, and of whatever extends it.
 ///
 /// A *quad* is the four bytes of a lane. Signed quads must not hold -128.
-pub trait Dots: Copy {
+pub trait Dots: Token {
     /// The tier that is extended.
     type Tier: Simd;
     /// Whether partial sums are two `i16` in each lane, which must not overflow.
@@ -27,9 +25,6 @@ pub trait Dots: Copy {
 
     /// The tier's own token.
     fn tier(self) -> Self::Tier;
-
-    /// Runs `kernel` in a function that is compiled with all the features.
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     /// Adds the four products `(unsigned - BIAS) * signed` of each lane to `sums`.
     fn add_quads(self, sums: Ints<Self>, unsigned: Ints<Self>, signed: Ints<Self>) -> Ints<Self>;
@@ -58,9 +53,15 @@ pub trait Dots: Copy {
 
 /// An instruction in software, on any tier: VNNI's with a bias of 0, and Arm's `sdot` with 128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Twin<S, const BIAS: i32>(pub S);
+pub struct Emulation<S, const BIAS: i32>(pub S);
 
-impl<S: Simd, const BIAS: i32> Dots for Twin<S, BIAS> {
+impl<S, const BIAS: i32> Sealed for Emulation<S, BIAS> {}
+
+impl<S: Simd, const BIAS: i32> Token for Emulation<S, BIAS> {
+    const FEATURES: Features = S::FEATURES;
+}
+
+impl<S: Simd, const BIAS: i32> Dots for Emulation<S, BIAS> {
     type Tier = S;
     const NARROW: bool = false;
     const BIAS: i32 = BIAS;
@@ -68,11 +69,6 @@ impl<S: Simd, const BIAS: i32> Dots for Twin<S, BIAS> {
     #[inline(always)]
     fn tier(self) -> S {
         self.0
-    }
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        self.0.enter(kernel)
     }
 
     #[inline(always)]
@@ -101,8 +97,9 @@ impl<S: Simd, const BIAS: i32> Dots for Twin<S, BIAS> {
 /// A tier that this CPU can run, with or without its extension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "each variant is the token of that name")]
+#[repr(u8)]
 pub enum Extended {
-    Portable(Twin<Portable, 0>),
+    Portable(Emulation<Portable, 0>),
     #[cfg(target_arch = "aarch64")]
     Sdot(Sdot),
     #[cfg(target_arch = "x86_64")]
@@ -116,29 +113,18 @@ pub enum Extended {
 }
 
 impl Extended {
-    /// The current tier, extended unless `TILEWISE_EXTENSIONS` is `off`. Fixed at the first call.
-    #[inline]
-    pub fn current() -> Self {
-        static CURRENT: OnceLock<Extended> = OnceLock::new();
-        *CURRENT.get_or_init(|| {
-            let is_off = std::env::var_os("TILEWISE_EXTENSIONS").is_some_and(|text| text == "off");
-            let tier = Tier::current();
-            Self::extension_of(tier).filter(|_| !is_off).unwrap_or(Self::plain(tier))
-        })
-    }
-
     /// Every tier and every extension that this CPU can run.
     pub fn available() -> impl Iterator<Item = Self> {
         Tier::available()
             .flat_map(|tier| [Self::plain(tier)].into_iter().chain(Self::extension_of(tier)))
     }
 
-    fn plain(tier: Tier) -> Self {
+    pub(crate) fn plain(tier: Tier) -> Self {
         match tier {
-            Tier::Portable(s) => Self::Portable(Twin(s)),
+            Tier::Portable(s) => Self::Portable(Emulation(s)),
             // Few cores lack `sdot`, and for them the portable tier is NEON too.
             #[cfg(target_arch = "aarch64")]
-            Tier::Neon(_) => Self::Portable(Twin(Portable)),
+            Tier::Neon(_) => Self::Portable(Emulation(Portable)),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx2(s) => Self::Avx2(s),
             #[cfg(target_arch = "x86_64")]
@@ -146,7 +132,7 @@ impl Extended {
         }
     }
 
-    fn extension_of(tier: Tier) -> Option<Self> {
+    pub(crate) fn extension_of(tier: Tier) -> Option<Self> {
         match tier {
             Tier::Portable(_) => None,
             #[cfg(target_arch = "aarch64")]
@@ -160,11 +146,11 @@ impl Extended {
 }
 
 /// Evaluates `body` with `d` bound to the current [`Dots`] token, or to a given one. Unlike
-/// [`dispatch!`](crate::dispatch), it leaves entering the tier to `body`.
+/// [`dispatch!`](crate::dispatch), it leaves `body` to call [`outline!`](crate::outline).
 #[macro_export]
 macro_rules! with_dots {
     (|$d:ident| $body:expr) => {
-        $crate::with_dots!($crate::Extended::current(), |$d| $body)
+        $crate::with_dots!($crate::Cpu::current().dots, |$d| $body)
     };
     ($extended:expr, |$d:ident| $body:expr) => {
         match $extended {
@@ -212,12 +198,12 @@ mod tests {
     }
 
     #[test]
-    fn every_instruction_and_twin_is_exact() {
+    fn every_instruction_and_emulation_is_exact() {
         for extended in Extended::available() {
             with_dots!(extended, |d| {
                 check(d);
-                check(Twin::<_, 0>(d.tier()));
-                check(Twin::<_, 128>(d.tier()));
+                check(Emulation::<_, 0>(d.tier()));
+                check(Emulation::<_, 128>(d.tier()));
             });
         }
     }

@@ -72,13 +72,13 @@ impl<S: Simd> Grouped<S> {
     /// Loads the first `LANES` values. Panics if there are fewer.
     #[inline(always)]
     pub fn load(self, values: &[f32]) -> Group<S::F32> {
-        each!(|i| self.0.load(&values[..Self::LANES][i * S::LANES..]))
+        each!(|i| self.0.load_whole(&values[..Self::LANES][i * S::LANES..]))
     }
 
     /// Stores to the first `LANES` values. Panics if there are fewer.
     #[inline(always)]
     pub fn store(self, out: &mut [f32], x: Group<S::F32>) {
-        each!(|i| self.0.store(&mut out[..Self::LANES][i * S::LANES..], x.0[i]));
+        each!(|i| self.0.store_whole(&mut out[..Self::LANES][i * S::LANES..], x.0[i]));
     }
 }
 
@@ -113,7 +113,7 @@ impl<S: Simd> Lanewise for Grouped<S> {
     #[inline(always)]
     fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32 {
         // Short of registers, the compiler would run the four chains one after another.
-        each!(|i| self.0.settle(self.0.mul_add(a.0[i], b.0[i], c.0[i])))
+        each!(|i| self.0.barrier(self.0.mul_add(a.0[i], b.0[i], c.0[i])))
     }
 
     #[inline(always)]

@@ -1,6 +1,10 @@
 #![doc = include_str!("../README.md")]
 
+#[macro_use]
+mod dispatch;
+
 mod bf16_dots;
+mod cpu;
 mod dots;
 mod group;
 mod lane;
@@ -11,11 +15,13 @@ mod tier;
 mod tiers;
 mod vector;
 
-pub use bf16_dots::{Bf16Dots, Bf16Twin, Bf16Unit};
-pub use dots::{Dots, Extended, Ints, Twin};
+pub use bf16_dots::{Bf16Dots, Bf16Emulation, Bf16Unit};
+pub use cpu::{Core, Cpu};
+pub use dispatch::{Features, Token};
+pub use dots::{Dots, Emulation, Extended, Ints};
 pub use group::{GROUP, Group, Grouped};
 pub use lane::{Bf16, Bits, F16, Lane, convert, lanes_of, lanes_of_mut};
 pub use lanewise::Lanewise;
-pub use prefetch::{LINE, prefetch, prefetch_beyond, prefetch_far};
+pub use prefetch::{LINE, prefetch, prefetch_ahead, prefetch_bytes, prefetch_l2};
 pub use tier::Tier;
 pub use vector::{MAX_LANES, Simd};

@@ -1,9 +1,9 @@
-//! Asking for memory before it is needed. These are hints: any address is allowed.
+//! Prefetch instructions. These are hints: any address is allowed.
 
 /// The bytes in a cache line.
 pub const LINE: usize = 64;
 
-/// Starts loading the line at `address` into the nearest cache.
+/// Starts loading the line at `address` into L1.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -22,9 +22,9 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Starts loading the line at `address` into the second-level cache.
+/// Starts loading the line at `address` into L2.
 #[inline(always)]
-pub fn prefetch_far<T>(address: *const T) {
+pub fn prefetch_l2<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
@@ -40,10 +40,18 @@ pub fn prefetch_far<T>(address: *const T) {
     let _ = address;
 }
 
-/// Starts loading the lines that lie `lead` bytes beyond `values`.
+/// Prefetches the lines that lie `distance` bytes beyond `values`.
 #[inline(always)]
-pub fn prefetch_beyond<T, const N: usize>(values: &[T; N], lead: usize) {
+pub fn prefetch_ahead<T, const N: usize>(values: &[T; N], distance: usize) {
     for line in 0..size_of_val(values) / LINE {
-        prefetch(values.as_ptr().wrapping_byte_add(lead + line * LINE));
+        prefetch(values.as_ptr().wrapping_byte_add(distance + line * LINE));
+    }
+}
+
+/// Prefetches `len` bytes from `start`, all at once. More than about ten lines stall the core.
+#[inline(always)]
+pub fn prefetch_bytes<T>(start: *const T, len: usize) {
+    for line in 0..len.div_ceil(LINE) {
+        prefetch(start.wrapping_byte_add(line * LINE));
     }
 }

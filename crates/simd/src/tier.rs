@@ -1,7 +1,5 @@
 //! Choosing a tier at run time.
 
-use std::sync::OnceLock;
-
 #[cfg(target_arch = "aarch64")]
 use crate::tiers::Neon;
 use crate::tiers::Portable;
@@ -10,6 +8,7 @@ use crate::tiers::{Avx2, Avx512};
 
 /// A tier that this CPU can run, with its token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Tier {
     /// Whatever the build's target has: SSE2, NEON or wasm SIMD.
     Portable(Portable),
@@ -25,13 +24,6 @@ pub enum Tier {
 }
 
 impl Tier {
-    /// The best tier, or a lower one if `TILEWISE_TIER` names it. Fixed at the first call.
-    #[inline]
-    pub fn current() -> Self {
-        static CURRENT: OnceLock<Tier> = OnceLock::new();
-        *CURRENT.get_or_init(|| Self::at_most(&std::env::var("TILEWISE_TIER").unwrap_or_default()))
-    }
-
     /// Every tier that this CPU can run, slowest first.
     pub fn available() -> impl Iterator<Item = Self> {
         [
@@ -60,41 +52,11 @@ impl Tier {
         }
     }
 
-    fn at_most(name: &str) -> Self {
+    /// The tier with this name if the CPU has it, or else the best.
+    pub(crate) fn at_most(name: &str) -> Self {
         let named = Self::available().find(|tier| tier.name() == name);
         named.or_else(|| Self::available().last()).unwrap_or(Self::Portable(Portable))
     }
-}
-
-/// Evaluates `body` with `s` bound to the token of the current tier, or of a given one.
-#[macro_export]
-macro_rules! dispatch {
-    (|$s:ident| $body:expr) => {
-        $crate::dispatch!($crate::Tier::current(), |$s| $body)
-    };
-    ($tier:expr, |$s:ident| $body:expr) => {
-        match $tier {
-            $crate::Tier::Portable($s) => $crate::outline!($s, $body),
-            #[cfg(target_arch = "aarch64")]
-            $crate::Tier::Neon($s) => $crate::outline!($s, $body),
-            #[cfg(target_arch = "x86_64")]
-            $crate::Tier::Avx2($s) => $crate::outline!($s, $body),
-            #[cfg(target_arch = "x86_64")]
-            $crate::Tier::Avx512($s) => $crate::outline!($s, $body),
-        }
-    };
-}
-
-/// Evaluates `body` in a function of its own that has the features of the token `s`.
-#[macro_export]
-macro_rules! outline {
-    ($s:expr, $body:expr) => {
-        $crate::Simd::enter(
-            $s,
-            #[inline(always)]
-            || $body,
-        )
-    };
 }
 
 #[cfg(test)]
@@ -146,6 +108,6 @@ mod tests {
         let x86 = ["portable", "avx2", "avx512"];
         let ladder = if best == "neon" { &["portable", "neon"][..] } else { &x86 };
         let lower = ladder.iter().copied().find(|&name| name == best || name == asked);
-        assert_eq!(Some(Tier::current().name()), lower);
+        assert_eq!(Some(crate::Cpu::current().tier.name()), lower);
     }
 }

@@ -1,21 +1,21 @@
 //! The operations that depend on a tier's width.
 
-use crate::{Lane, Lanewise};
+use crate::{Lane, Lanewise, Token};
 
 /// The lanes of the widest tier.
 pub const MAX_LANES: usize = 16;
 
 /// A zero-sized proof that the CPU has a tier. Only detection makes one, so its operations are safe.
-pub trait Simd: Lanewise {
+pub trait Simd: Lanewise + Token {
     /// The 32-bit lanes in a vector.
     const LANES: usize;
     /// The architectural vector registers that a tile may count on.
     const REGISTERS: usize;
+    /// Whether this is SSE2 or wasm. Their arithmetic is slow enough that small tiles keep it busy, so
+    /// kernels are compiled in fewer shapes for them.
+    const IS_MINIMAL: bool = Self::LANES == 4 && Self::REGISTERS < 32;
     /// Whether a multiply-add can take a factor from one lane of a vector, with no broadcast.
     const MULTIPLIES_BY_LANE: bool = false;
-
-    /// Runs `kernel` in a function that is compiled with the tier's features.
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     /// The sum of the lanes, by adding the upper half to the lower until one is left.
     fn sum_lanes(self, x: Self::F32) -> f32;
@@ -71,17 +71,17 @@ pub trait Simd: Lanewise {
         (self.widen_i8(low) & self.splat_int(0xFFFF)) | self.shl(self.widen_i8(high), 16)
     }
 
-    /// Returns `x`, but has the compiler compute it here. Left to reorder a long loop, the compiler
-    /// loads far ahead and spills sums to make room.
+    /// An optimisation barrier: returns `x`, but makes the compiler compute it here. Left to reorder
+    /// a long loop, the compiler loads far ahead and spills accumulators to make room.
     #[inline(always)]
-    fn settle(self, x: Self::F32) -> Self::F32 {
+    fn barrier(self, x: Self::F32) -> Self::F32 {
         x
     }
 
-    /// Like [`settle`](Self::settle), for integers.
+    /// Like [`barrier`](Self::barrier), for integers.
     #[inline(always)]
-    fn settle_int(self, x: Self::I32) -> Self::I32 {
-        self.as_ints(self.settle(self.as_floats(x)))
+    fn barrier_int(self, x: Self::I32) -> Self::I32 {
+        self.as_ints(self.barrier(self.as_floats(x)))
     }
 
     /// The first `LANES` values. Panics if there are fewer. Unlike [`load`](Self::load), it costs
@@ -101,6 +101,32 @@ pub trait Simd: Lanewise {
         unsafe { out.as_mut_ptr().cast::<Self::F32>().write_unaligned(x) }
     }
 
+    /// Widens `LANES` values at `start`. Like [`load_whole`](Self::load_whole), it compiles quickly.
+    ///
+    /// # Safety
+    ///
+    /// That many values can be read there.
+    #[inline(always)]
+    unsafe fn load_at<T: Lane>(self, start: *const T) -> Self::F32 {
+        // SAFETY: the function's own condition.
+        T::widen(self, &unsafe { self.read_lanes(start) })
+    }
+
+    /// The `LANES` values at `start`, followed by zeros.
+    ///
+    /// # Safety
+    ///
+    /// That many values can be read there.
+    #[inline(always)]
+    unsafe fn read_lanes<T: Lane>(self, start: *const T) -> [T; MAX_LANES] {
+        // SAFETY: a `Lane` accepts any bits, `values` has room, and the caller checked `start`.
+        unsafe {
+            let mut values: [T; MAX_LANES] = std::mem::zeroed();
+            start.copy_to_nonoverlapping(values.as_mut_ptr(), Self::LANES);
+            values
+        }
+    }
+
     /// Like [`load_whole`](Self::load_whole), for integers.
     #[inline(always)]
     fn load_int(self, values: &[i32]) -> Self::I32 {
@@ -115,6 +141,23 @@ pub trait Simd: Lanewise {
         assert!(out.len() >= size_of::<Self::I32>() / 4);
         // SAFETY: the assertion covers the bytes, and a vector has no padding.
         unsafe { out.as_mut_ptr().cast::<Self::I32>().write_unaligned(x) }
+    }
+
+    /// The vector of `row` that holds the element `index % N`. With no bounds check to optimise away,
+    /// it compiles several times faster than a slice's in an unrolled kernel.
+    #[inline(always)]
+    fn load_from<const N: usize>(self, row: &[f32; N], index: usize) -> Self::F32 {
+        const { assert!(N.is_power_of_two() && N >= MAX_LANES) };
+        // SAFETY: the mask leaves at most `N - LANES`, and a vector accepts any bits.
+        unsafe { row.as_ptr().add(index & (N - Self::LANES)).cast::<Self::F32>().read_unaligned() }
+    }
+
+    /// Like [`load_from`](Self::load_from), for integers.
+    #[inline(always)]
+    fn load_int_from<const N: usize>(self, row: &[i32; N], index: usize) -> Self::I32 {
+        const { assert!(N.is_power_of_two() && N >= MAX_LANES) };
+        // SAFETY: the mask leaves at most `N - LANES`, and a vector accepts any bits.
+        unsafe { row.as_ptr().add(index & (N - Self::LANES)).cast::<Self::I32>().read_unaligned() }
     }
 
     /// Fewer than `LANES` values, followed by zeros.
@@ -143,9 +186,8 @@ pub trait Simd: Lanewise {
         if values.len() < Self::LANES {
             return T::widen(self, &self.pad(values));
         }
-        let mut whole = [T::ZERO; MAX_LANES];
-        whole[..Self::LANES].copy_from_slice(&values[..Self::LANES]);
-        T::widen(self, &whole)
+        // SAFETY: a shorter slice has returned above.
+        unsafe { self.load_at(values.as_ptr()) }
     }
 
     /// Narrows `x` into the start of `out`, as far as it fits.
@@ -155,7 +197,8 @@ pub trait Simd: Lanewise {
         if out.len() < Self::LANES {
             return self.trim(out, values);
         }
-        out[..Self::LANES].copy_from_slice(&values[..Self::LANES]);
+        // SAFETY: a shorter slice has returned above, and `LANES` is at most `MAX_LANES`.
+        unsafe { out.as_mut_ptr().copy_from_nonoverlapping(values.as_ptr(), Self::LANES) }
     }
 }
 

@@ -32,6 +32,16 @@ pub fn copy(mut from: MatRef<'_>, mut to: MatMut<'_>) {
     by_formats(&from, &mut to);
 }
 
+/// A row as contiguous `f32`: in place, or widened into `scratch`.
+#[inline]
+pub fn widened<'a>(row: MatRef<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
+    row.as_row(0).unwrap_or_else(|| {
+        let scratch = &mut scratch[..row.shape()[1]];
+        copy(row, MatMut::row(scratch));
+        scratch
+    })
+}
+
 fn by_formats(from: &MatRef<'_>, to: &mut MatMut<'_>) {
     let kernel = match (from.format(), to.as_ref().format()) {
         (Format::F32, Format::F32) | (Format::I32, Format::I32) => between::<f32, f32>,

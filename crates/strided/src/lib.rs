@@ -13,11 +13,13 @@ mod matrix;
 mod order;
 mod quantize;
 mod raw;
+mod scratch;
 
 pub use axes::{Axis, merge_axes};
 pub use buffer::Buffer;
-pub use copy::copy;
+pub use copy::{copy, widened};
 pub use matrix::{MatMut, MatRef, Placement};
 pub use order::Ordered;
 pub use quantize::{int8_scale, largest_magnitude, quantize_row};
 pub use raw::{Raw, RawMut};
+pub use scratch::Scratch;

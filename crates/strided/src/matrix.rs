@@ -131,6 +131,15 @@ impl<'a> MatRef<'a> {
         Self { start, shape: [rows.len(), columns.len()], ..self }
     }
 
+    /// Cuts the first row into as many whole rows of `width` as it holds.
+    #[inline]
+    #[must_use]
+    pub fn wrapped(self, width: usize) -> Self {
+        assert!(self.shape[0] > 0);
+        let strides = [self.strides[1].wrapping_mul(width), self.strides[1]];
+        Self { shape: [self.shape[1] / width, width], strides, ..self }
+    }
+
     /// Swaps rows and columns.
     #[inline]
     #[must_use]

@@ -3,8 +3,8 @@
 
 use std::marker::PhantomData;
 
-use tilewise_dtypes::internal::{Format, Layout, bytes, bytes_mut, parts, parts_mut};
-use tilewise_dtypes::{Element, View, ViewMut};
+use tilewise_dtypes::internal::{Format, Layout, untyped, untyped_mut};
+use tilewise_dtypes::{AnyElement, Element, View, ViewMut};
 
 use crate::{MatMut, MatRef, Placement};
 
@@ -22,9 +22,9 @@ pub struct Raw<'a> {
 impl<'a> Raw<'a> {
     /// Forgets the type.
     #[inline]
-    pub fn new<T: Element>(view: View<'a, T>) -> Self {
-        let (data, layout) = parts(&view);
-        Self { bytes: bytes(data), format: T::FORMAT, layout }
+    pub fn new<T: AnyElement>(view: View<'a, T>) -> Self {
+        let (bytes, format, layout) = untyped(view);
+        Self { bytes, format, layout }
     }
 
     /// The extent of each axis.
@@ -60,16 +60,9 @@ unsafe impl Sync for RawMut<'_> {}
 impl<'a> RawMut<'a> {
     /// Forgets the type.
     #[inline]
-    pub fn new<T: Element>(view: ViewMut<'a, T>) -> Self {
-        let (data, layout) = parts_mut(view);
-        let bytes = bytes_mut(data);
-        Self {
-            start: bytes.as_mut_ptr(),
-            len: bytes.len(),
-            format: T::FORMAT,
-            layout,
-            borrow: PhantomData,
-        }
+    pub fn new<T: AnyElement>(view: ViewMut<'a, T>) -> Self {
+        let (bytes, format, layout) = untyped_mut(view);
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), format, layout, borrow: PhantomData }
     }
 
     /// Shares a slice.

@@ -56,20 +56,32 @@ pub fn run_drawn<T: Send>(
     }
 }
 
-/// Calls `task` on each item, with its index, on every thread.
-pub fn for_each<T: Send>(items: &mut [T], task: impl Fn(usize, &mut T) + Sync) {
-    for_each_piece(workers(items.len(), 1), items, 1, &|index, item| task(index, &mut item[0]));
-}
-
-/// Calls `task` on each piece of `len` items, with the index of its first, on up to `workers` threads.
-pub fn for_each_piece<T: Send>(
-    workers: usize,
+/// Calls `task` on each chunk of `chunk_len` items, in parallel on the current executor. It also gets
+/// the index of the chunk's first item.
+///
+/// This runs a kernel of your own on the threads that Tilewise's run on. The last chunk may be short,
+/// and a `chunk_len` of 0 counts as 1. A chunk should take a few microseconds or more. A single one
+/// runs on the calling thread.
+///
+/// ```
+/// let x = vec![3.0_f32; 100_000];
+/// let mut squares = vec![0.0; x.len()];
+/// tilewise_tasks::for_each_chunk(&mut squares, 16_384, |first, chunk| {
+///     for (square, x) in chunk.iter_mut().zip(&x[first..]) {
+///         *square = x * x;
+///     }
+/// });
+/// assert!(squares.iter().all(|&square| square == 9.0));
+/// ```
+pub fn for_each_chunk<T: Send>(
     items: &mut [T],
-    len: usize,
-    task: &(dyn Fn(usize, &mut [T]) + Sync),
+    chunk_len: usize,
+    task: impl Fn(usize, &mut [T]) + Sync,
 ) {
-    let pieces = items.chunks_mut(len).enumerate();
-    for_each_of(workers, pieces.len(), pieces, &|(index, piece)| task(index * len, piece));
+    let chunk_len = chunk_len.max(1);
+    let chunks = items.chunks_mut(chunk_len).enumerate();
+    let count = chunks.len();
+    for_each_of(workers(count, 1), count, chunks, &|(index, chunk)| task(index * chunk_len, chunk));
 }
 
 /// Calls `task` on each of the first `count` items, on up to `workers` threads.

@@ -12,7 +12,7 @@ pub(crate) struct CurrentPool;
 
 impl Executor for CurrentPool {
     fn threads(&self) -> usize {
-        if is_lost_in_a_fork() { 1 } else { rayon::current_num_threads() }
+        if is_lost_in_a_fork() { 1 } else { rayon_core::current_num_threads() }
     }
 
     fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
@@ -24,7 +24,7 @@ impl Executor for CurrentPool {
 /// not exist here, so rayon would wait for them forever.
 fn is_lost_in_a_fork() -> bool {
     static FIRST_USER: AtomicU32 = AtomicU32::new(0);
-    rayon::current_thread_index().is_none() && {
+    rayon_core::current_thread_index().is_none() && {
         let own = process_id();
         FIRST_USER.compare_exchange(0, own, Relaxed, Relaxed).is_err_and(|first| first != own)
     }
@@ -36,5 +36,5 @@ fn fork(workers: Range<usize>, step: &(dyn Fn(usize) -> bool + Sync)) {
         return workers.for_each(|worker| while step(worker) {});
     }
     let middle = workers.start.midpoint(workers.end);
-    rayon::join(|| fork(workers.start..middle, step), || fork(middle..workers.end, step));
+    rayon_core::join(|| fork(workers.start..middle, step), || fork(middle..workers.end, step));
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use tilewise_tasks::{Executor, Team, run, run_drawn, threads, with_executor};
+use tilewise_tasks::{Executor, Team, for_each_chunk, run, run_drawn, threads, with_executor};
 
 fn check_each_task_runs_once() {
     for (workers, count) in [(1, 5), (2, 0), (3, 2), (7, 1000), (40, 999), (300, 400)] {
@@ -18,6 +18,14 @@ fn check_each_task_runs_once() {
             runs[drawn.index].fetch_add(1, Relaxed);
         });
         assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+    }
+    for (len, chunk_len) in [(0, 0), (5, 0), (1000, 7), (3, usize::MAX)] {
+        let mut items = vec![0; len];
+        for_each_chunk(&mut items, chunk_len, |first, chunk| {
+            assert!(chunk.len() <= chunk_len.max(1));
+            chunk.iter_mut().zip(first + 1..).for_each(|(item, number)| *item += number);
+        });
+        assert!(items.into_iter().eq(1..=len));
     }
 }
 

@@ -1,19 +1,18 @@
 #![doc = include_str!("../README.md")]
 
-mod arithmetic;
-pub mod bf16;
 #[cfg(feature = "integers")]
 pub mod blocks;
-mod fetch;
+mod choice;
 pub mod floats;
-mod kernel;
 mod loops;
 pub mod nibbles;
-#[cfg(feature = "integers")]
 pub mod pairs;
+mod prefetch;
+mod product;
 pub mod rotation;
 mod shape;
 
-pub use arithmetic::Arithmetic;
-pub use fetch::{Fetching, Lookahead, Region};
-pub use shape::{COLUMN_GROUP, Extent, PANEL, STAGING, TILE_ROWS, panel_range, row_tiles};
+pub use choice::{Activations, Choice, WeightKind, choose};
+pub use prefetch::{Prefetch, Region};
+pub use product::{PacksInPlace, Panel, Product, RowSlot, Staging};
+pub use shape::{Blocking, COLUMN_GROUP, Extent, PANEL, packed_panel, panel_range};

@@ -2,18 +2,93 @@
 
 use std::ops::Range;
 
-/// The columns in a panel, and so in a block.
-pub const PANEL: usize = 64;
-/// The most rows in one tile.
-pub const TILE_ROWS: usize = 6;
-/// Widths are multiples of this on every tier.
-pub const COLUMN_GROUP: usize = 16;
-/// The 32-bit elements in a staged block.
-pub const STAGING: usize = PANEL * PANEL;
+use tilewise_strided::Placement;
 
+/// The columns of B and C in a panel: BLIS's NR, as a unit of packing.
+pub const PANEL: usize = 64;
+/// The narrowest panel. It is a whole number of vectors on every tier.
+pub const COLUMN_GROUP: usize = 16;
+/// The most rows in a register tile. Six rows of four vectors take 24 of AVX-512's 32 registers,
+/// and six rows of two take 12 of AVX2's 16.
+pub(crate) const TILE_ROWS: usize = 6;
 /// The rows of B in one iteration of the inner loop. Unrolling matters when another hardware thread
 /// competes for the core's issue slots.
 pub(crate) const UNROLL: usize = 4;
+
+/// The block sizes of one [`Product`](crate::Product). Only `depth` affects the bits of a result.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocking {
+    /// The rows of B in a block, which stays in L1 while the rows of A pass it.
+    pub depth: usize,
+    /// The most rows of C in a register tile: BLIS's MR.
+    pub tile_rows: usize,
+    /// The most rows of A in one task: BLIS's MC. It is whole tiles.
+    pub strip_rows: usize,
+    /// Rows times blocks in the slab of packed A that stays in L2: BLIS's MC x KC.
+    pub slab_size: usize,
+    /// Whether packing A is so slow that workers should never each pack the same rows.
+    pub packs_once: bool,
+    /// The multiply-adds that take about 10 µs, and so make another thread worth waking.
+    pub grain: usize,
+}
+
+impl Blocking {
+    /// For the register tile in `loops`. A packed row of a block is 256 bytes, so a slab of 1032 is
+    /// 258 KiB: half of Zen 3's L2. The accumulators of four panels take the other half.
+    pub(crate) const fn of_register_tile(depth: usize) -> Self {
+        let strip_rows = 43 * TILE_ROWS;
+        let slab_size = 4 * strip_rows;
+        Self {
+            depth,
+            tile_rows: TILE_ROWS,
+            strip_rows,
+            slab_size,
+            packs_once: false,
+            grain: 500_000,
+        }
+    }
+
+    /// Up to this many rows, a product is bound by reading B.
+    #[inline]
+    pub const fn streaming_rows(&self) -> usize {
+        4 * self.tile_rows
+    }
+
+    /// How many tiles cover `rows`.
+    #[inline]
+    pub const fn tiles(&self, rows: usize) -> usize {
+        rows.div_ceil(self.tile_rows)
+    }
+
+    /// Cuts `rows` into the fewest tiles, of nearly equal height, since a short tile runs below peak.
+    #[inline]
+    pub fn row_tiles(
+        &self,
+        rows: usize,
+    ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
+        let [taller, shorter] = Stack::covering(rows, self.tile_rows);
+        let start = move |tile: usize| tile * shorter.height + tile.min(taller.tiles);
+        (0..taller.tiles + shorter.tiles).map(move |tile| start(tile)..start(tile + 1))
+    }
+}
+
+/// Tiles of one height, one below another.
+#[derive(Clone, Copy)]
+pub(crate) struct Stack {
+    pub(crate) height: usize,
+    pub(crate) tiles: usize,
+}
+
+impl Stack {
+    /// The tiles of [`Blocking::row_tiles`]. Either stack may be empty.
+    #[inline]
+    pub(crate) fn covering(rows: usize, tile_rows: usize) -> [Self; 2] {
+        let tiles = rows.div_ceil(tile_rows);
+        let height = if tiles <= 1 { rows } else { (rows as u32 / tiles as u32) as usize };
+        let taller = rows - height * tiles;
+        [Self { height: height + 1, tiles: taller }, Self { height, tiles: tiles - taller }]
+    }
+}
 
 /// The part of a block's product to compute.
 #[derive(Clone, Debug)]
@@ -22,8 +97,7 @@ pub struct Extent {
     pub rows: Range<usize>,
     /// Columns of A and rows of B.
     pub depth: Range<usize>,
-    /// Columns of B and C, from a multiple of [`COLUMN_GROUP`]. The rest of the last group must
-    /// exist, and may or may not be computed.
+    /// Columns of B and C, from a multiple of [`COLUMN_GROUP`]. Others may be computed too.
     pub columns: Range<usize>,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,
@@ -43,28 +117,10 @@ pub fn panel_range(index: usize, len: usize) -> Range<usize> {
     index * PANEL..len.min((index + 1) * PANEL)
 }
 
-/// Cuts `rows` into the fewest tiles, of nearly equal height: a short tile runs below peak.
+/// Where a panel lies in a packed `[k, n]` matrix of floats or integers. Panels lie end to end, each
+/// in row-major order, and the last is padded with zeros to whole column groups.
 #[inline]
-pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    let [taller, shorter] = Stack::covering(rows);
-    let start = move |tile: usize| tile * shorter.height + tile.min(taller.tiles);
-    (0..taller.tiles + shorter.tiles).map(move |tile| start(tile)..start(tile + 1))
-}
-
-/// Tiles of one height, one below another.
-#[derive(Clone, Copy)]
-pub(crate) struct Stack {
-    pub(crate) height: usize,
-    pub(crate) tiles: usize,
-}
-
-impl Stack {
-    /// The tiles of [`row_tiles`]. Either stack may have none.
-    #[inline]
-    pub(crate) fn covering(rows: usize) -> [Self; 2] {
-        let tiles = rows.div_ceil(TILE_ROWS);
-        let height = if tiles <= 1 { rows } else { (rows as u32 / tiles as u32) as usize };
-        let taller = rows - height * tiles;
-        [Self { height: height + 1, tiles: taller }, Self { height, tiles: tiles - taller }]
-    }
+pub fn packed_panel([k, n]: [usize; 2], index: usize) -> Placement {
+    let width = panel_range(index, n).len().next_multiple_of(COLUMN_GROUP);
+    Placement { offset: index * PANEL * k, shape: [k, width], strides: [width, 1] }
 }

@@ -29,7 +29,7 @@ pub(crate) fn run() -> Result<()> {
 
     let mut loops = 0;
     let mut full_tiles = Vec::new();
-    for function in functions.iter().filter(|function| function.name.contains("neon::Neon")) {
+    for function in functions.iter().filter(|function| function.name.contains("::on::neon")) {
         loops += check_loops(function, describe)?.len();
         let is_full =
             |body: &Vec<&str>| body.iter().filter(|text| is_by_lane(text)).count() == FULL_TILE;

@@ -11,7 +11,7 @@ use crate::shell::{INTERNAL, LIBRARIES, Run, command};
 
 /// An internal crate, and the one user that moves to its next major version.
 const MOVES: [(&str, &str); INTERNAL.len()] =
-    [("tile", "primitives"), ("tasks", "flash-core"), ("simd", "reduce"), ("strided", "reduce")];
+    [("tile", "primitives"), ("simd", "reduce"), ("strided", "reduce")];
 
 /// `unpacked` holds the packages, and a configuration that patches them in.
 pub(super) fn run(unpacked: &Path) -> Result<()> {

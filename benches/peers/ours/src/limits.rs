@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use protocol::{Call, Variants, Workload};
 use tilewise_simd::{
-    Bf16Dots, Bf16Unit, Dots, LINE, Lanewise, Simd, dispatch, prefetch, with_bf16_dots, with_dots,
+    Bf16Dots, Cpu, Dots, LINE, Lanewise, Simd, dispatch, outline, prefetch, with_bf16_dots,
+    with_dots,
 };
 use tilewise_strided::Buffer;
 
@@ -62,7 +63,7 @@ fn float_peak(flops: usize) -> f32 {
 }
 
 fn bf16_peak(flops: usize) -> f32 {
-    match Bf16Unit::current() {
+    match Cpu::current().bf16 {
         Some(unit) => with_bf16_dots!(unit, |d| bf16_products(d, flops)),
         None => float_peak(flops),
     }
@@ -70,38 +71,32 @@ fn bf16_peak(flops: usize) -> f32 {
 
 fn bf16_products<D: Bf16Dots>(d: D, flops: usize) -> f32 {
     let s = d.tier();
-    d.run(
-        #[inline(always)]
-        || {
-            let halves = s.splat_int(black_box(0x3F00_3F00));
-            let mut sums = black_box([s.splat(1.0); CHAINS]);
-            for _ in 0..flops / (4 * CHAINS * <D::Tier>::LANES) {
-                for sum in &mut sums {
-                    *sum = d.add_products(*sum, halves, halves);
-                }
+    outline!(d, {
+        let halves = s.splat_int(black_box(0x3F00_3F00));
+        let mut sums = black_box([s.splat(1.0); CHAINS]);
+        for _ in 0..flops / (4 * CHAINS * <D::Tier>::LANES) {
+            for sum in &mut sums {
+                *sum = d.add_products(*sum, halves, halves);
             }
-            s.sum_lanes(black_box(sums)[0])
-        },
-    )
+        }
+        s.sum_lanes(black_box(sums)[0])
+    })
 }
 
 fn dot_products<D: Dots>(d: D, operations: usize) -> f32 {
     let s = d.tier();
-    d.run(
-        #[inline(always)]
-        || {
-            let mut bytes = s.splat_int(black_box(1));
-            let mut sums = black_box([bytes; CHAINS]);
-            for _ in 0..operations / (8 * CHAINS * <D::Tier>::LANES) {
-                for sum in &mut sums {
-                    // Otherwise one product would serve every chain.
-                    bytes = s.settle_int(bytes);
-                    *sum = d.add_small_quads(*sum, bytes, bytes);
-                }
+    outline!(d, {
+        let mut bytes = s.splat_int(black_box(1));
+        let mut sums = black_box([bytes; CHAINS]);
+        for _ in 0..operations / (8 * CHAINS * <D::Tier>::LANES) {
+            for sum in &mut sums {
+                // Otherwise one product would serve every chain.
+                bytes = s.barrier_int(bytes);
+                *sum = d.add_small_quads(*sum, bytes, bytes);
             }
-            s.sum_lanes(s.to_float(black_box(sums)[0]))
-        },
-    )
+        }
+        s.sum_lanes(s.to_float(black_box(sums)[0]))
+    })
 }
 
 #[inline(always)]

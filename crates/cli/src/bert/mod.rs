@@ -4,16 +4,17 @@ mod pipeline;
 mod pooling;
 mod reader;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 pub(crate) use pipeline::Pipeline;
 use serde_json::json;
 use tilewise_flash_core::{Context, Heads, Plan, Scoring, Segment, Visibility};
 use tilewise_primitives::{
-    Function, Gemm, Norm, Op, Operand, View, ViewMut, combine_in_place, gather_rows,
+    Function, Gemm, Linear, Norm, Op, Operand, View, ViewMut, combine_in_place, gather_rows,
 };
 
-use crate::files::{ModelFiles, Tensor, with_values};
-use crate::linear::{Activations, Biases, Linear, Loader, Precision};
+use crate::files::{ModelFiles, Tensor};
+use crate::loader::{Activations, Biases, Loader, Precision};
+use crate::rows::{add_projection, project};
 
 pub(crate) struct Bert {
     pub(crate) hidden: usize,
@@ -141,11 +142,11 @@ impl Bert {
         let head_dim = hidden / heads;
         let mut stream = vec![0.0; tokens * hidden];
         let out = ViewMut::new(&mut stream, &[tokens, hidden])?;
-        with_values!(&self.words, |words| gather_rows(
-            View::new(words, &[words.len() / hidden, hidden])?,
+        gather_rows(
+            self.words.weights()?.floats().context("the embedding is not floats")?,
             &ids,
-            out
-        )?);
+            out,
+        )?;
         let mut rest = &mut stream[..];
         for len in texts.iter().map(|text| text.len() * hidden) {
             let own;
@@ -163,7 +164,7 @@ impl Bert {
         let mut buffer = vec![0.0; tokens * intermediate.max(4 * hidden)];
         for layer in &self.layers {
             let (qkv, mixed) = buffer[..tokens * 4 * hidden].split_at_mut(tokens * 3 * hidden);
-            layer.qkv.run(Gemm::new(), &stream, qkv)?;
+            project(&layer.qkv, Gemm::new(), &stream, qkv)?;
             let qkv = View::new(qkv, &[tokens, 3, heads, head_dim])?;
             let context = Context::tensors(qkv.selected(1, 1)?, qkv.selected(1, 2)?);
             plan.run(
@@ -172,12 +173,12 @@ impl Bert {
                 ViewMut::new(mixed, &[tokens, heads, head_dim])?,
                 &Scoring::new(),
             )?;
-            layer.attention_out.add_to(mixed, &mut stream)?;
+            add_projection(&layer.attention_out, mixed, &mut stream)?;
             layer.attention_norm.apply(&mut stream)?;
 
             let wide = &mut buffer[..tokens * intermediate];
-            layer.up.run(Gemm::new().activation(self.activation), &stream, wide)?;
-            layer.down.add_to(wide, &mut stream)?;
+            project(&layer.up, Gemm::new().activation(self.activation), &stream, wide)?;
+            add_projection(&layer.down, wide, &mut stream)?;
             layer.mlp_norm.apply(&mut stream)?;
         }
         Ok(stream)

@@ -1,14 +1,11 @@
 //! `tilewise chat`.
 
-mod conversation;
 mod input;
-mod template;
 
 use anyhow::Result;
-pub(crate) use conversation::{Conversation, Role};
 use input::Input;
-pub(crate) use template::{Template, sandbox};
 
+use crate::conversation::{Conversation, Role};
 use crate::decoder::{Session, Settings};
 use crate::generate::{Generator, Options, Prompt, TooLong};
 use crate::{interrupt, note};

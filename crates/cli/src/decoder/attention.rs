@@ -11,6 +11,7 @@ use tilewise_primitives::{Gemm, View, ViewMut};
 
 use super::feed_forward::Scratch;
 use super::{Decoder, Layer, Settings};
+use crate::rows::project;
 
 /// How far a layer with a window can be rolled back. Stored prompt caches depend on it.
 const ROLLBACK_TOKENS: usize = 256;
@@ -84,7 +85,7 @@ impl<'a> Attention<'a> {
         let settings = &self.model.settings;
         let shape @ [tokens, all_heads, head_dim] = self.qkv_shape();
         let qkv = scratch.projected.rows(tokens, all_heads * head_dim)?;
-        layer.qkv.run_with(&mut scratch.rounded, Gemm::new(), x, qkv)?;
+        project(&layer.qkv, Gemm::new(), x, qkv)?;
 
         let mut qkv = ViewMut::new(qkv, &shape)?;
         let queries = 0..settings.heads;

@@ -9,7 +9,7 @@ use tilewise_primitives::{Softmax, ViewMut};
 use super::{Decoder, Session, Settings};
 use crate::files::ModelFiles;
 use crate::generate::DEFAULT_MODEL;
-use crate::linear::{Activations, Precision};
+use crate::loader::{Activations, Precision};
 use crate::vocabulary::Vocabulary;
 
 const TOKENS: usize = 512;

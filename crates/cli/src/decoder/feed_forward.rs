@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use tilewise_primitives::{
-    Function, Gemm, RoundedRows, Routing, Softmax, View, ViewMut, gated, top_k_rows,
+    Function, Gemm, Linear, Routing, Softmax, View, ViewMut, gated, top_k_rows,
 };
 
 use super::Settings;
 use super::buffer::Buffer;
 use super::settings::Experts;
-use crate::linear::{Activations, Biases, Linear, Loader, Precision};
+use crate::loader::{Activations, Biases, Loader, Precision};
+use crate::rows::{add_projection, project};
 
 pub(super) enum FeedForward {
     Dense(Dense),
@@ -30,8 +31,7 @@ pub(super) struct Mixture {
 
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// Attention borrows these three.
-    pub(super) rounded: RoundedRows,
+    /// Attention borrows these two.
     pub(super) projected: Buffer,
     pub(super) mixed: Buffer,
     expert_ids: Vec<u32>,
@@ -95,11 +95,11 @@ impl Dense {
         let width = self.down.inputs();
         let both = scratch.projected.rows(tokens, 2 * width)?;
         let mixed = scratch.mixed.rows(tokens, width)?;
-        self.gate_and_up.run_with(&mut scratch.rounded, Gemm::new(), x, both)?;
+        project(&self.gate_and_up, Gemm::new(), x, both)?;
         let both = View::new(both, &[tokens, 2, width])?;
         let gates = both.selected(1, 0)?;
         gated(activation, gates, both.selected(1, 1)?, ViewMut::new(mixed, gates.shape())?)?;
-        self.down.add_to(mixed, out)
+        add_projection(&self.down, mixed, out)
     }
 }
 
@@ -122,15 +122,13 @@ impl Mixture {
         let shape = [slots, width];
         let (gates, ups) = projected.rows(slots, 2 * width)?.split_at_mut(slots * width);
         for (layer, out) in [(&self.gate, &mut *gates), (&self.up, &mut *ups)] {
-            let (gemm, experts) = layer.experts();
-            gemm.run_routed(x, routing, experts, ViewMut::new(out, &shape)?)?;
+            layer.run_routed(x, routing, ViewMut::new(out, &shape)?)?;
         }
         let mut mixed = ViewMut::new(mixed.rows(slots, width)?, &shape)?;
         gated(activation, View::new(gates, &shape)?, View::new(ups, &shape)?, mixed.reborrow())?;
 
         let mut results = ViewMut::new(projected.rows(slots, hidden)?, &[slots, hidden])?;
-        let (gemm, experts) = self.down.experts();
-        gemm.run_grouped(mixed.as_view(), routing, experts, results.reborrow())?;
+        self.down.run_grouped(mixed.as_view(), routing, results.reborrow())?;
         let weights = expert_weights.rows(tokens, chosen)?;
         Ok(routing.scatter_add(results.as_view(), weights, ViewMut::new(out, x.shape())?)?)
     }
@@ -140,7 +138,7 @@ impl Mixture {
         let Experts { count, chosen, renormalizes, .. } = self.experts;
         let tokens = x.len() / self.router.inputs();
         let scores = scratch.projected.rows(tokens, count)?;
-        self.router.run(Gemm::new(), x, scores)?;
+        project(&self.router, Gemm::new(), x, scores)?;
         let mut scores = ViewMut::new(scores, &[tokens, count])?;
         Softmax::new().run_in_place(scores.reborrow())?;
 

@@ -16,9 +16,10 @@ use names::Names;
 pub(crate) use session::Session;
 pub(crate) use settings::Settings;
 use tilewise_flash_core::Scoring;
+use tilewise_primitives::Linear;
 
-use crate::files::Weights;
-use crate::linear::{Activations, Biases, Linear, Loader, Precision};
+use crate::files::Tensors;
+use crate::loader::{Activations, Biases, Loader, Precision};
 
 pub(crate) struct Decoder {
     pub(crate) settings: Settings,
@@ -49,7 +50,7 @@ struct Norms {
 impl Decoder {
     pub(crate) fn load(
         settings: Settings,
-        weights: &Weights,
+        weights: &Tensors,
         precision: Precision,
         activations: Activations,
     ) -> Result<Self> {
@@ -117,7 +118,7 @@ impl Layer {
 
 /// The tensors that serve as the embedding and as the output layer. As in transformers, either of
 /// two tied ones stands for the other, and two that differ are not tied.
-fn vocabulary_tensors(names: &Names, tied: bool, weights: &Weights) -> Result<[&'static str; 2]> {
+fn vocabulary_tensors(names: &Names, tied: bool, weights: &Tensors) -> Result<[&'static str; 2]> {
     let [embedding, head] = [names.embedding, names.head].map(|name| format!("{name}.weight"));
     Ok(if tied && (!weights.contains(&head) || weights.are_same([&embedding, &head])?) {
         [names.embedding; 2]

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::Settings;
 use super::settings::Experts;
-use crate::files::Weights;
+use crate::files::Tensors;
 
 /// transformers 5 keeps a Gemma that takes images under these names, and may save it so.
 const RENAMED: [(&str, &str); 3] = [
@@ -13,7 +13,7 @@ const RENAMED: [(&str, &str); 3] = [
     ("lm_head.", "language_model.lm_head."),
 ];
 
-pub(super) fn in_usual_layout(weights: &Weights, settings: &Settings) -> Result<Weights> {
+pub(super) fn in_usual_layout(weights: &Tensors, settings: &Settings) -> Result<Tensors> {
     let Settings { names, hidden, heads, kv_heads, head_dim, .. } = *settings;
     let mut weights = weights.clone();
     if names.head.starts_with("language_model.") {

@@ -10,6 +10,7 @@ use super::attention::Attention;
 use super::buffer::Buffer;
 use super::feed_forward::Scratch;
 use super::{Decoder, Norms, Settings};
+use crate::rows::{add_projection, project};
 
 pub(crate) struct Session<'a> {
     pub(crate) model: &'a Decoder,
@@ -76,7 +77,7 @@ impl<'a> Session<'a> {
         let settings = &model.settings;
         let hidden = settings.hidden;
         let mut stream = self.stream.rows(ids.len(), hidden)?;
-        model.embedding.gather(ids, ViewMut::new(stream, &[ids.len(), hidden])?)?;
+        model.embedding.gather_rows(ids, ViewMut::new(stream, &[ids.len(), hidden])?)?;
         if settings.family.is_gemma() {
             combine_in_place(Op::Mul, stream, Operand::Scalar((hidden as f32).sqrt()))?;
         }
@@ -93,7 +94,7 @@ impl<'a> Session<'a> {
             }
             let mixed = attention.attend(index, stream.len() / hidden, scratch)?;
             add_branch(settings, &layer.attention_norms, stream, branch, |out| {
-                layer.attention_out.add_to(mixed, out)
+                add_projection(&layer.attention_out, mixed, out)
             })?;
 
             let x = normalize(settings, &layer.feed_forward_norms.input, stream, normed)?;
@@ -112,7 +113,7 @@ impl<'a> Session<'a> {
         let stream = self.stream.rows(self.kept, settings.hidden)?;
         let x = normalize(settings, final_norm, stream, &mut self.normed)?;
         let logits = self.logits.rows(self.kept, settings.vocabulary)?;
-        head.as_ref().unwrap_or(embedding).run(Gemm::new(), x, logits)?;
+        project(head.as_ref().unwrap_or(embedding), Gemm::new(), x, logits)?;
         if let Some(cap) = settings.logit_cap {
             soft_cap(logits, cap)?;
         }

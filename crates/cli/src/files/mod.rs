@@ -17,13 +17,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use config::Config;
-use entry::Entry;
-use gguf::{Header, shard_name};
+use gguf::FirstFile;
 use ring::digest::{Digest, SHA256, digest};
 use source::Source;
-pub(crate) use tensor::{Tensor, with_values, zeroed};
+pub(crate) use tensor::{Tensor, zeroed};
+use tilewise_gguf::first_shard;
 pub(crate) use tokenizer::{SPECIAL_TOKENS_MAP, check_runs, named_tokens};
-pub(crate) use weights::Weights;
+pub(crate) use weights::Tensors;
 
 use crate::{note, text};
 
@@ -34,8 +34,8 @@ pub(crate) struct ModelFiles {
     /// Goes before each file's name: nothing, or a subfolder and a slash.
     prefix: String,
     /// For a model in GGUF, its file or first shard.
-    gguf: Option<(String, Header)>,
-    weights: OnceCell<Weights>,
+    gguf: Option<FirstFile>,
+    weights: OnceCell<Tensors>,
     /// Every file so far, those of subfolders included.
     opened: Rc<RefCell<Vec<Arc<Source>>>>,
 }
@@ -109,12 +109,12 @@ impl ModelFiles {
 
     fn with_gguf(self, file: &str) -> Result<Self> {
         let first = first_shard(file);
-        let header = Header::open(&self.require(&first)?)?;
-        Ok(Self { gguf: Some((first, header)), ..self })
+        let source = self.require(&first)?;
+        Ok(Self { gguf: Some(FirstFile::new(first, source)?), ..self })
     }
 
     pub(crate) fn gguf_metadata(&self) -> Option<&Config> {
-        self.gguf.as_ref().map(|(_, header)| &header.metadata)
+        self.gguf.as_ref().map(|file| &file.metadata)
     }
 
     /// A hash of what the model's settings are read from, however that is spaced or ordered.
@@ -127,45 +127,12 @@ impl ModelFiles {
         Ok(hex(digest(&SHA256, settings.to_string().as_bytes())))
     }
 
-    /// The tensors of all the shards, for a model in GGUF.
-    fn gguf_tensors(&self) -> Result<Option<Vec<(String, Entry)>>> {
-        let Some((first, header)) = &self.gguf else { return Ok(None) };
-        let count: usize = header.metadata.get("split.count")?.unwrap_or(1);
-        header
-            .metadata
-            .only("split.no", &[0.into()])
-            .context("this is not a model's first shard")?;
-        let mut tensors = header.tensors.clone();
-        for index in 1..count {
-            let file = shard_name(first, index).with_context(|| {
-                format!("{first} is one of {count} shards, but is not named like STEM-00001-of-{count:05}.gguf")
-            })?;
-            let shard = Header::open(&self.require(&file)?)?;
-            let claimed = [shard.metadata.get("split.no")?, shard.metadata.get("split.count")?];
-            ensure!(
-                claimed == [Some(index), Some(count)],
-                "{file} is not shard {} of {count}",
-                index + 1
-            );
-            tensors.extend(shard.tensors);
-        }
-        if let (1.., Some(claimed)) = (count, header.metadata.get::<usize>("split.tensors.count")?)
-        {
-            let found = tensors.len();
-            ensure!(
-                found == claimed,
-                "split.tensors.count is {claimed}, but the shards have {found} tensors"
-            );
-        }
-        Ok(Some(tensors))
-    }
-
     /// The model's tensors, whose files are fetched on the first call.
-    pub(crate) fn weights(&self) -> Result<&Weights> {
+    pub(crate) fn weights(&self) -> Result<&Tensors> {
         if let Some(weights) = self.weights.get() {
             return Ok(weights);
         }
-        let weights = Weights::open(self)?;
+        let weights = Tensors::open(self)?;
         Ok(self.weights.get_or_init(|| weights))
     }
 
@@ -262,11 +229,6 @@ impl ModelFiles {
         }
         source?.map(|source| read_text(&source)).transpose()
     }
-}
-
-/// Any shard stands for the whole model, whose metadata is in the first.
-fn first_shard(file: &str) -> String {
-    shard_name(file, 0).unwrap_or_else(|| file.to_owned())
 }
 
 pub(crate) fn hex(digest: Digest) -> String {

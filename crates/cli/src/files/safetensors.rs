@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
-use super::entry::{Entry, Kind};
+use super::entry::Entry;
 use super::source::Source;
 use super::{ModelFiles, refuse_lfs_pointer};
 
@@ -70,7 +70,8 @@ fn add_file(entries: &mut HashMap<String, Entry>, source: &Arc<Source>) -> Resul
     );
     for (tensor, info) in metadata.tensors() {
         let start = data_start + info.data_offsets.0 as u64;
-        let kind = Kind::named(&info.dtype.to_string());
+        // safetensors and ggml spell the types that they share alike.
+        let kind = info.dtype.to_string().parse().map_err(|_| info.dtype.to_string());
         entries.insert(
             tensor,
             Entry { source: source.clone(), start, shape: info.shape.clone(), kind },

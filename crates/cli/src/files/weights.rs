@@ -3,17 +3,17 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 use ring::digest::{self, SHA256};
-use tilewise_primitives::{BlockFormat, bf16, dequantize_blocks, f16};
+use tilewise_primitives::WeightType;
 
-use super::entry::{Entry, Kind};
+use super::entry::Entry;
 use super::tensor::{Tensor, zeroed};
 use super::{ModelFiles, hex, safetensors};
 
 #[derive(Clone)]
-pub(crate) struct Weights {
+pub(crate) struct Tensors {
     entries: HashMap<String, Entry>,
     /// What the shapes are expected from.
     settings: &'static str,
@@ -21,23 +21,13 @@ pub(crate) struct Weights {
     unread: RefCell<BTreeSet<String>>,
 }
 
-impl Weights {
+impl Tensors {
     pub(super) fn open(files: &ModelFiles) -> Result<Self> {
-        let Some(tensors) = files.gguf_tensors()? else {
+        let Some(gguf) = &files.gguf else {
             let entries = safetensors::entries(files)?;
             return Ok(Self { entries, settings: "config.json", unread: RefCell::default() });
         };
-        let mut entries = HashMap::new();
-        for (name, entry) in tensors {
-            if let Kind::Other(kind) = &entry.kind {
-                let formats = BlockFormat::ALL;
-                bail!(
-                    "tensor {name} holds {kind}, which is not implemented (only F32, F16, BF16 and {formats:?} are)"
-                );
-            }
-            ensure!(!entries.contains_key(&name), "there are two tensors named {name}");
-            entries.insert(name, entry);
-        }
+        let entries = HashMap::from_iter(gguf.entries(|shard| files.require(shard))?);
         let unread = RefCell::new(entries.keys().cloned().collect());
         Ok(Self { entries, settings: "the metadata", unread })
     }
@@ -94,53 +84,46 @@ impl Weights {
         Ok(hex(whole.finish()))
     }
 
-    pub(crate) fn block_format(&self, name: &str) -> Option<BlockFormat> {
-        match self.entries.get(name)?.kind {
-            Kind::Blocks(format) => Some(format),
-            _ => None,
-        }
+    pub(crate) fn weight_type(&self, name: &str) -> Option<WeightType> {
+        self.entries.get(name)?.kind.clone().ok()
     }
 
     pub(crate) fn read(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let entry = self.entry(name, shape)?;
-        let tensor = match &entry.kind {
-            Kind::F32 => entry.read_values(f32::from_le_bytes).map(Tensor::F32),
-            Kind::F16 => entry.read_values(f16::from_le_bytes).map(Tensor::F16),
-            Kind::Bf16 => entry.read_values(bf16::from_le_bytes).map(Tensor::Bf16),
-            Kind::Blocks(format) => {
-                let mut blocks = zeroed(entry.size_bytes()?)?;
-                entry.read_bytes(&mut blocks).with_context(|| cannot_read(name, entry))?;
-                let mut values = zeroed(shape.iter().product())?;
-                dequantize_blocks(*format, &blocks, &mut values)?;
-                Ok(Tensor::F32(values))
-            }
-            Kind::Other(other) => bail!(
-                "tensor {name} holds {other}, which is not implemented (only F32, F16 and BF16 are)"
-            ),
-        };
-        tensor.with_context(|| cannot_read(name, entry))
+        Ok(Tensor {
+            shape: shape.into(),
+            ..self.read_joined(&[(name.into(), shape.into())], Vec::new())?
+        })
     }
 
-    /// Reads the bytes of some tensors, end to end, into the start of `buffer`, which grows if need be.
-    pub(crate) fn read_blocks<'b>(
+    /// Reads tensors of one type and one row length as a single matrix, into `words` if that is enough.
+    pub(crate) fn read_joined(
         &self,
         tensors: &[(String, Vec<usize>)],
-        buffer: &'b mut Vec<u8>,
-    ) -> Result<&'b [u8]> {
-        let sizes = tensors.iter().map(|(name, shape)| self.entry(name, shape)?.size_bytes());
-        let total = sizes.sum::<Result<usize>>()?;
-        if buffer.len() < total {
+        mut words: Vec<u32>,
+    ) -> Result<Tensor> {
+        let entries = tensors.iter().map(|(name, shape)| self.entry(name, shape));
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let weight_type = entries[0].kind.clone().map_err(|other| {
+            anyhow!(
+                "tensor {} holds {other}, which is not implemented (only F32, F16 and BF16 are)",
+                tensors[0].0
+            )
+        })?;
+        let rows = entries.iter().map(|entry| entry.shape.iter().rev().skip(1).product::<usize>());
+        let shape = vec![rows.sum(), entries[0].shape.last().copied().unwrap_or(1)];
+        let size = weight_type.size_bytes(&shape)?;
+        if size_of_val(&words[..]) < size {
+            drop(words);
             // Unlike `resize`, this leaves the pages to be touched by all the threads that read.
-            *buffer = zeroed(total)?;
+            words = zeroed(size.div_ceil(4))?;
         }
-        let mut rest = &mut buffer[..total];
-        for (name, shape) in tensors {
-            let entry = self.entry(name, shape)?;
+        let mut rest = bytemuck::cast_slice_mut(&mut words);
+        for ((name, _), entry) in tensors.iter().zip(entries) {
             let own;
             (own, rest) = rest.split_at_mut(entry.size_bytes()?);
             entry.read_bytes(own).with_context(|| cannot_read(name, entry))?;
         }
-        Ok(&buffer[..total])
+        Ok(Tensor { weight_type, shape, words })
     }
 
     pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {

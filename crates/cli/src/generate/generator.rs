@@ -9,7 +9,7 @@ use super::completion::{Completion, Finish, Report};
 use super::prompt_cache::PromptCache;
 use super::rules::Rules;
 use super::stops::Stops;
-use crate::chat::{Conversation, Template};
+use crate::conversation::{Conversation, Template};
 use crate::decoder::{Decoder, Session, Settings};
 use crate::files::ModelFiles;
 use crate::note;

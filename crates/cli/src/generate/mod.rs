@@ -15,7 +15,7 @@ pub(crate) use generator::Generator;
 pub(crate) use options::Options;
 pub(crate) use prompts::{Prompt, TooLong};
 
-use crate::chat::{Role, Template};
+use crate::conversation::{Role, Template};
 use crate::{note, text};
 
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

@@ -10,7 +10,7 @@ use tilewise_primitives::{Sampler, bias_logits, penalize_counts, penalize_repeat
 
 use super::DEFAULT_MODEL;
 use crate::files::ModelFiles;
-use crate::linear::{Activations, Precision};
+use crate::loader::{Activations, Precision};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]

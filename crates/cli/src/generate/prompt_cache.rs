@@ -17,7 +17,7 @@ use tilewise_primitives::{has_bf16_products, simd_tier};
 use super::Options;
 use crate::decoder::Session;
 use crate::files::{ModelFiles, hex};
-use crate::linear::Activations;
+use crate::loader::Activations;
 use crate::{interrupt, note};
 
 const SIGNATURE: &str = "tilewise prompt cache, version ";

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::chat::Conversation;
+use crate::conversation::Conversation;
 use crate::decoder::Settings;
 use crate::vocabulary::Vocabulary;
 

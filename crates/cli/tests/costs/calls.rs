@@ -83,7 +83,7 @@ fn products(Buffers { input, out, integers, .. }: &mut Buffers) -> Result<()> {
         gemm.run(a, b.transposed(), ViewMut::new(out, &shape)?)?;
         gemm.run(a, &PackedMatrix::new(b)?, ViewMut::new(out, &shape)?)?;
         gemm.rounding(Rounding::Bf16).run(a, &narrow, ViewMut::new(out, &shape)?)?;
-        gemm.round_to_i16().run(a, &quantized, ViewMut::new(out, &shape)?)?;
+        gemm.rounding(Rounding::I16).run(a, &quantized, ViewMut::new(out, &shape)?)?;
         let c = ViewMut::new(&mut integers[..m * SIDE], &shape)?;
         IntegerGemm::new().alpha(0.5).run(bytes(&shape)?, bytes(&[SIDE, SIDE])?, c)?;
     }
@@ -124,6 +124,10 @@ fn experts(Buffers { out, bytes, .. }: &mut Buffers) -> Result<()> {
             gemm.run_routed(ones(&[20, SIDE]), &routing, &b, c)?;
         }
     }
+    let parts = [Weights::new(BlockFormat::Q4_K, blocks, &[SIDE; 2])?; 2];
+    let layer = Linear::concat([Linear::from_parts(&parts)?, Linear::new(parts[0])?])?;
+    let layer = layer.with_bias(ones(&[3 * SIDE]))?;
+    layer.run(ones(&[2, SIDE]), ViewMut::new(&mut out[..6 * SIDE], &[2, 3 * SIDE])?)?;
     routing.scatter_add(ones(&[40, 8]), &[0.5; 40], ViewMut::new(&mut out[..160], &[20, 8])?)
 }
 

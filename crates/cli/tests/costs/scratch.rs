@@ -73,7 +73,7 @@ fn rounding_to_i16_takes_no_copy_of_a() -> Result<()> {
     let weights = PackedMatrix::quantized(ones(&[4096, 1]))?;
     let mut out = vec![0.0_f32; 8192];
     let c = ViewMut::new(&mut out, &[8192, 1])?;
-    let run = || Gemm::new().round_to_i16().run(ones(&[8192, 4096]), &weights, c).unwrap();
+    let run = || Gemm::new().rounding(Rounding::I16).run(ones(&[8192, 4096]), &weights, c).unwrap();
     assert!(on_threads(1, || CountingAllocator::bytes_during(run)) < 5_000_000);
     assert!(out.iter().all(|sum| (sum - 4096.0).abs() < 0.1));
     Ok(())

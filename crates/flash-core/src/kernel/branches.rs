@@ -8,14 +8,12 @@ use tilewise_tile::PANEL;
 use super::rows::{StripRows, with_list};
 use super::source::{Branch, Source};
 use super::state::State;
-use super::step::Step;
+use super::step::{Buffers, Step};
 use crate::schedule::{STEP_KEYS, STEP_PAGES};
 
 /// A worker's memory, as a step of one query uses it.
-pub(super) struct Scratch<'a> {
-    pub(super) queries: &'a mut [f32],
-    pub(super) scores: &'a mut [f32],
-    pub(super) staging: &'a mut [f32],
+pub(super) struct BranchScratch<'a> {
+    pub(super) buffers: Buffers<'a>,
     pub(super) state: &'a mut [f32],
     pub(super) pages: &'a mut [f32],
 }
@@ -26,7 +24,7 @@ pub(super) fn run_step(
     rows: &StripRows<'_>,
     step: usize,
     state: &mut [f32],
-    scratch: &mut Scratch<'_>,
+    scratch: &mut BranchScratch<'_>,
 ) {
     let value_dim = rows.job.schedule.heads.value_dim;
     let state = State::empty(state, rows.len());
@@ -41,10 +39,9 @@ pub(super) fn run_step(
         }
         let branch = Branch { first, keys: rows.tree().branch(own.own_key(&own[0]), first) };
         let source = Source::new(&own, Some((&branch, &mut *scratch.pages)));
-        own.load_queries(&source, scratch.queries);
+        own.load_queries(&source, scratch.buffers.queries);
         with_list(own.len(), [0; STEP_PAGES], &mut |visible| {
-            let buffers = [&mut *scratch.queries, scratch.scores, scratch.staging];
-            let mut alone = Step::new(&own, &source, visible, buffers);
+            let mut alone = Step::new(&own, &source, visible, scratch.buffers.reborrow());
             if !alone.select(step) {
                 return;
             }

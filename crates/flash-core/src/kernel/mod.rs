@@ -14,16 +14,17 @@ mod state;
 mod step;
 mod visible;
 
+use bytemuck::cast_slice_mut;
 use fold::Fold;
 use rows::{StripRows, with_list};
-use source::Source;
+use source::{Gathered, Source};
 use state::State;
-use step::Step;
+use step::{Buffers, Step};
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
 use tilewise_kv_pack::internal::Pages;
-use tilewise_strided::RawMut;
-use tilewise_tile::{PANEL, STAGING};
+use tilewise_strided::{RawMut, Scratch};
+use tilewise_tile::{PANEL, Staging};
 
 use crate::job::Job;
 use crate::schedule::{STEP_KEYS, STEP_PAGES, Schedule, Task};
@@ -35,7 +36,7 @@ const DECODE_DEPTH: usize = 17;
 /// The elements of partial results that make another thread worth waking to merge them.
 const MERGE_GRAIN: usize = 1 << 12;
 
-/// How the scratch is divided, in `f32` elements: each worker's own, then the split tasks' slots.
+/// How the scratch is divided, in words of four bytes: each worker's own, then the split tasks' slots.
 #[derive(Debug, Default)]
 pub(crate) struct ScratchSizes {
     queries: usize,
@@ -44,7 +45,7 @@ pub(crate) struct ScratchSizes {
     /// For one more state and some rearranged pages, if there is a tree.
     branches: usize,
     worker: usize,
-    pub(crate) total: usize,
+    pub(crate) total_bytes: usize,
 }
 
 impl ScratchSizes {
@@ -65,20 +66,25 @@ impl ScratchSizes {
             STEP_PAGES * Pages::room_to_rearrange(schedule.heads.dim, schedule.heads.value_dim);
         let branches = if schedule.nodes.is_empty() { 0 } else { state + pages };
         let states = element_count("scratch", &[depth, state])?;
-        let worker = 2 * STAGING + queries + scores + branches + states;
-        let total = element_count("scratch", &[workers, worker])?
-            + element_count("scratch", &[slots, state])?;
-        Ok(Self { queries, scores, state, branches, worker, total })
+        let worker = (size_of::<Staging>() + size_of::<Gathered>()) / 4
+            + queries
+            + scores
+            + branches
+            + states;
+        let total_bytes = element_count("scratch", &[workers, worker, 4])?
+            + element_count("scratch", &[slots, state, 4])?;
+        Ok(Self { queries, scores, state, branches, worker, total_bytes })
     }
 }
 
-pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
+pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [u8]) {
     if job.out.is_empty() {
         return;
     }
     let job = &job;
     let Schedule { tasks, strips, slots, workers, .. } = job.schedule;
-    let (workers_memory, slot_memory) = scratch.split_at_mut(workers * sizes.worker);
+    let (workers_memory, slot_memory) = scratch.split_at_mut(workers * sizes.worker * 4);
+    let slot_memory: &mut [f32] = cast_slice_mut(slot_memory);
     let shared_slots = RawMut::slice(slot_memory);
     tilewise_tasks::run_with_scratch(*workers, tasks.len(), workers_memory, &|memory, index| {
         let task = &tasks[index];
@@ -102,12 +108,12 @@ pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [f32]) {
     tilewise_tasks::run_with_scratch(
         mergers,
         strips.len(),
-        &mut workers_memory[..mergers * sizes.worker],
+        &mut workers_memory[..mergers * sizes.worker * 4],
         &|memory, index| {
             let splits = &tasks[strips[index].tasks.clone()];
             if splits.len() > 1 {
                 StripRows::with(job, &strips[index], |rows| {
-                    let mut fold = Fold::new(rows, memory);
+                    let mut fold = Fold::new(rows, cast_slice_mut(memory));
                     for (task, slot) in splits.iter().filter_map(|task| Some((task, task.slot?))) {
                         let state = fold.push(task.keys.start / STEP_KEYS);
                         state.copy_from_slice(&slot_memory[slot * sizes.state..][..state.len()]);
@@ -125,20 +131,25 @@ fn attend<'s>(
     rows: &StripRows<'_>,
     task: &Task,
     sizes: &ScratchSizes,
-    memory: &'s mut [f32],
+    memory: &'s mut [u8],
 ) -> &'s mut [f32] {
-    let (staging, memory) = memory.split_at_mut(2 * STAGING);
-    let (queries, memory) = memory.split_at_mut(sizes.queries);
-    let (scores, memory) = memory.split_at_mut(sizes.scores);
-    let (for_branches, states) = memory.split_at_mut(sizes.branches);
+    let mut memory = Scratch(memory);
+    let mut buffers = Buffers {
+        gathered: &mut memory.take(1)[0],
+        staging: &mut memory.take(1)[0],
+        queries: memory.take(sizes.queries / PANEL),
+        scores: memory.take(sizes.scores / PANEL),
+    };
+    let for_branches = memory.take(sizes.branches);
+    let states = cast_slice_mut(memory.0);
     let source = Source::new(rows, None);
-    rows.load_queries(&source, queries);
+    rows.load_queries(&source, buffers.queries);
     let mut fold = Fold::new(rows, states);
     let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
     let fork =
         rows.segment.forking_step.map_or(steps.end, |step| step.clamp(steps.start, steps.end));
     with_list(rows.len(), [0; STEP_PAGES], &mut |visible| {
-        let mut step = Step::new(rows, &source, visible, [queries, scores, staging]);
+        let mut step = Step::new(rows, &source, visible, buffers.reborrow());
         let mut index = steps.start;
         while index < fork {
             if step.select(index) {
@@ -151,7 +162,7 @@ fn attend<'s>(
     });
     if fork < steps.end {
         let (state, pages) = for_branches.split_at_mut(sizes.state);
-        let scratch = &mut branches::Scratch { queries, scores, staging, state, pages };
+        let scratch = &mut branches::BranchScratch { buffers, state, pages };
         (fork..steps.end).for_each(|step| branches::run_step(rows, step, fold.push(step), scratch));
     }
     fold.finish()

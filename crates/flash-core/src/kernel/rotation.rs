@@ -1,10 +1,9 @@
 //! Going to and from the rotated basis of 4-bit storage.
 
-use tilewise_tile::nibbles::{MAX_DIM, PER_WORD};
+use tilewise_tile::nibbles::MAX_DIM;
 use tilewise_tile::{PANEL, panel_range};
 
-/// Applies `rotate` to each of so many `rows` of `dim` in a stack of panels, and pads them with zeros
-/// to whole words.
+/// Applies `rotate` to each of so many `rows` of `dim` in a stack of panels.
 #[inline(never)]
 pub(super) fn each_row(panels: &mut [f32], [rows, dim]: [usize; 2], rotate: fn(&mut [f32])) {
     let panels: &mut [[f32; PANEL]] = panels.as_chunks_mut().0;
@@ -16,7 +15,7 @@ pub(super) fn each_row(panels: &mut [f32], [rows, dim]: [usize; 2], rotate: fn(&
         }
         rotate(&mut whole[..dim]);
         for panel in 0..dim.div_ceil(PANEL) {
-            let dims = panel_range(panel, dim.next_multiple_of(PER_WORD));
+            let dims = panel_range(panel, dim);
             panels[panel * rows + row][..dims.len()].copy_from_slice(&whole[dims]);
         }
     }

@@ -5,14 +5,14 @@ use std::ops::Range;
 use tilewise_simd::{Simd, dispatch};
 use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
 use tilewise_tile::rotation::{in_panel, rotate, rotate_rows, unrotate};
-use tilewise_tile::{PANEL, TILE_ROWS, bf16, panel_range};
+use tilewise_tile::{PANEL, PacksInPlace, RowSlot, panel_range};
 
 use super::rotation;
 use super::segment::SegmentLayout;
 use super::source::{InPlace, Source};
 use super::state::State;
-use crate::job::Job;
-use crate::schedule::{MAX_STRIP_ROWS, SegmentPlan, StripPlan};
+use crate::job::{Job, with_product};
+use crate::schedule::{BLOCKING, MAX_STRIP_ROWS, SegmentPlan, StripPlan};
 use crate::tree::Tree;
 use crate::{OnlineSoftmax, Row, Strip};
 
@@ -92,8 +92,9 @@ impl StripRows<'_> {
         }
     }
 
-    /// Fills `panels` with the scaled queries, in the basis that the source's keys are in.
-    pub(super) fn load_queries(&self, source: &Source<'_>, panels: &mut [f32]) {
+    /// Fills `slots` with the scaled queries, in the basis of the source's keys, packed for the product.
+    pub(super) fn load_queries(&self, source: &Source<'_>, slots: &mut [RowSlot]) {
+        let panels = RowSlot::floats(slots).as_flattened_mut();
         let queries = self.job.queries;
         let dim = self.job.schedule.heads.dim;
         let scale = self.job.scoring.scale_for(dim);
@@ -117,7 +118,7 @@ impl StripRows<'_> {
         with_list(self.len(), scale, &mut |scales| {
             dispatch!(|s| scale_rows(s, panels, dim, scales))
         });
-        if self.job.has_nibbles() {
+        if self.job.context.is_rotated() {
             rotation::each_row(panels, [self.len(), dim], rotate);
         }
         if let Source::InPlace(InPlace::Cached(cached)) = source {
@@ -127,23 +128,21 @@ impl StripRows<'_> {
                 rotate_rows(rows, in_panel(&rotated, index));
             }
         }
-        if self.job.scoring.is_rounded {
-            let rows = &mut panels.as_chunks_mut().0[..dim.div_ceil(PANEL) * self.len()];
-            if dim % 2 == 1 {
-                rows[dim / PANEL * self.len()..].iter_mut().for_each(|row| row[dim % PANEL] = 0.0);
+        let slots = &mut slots[..dim.div_ceil(PANEL) * self.len()];
+        let multiple = with_product!(self.job.product, |product| product.depth_multiple());
+        if multiple > 1 && !dim.is_multiple_of(multiple) {
+            let padding = dim % PANEL..(dim % PANEL).next_multiple_of(multiple);
+            for row in &mut RowSlot::floats(slots)[dim / PANEL * self.len()..] {
+                row[padding.clone()].fill(0.0);
             }
-            self.round(rows);
         }
+        self.pack(slots);
     }
 
-    /// Rounds queries or weights to bf16, in the form that their product takes.
-    #[inline]
-    pub(super) fn round(&self, rows: &mut [[f32; PANEL]]) {
-        if self.job.has_nibbles() {
-            bf16::round_floats(rows.as_flattened_mut());
-        } else {
-            bf16::round_rows(rows);
-        }
+    /// Packs queries or weights in the form that the product takes, which may round them.
+    #[inline(always)]
+    pub(super) fn pack(&self, rows: &mut [RowSlot]) {
+        with_product!(self.job.product, |product| product.pack_in_place(rows));
     }
 
     /// Adds the sinks, normalises, and writes the result. For a shard it writes the state as it is.
@@ -176,7 +175,7 @@ impl StripRows<'_> {
                     write(log_sum_exp, row, softmax.log_sum_exp());
                 }
             }
-            if self.job.has_nibbles() {
+            if self.job.context.is_rotated() {
                 rotation::each_row(values, [self.len(), dim], unrotate);
             }
             dispatch!(|s| scale_rows(s, values, dim, sum));
@@ -224,8 +223,8 @@ fn scale_rows<S: Simd>(s: S, panels: &mut [f32], dim: usize, factors: &[f32]) {
 /// Lends `task` one copy of `value` for each row of a strip, on the stack. A decode task is so
 /// short that filling room for the tallest strip would show.
 pub(super) fn with_list<T: Clone>(rows: usize, value: T, task: &mut dyn FnMut(&mut [T])) {
-    if rows <= 2 * TILE_ROWS {
-        task(&mut std::array::repeat::<_, { 2 * TILE_ROWS }>(value)[..rows]);
+    if rows <= 2 * BLOCKING.tile_rows {
+        task(&mut std::array::repeat::<_, { 2 * BLOCKING.tile_rows }>(value)[..rows]);
     } else {
         task(&mut std::array::repeat::<_, MAX_STRIP_ROWS>(value)[..rows]);
     }

@@ -1,13 +1,13 @@
 //! Turning one step's dot products into weights.
 //!
 //! Each pass is a function of its own, so that the two which always run keep their constants in
-//! registers. They take a tile at a time, which stays in the first-level cache between them.
+//! registers. They take a tile at a time, which stays in L1 between them.
 
 use std::ops::Range;
 
 use tilewise_simd::math::{softmax_weight, tanh};
-use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd, outline, prefetch_beyond};
-use tilewise_tile::PANEL;
+use tilewise_simd::{GROUP, Group, Grouped, Lanewise, MAX_LANES, Simd, outline, prefetch_ahead};
+use tilewise_tile::{PANEL, RowSlot};
 
 use super::rows::StripRows;
 use super::state::State;
@@ -67,14 +67,15 @@ impl Softmax<'_> {
         s: S,
         rows: Range<usize>,
         seen: &Bits,
-        scores: &mut [Page],
+        slots: &mut [RowSlot],
         state: &mut State<'_>,
     ) {
         let first = seen.iter().position(|&bits| bits != 0).unwrap_or(0);
         let pages = first..seen.iter().rposition(|&bits| bits != 0).map_or(0, |last| last + 1);
         let max = &mut state.max[rows.clone()];
         let sum = &mut state.sum[rows.clone()];
-        let tile = &mut Tile { scores, height: self.rows.len(), rows, pages };
+        let tile =
+            &mut Tile { scores: RowSlot::floats(slots), height: self.rows.len(), rows, pages };
         let scoring = &self.rows.job.scoring;
 
         if self.key_scales[first].is_some() {
@@ -106,10 +107,10 @@ impl Softmax<'_> {
         if self.value_scales[first].is_some() {
             outline!(s, rescale(s, tile, &self.value_scales));
         }
-        if scoring.is_rounded {
-            for page in tile.pages.clone() {
-                self.rows.round(&mut tile.scores[page * tile.height..][tile.rows.clone()]);
-            }
+        let Tile { rows, pages, height, .. } = tile;
+        let (rows, height) = (rows.clone(), *height);
+        for page in pages.clone() {
+            self.rows.pack(&mut slots[page * height..][rows.clone()]);
         }
     }
 
@@ -198,7 +199,7 @@ fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
                 let page = tile.page(page, row);
                 // Left to itself this becomes a masked store, which is slow on AMD's cores.
                 update!(s, page, |x, lane| {
-                    s.settle(s.select(s.bits_to_mask((bits >> lane) as u32), x, hidden))
+                    s.barrier(s.select(s.bits_to_mask((bits >> lane) as u32), x, hidden))
                 });
             }
         }
@@ -249,7 +250,7 @@ fn weigh<S: Simd>(
         let mut index = first + row;
         while let Some(page) = scores.get_mut(index) {
             // The next tile's maxima would otherwise wait for the second-level cache.
-            prefetch_beyond(page, maxima.len() * size_of::<Page>());
+            prefetch_ahead(page, maxima.len() * size_of::<Page>());
             for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
                 let weights @ Group([a, b, c, d]) = softmax_weight(g, g.load(lanes) - shift);
                 g.store(lanes, weights);

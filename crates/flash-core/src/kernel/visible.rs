@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use tilewise_simd::{LINE, Simd, dispatch, prefetch};
+use tilewise_simd::{Simd, dispatch, prefetch_bytes};
 use tilewise_strided::{MatMut, Placement, Raw, copy};
 use tilewise_tile::PANEL;
 
@@ -93,7 +93,7 @@ pub(super) fn prefetch_bias(rows: &StripRows<'_>, bias: &Raw<'_>, row: &Row, fir
 
 #[inline]
 fn prefetch_step(start: *const u8, element_size: usize) {
-    (0..STEP_KEYS * element_size).step_by(LINE).for_each(|line| prefetch(start.wrapping_add(line)));
+    prefetch_bytes(start, STEP_KEYS * element_size);
 }
 
 /// Clears the bits that `allowed` does not set. Rows that share a mask's entries share the work.

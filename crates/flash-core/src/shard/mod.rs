@@ -10,16 +10,15 @@ use std::ops::Range;
 use subtree::{ResultShape, Subtree};
 use terms::Terms;
 use tilewise_dtypes::internal::{element_count, reserve, same_len, same_shape};
-use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_strided::{MatRef, Placement, Raw, copy};
 use tilewise_tile::rotation::unrotate;
 use wire::Maker;
 
 use crate::call::{batch_shape, context_shape, plan_and_run};
-use crate::context::Origin;
 use crate::schedule::STEP_KEYS;
 use crate::visibility::Part;
-use crate::{Context, OnlineSoftmax, Output, Scoring, Storage, Visibility};
+use crate::{Context, OnlineSoftmax, Output, Scoring, Visibility};
 
 /// Unfinished attention over one shard of the keys. However the keys are cut into shards, their
 /// states merge to the bits of one call over them all.
@@ -74,7 +73,7 @@ impl ShardState {
     /// As `attention`, and if a shard with keys does not start at a multiple of 256. Unless there is
     /// a [`query_start`](Visibility::query_start) wherever a query's position counts. If there is a
     /// tree, or there are sinks: those go to [`finish`](Self::finish).
-    pub fn new<T: Float>(
+    pub fn new<T: AnyFloat>(
         queries: View<'_, T>,
         context: Context<'_>,
         first_key: usize,
@@ -94,10 +93,8 @@ impl ShardState {
         ensure!(scoring.sinks.is_none(), Parameter, "a shard takes no sinks: give them to finish");
         let [sequences, tokens, ..] = batch_shape("queries", queries.shape())?;
         let [_, value_dim, len] = context_shape(&context.0, sequences)?;
-        let is_rotated =
-            matches!(context.0, Origin::Cached { cache, .. } if cache.storage() == Storage::Int4);
         let mut state = Self {
-            maker: Maker::current(scoring.is_rounded, is_rotated),
+            maker: Maker::current(scoring.activations, context.0.is_rotated()),
             terms: Terms::default(),
             rows: ResultShape::new(&queries.shape()[..queries.shape().len() - 1], value_dim)?,
             keys: shard_keys(first_key, len)?,

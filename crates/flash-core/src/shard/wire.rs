@@ -14,7 +14,8 @@ use std::io::Write;
 use tilewise_dtypes::internal::{error, reserve};
 use tilewise_dtypes::{Error, ErrorKind, Result, ensure, simd_tier};
 use tilewise_kv_pack::internal::xxh64;
-use tilewise_simd::Bf16Unit;
+use tilewise_simd::Cpu;
+use tilewise_tile::Activations;
 
 use super::subtree::{ResultShape, Subtree};
 use super::terms::Terms;
@@ -30,11 +31,11 @@ const ROTATED: &str = ", int4";
 pub(super) struct Maker([u8; MAKER_BYTES]);
 
 impl Maker {
-    pub(super) fn current(is_rounded: bool, is_rotated: bool) -> Self {
-        let rounding = match (is_rounded, Bf16Unit::current()) {
-            (false, _) => "",
-            (true, Some(_)) => ", bf16 products",
-            (true, None) => ", bf16 operands",
+    pub(super) fn current(activations: Activations, is_rotated: bool) -> Self {
+        let rounding = match (activations, Cpu::current().bf16) {
+            (Activations::F32, _) => "",
+            (_, Some(_)) => ", bf16 products",
+            (_, None) => ", bf16 operands",
         };
         let basis = if is_rotated { ROTATED } else { "" };
         let version = env!("CARGO_PKG_VERSION");
@@ -101,13 +102,15 @@ impl ShardState {
         let (checked, checksum) = bytes.split_last_chunk().ok_or_else(malformed)?;
         let (maker, bytes) = checked.split_first_chunk().ok_or_else(malformed)?;
         let maker = Maker(*maker);
-        let ours = |is_rounded| Maker::current(is_rounded, maker.is_rotated());
+        let is_rounded = maker.name().contains("bf16");
+        let activations = if is_rounded { Activations::BothBf16 } else { Activations::F32 };
+        let ours = Maker::current(activations, maker.is_rotated());
         ensure!(
-            maker == ours(false) || maker == ours(true),
+            maker == ours,
             Format,
             "the state is from {:?}, but this is {:?}",
             maker.name(),
-            ours(maker.name().contains("bf16")).name()
+            ours.name()
         );
         if xxh64(checked, 0).to_ne_bytes() != *checksum {
             return Err(malformed());

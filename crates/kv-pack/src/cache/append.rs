@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tilewise_dtypes::{Float, Result, View, ensure};
+use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_strided::{Buffer, Raw};
 
 use super::{range, rows_of};
@@ -40,7 +40,7 @@ impl KvCache {
     /// # Panics
     ///
     /// If the executor does. No token is added then, though its room may stay reserved.
-    pub fn append<K: Float, V: Float>(
+    pub fn append<K: AnyFloat, V: AnyFloat>(
         &mut self,
         sequence: SequenceId,
         layer: usize,
@@ -57,7 +57,7 @@ impl KvCache {
     /// # Errors
     ///
     /// As [`append`](Self::append), and if a sequence is named twice.
-    pub fn append_batch<K: Float, V: Float>(
+    pub fn append_batch<K: AnyFloat, V: AnyFloat>(
         &mut self,
         steps: &[(SequenceId, usize)],
         layer: usize,

@@ -1,6 +1,6 @@
 //! Copying tokens out to plain rows.
 
-use tilewise_dtypes::{Float, Result, ViewMut, ensure};
+use tilewise_dtypes::{AnyFloat, Result, ViewMut, ensure};
 use tilewise_strided::RawMut;
 
 use super::rows_of;
@@ -14,7 +14,7 @@ impl KvCache {
     /// # Errors
     ///
     /// If a token is dropped or past the end, or the layer or a shape is wrong.
-    pub fn export<K: Float, V: Float>(
+    pub fn export<K: AnyFloat, V: AnyFloat>(
         &self,
         sequence: SequenceId,
         layer: usize,

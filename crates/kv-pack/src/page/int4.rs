@@ -3,7 +3,7 @@
 use tilewise_dtypes::bf16;
 use tilewise_dtypes::internal::Format;
 use tilewise_strided::{MatMut, MatRef, copy};
-use tilewise_tile::nibbles::{self, Block, MAX_DIM, PER_SCALE, PER_WORD};
+use tilewise_tile::nibbles::{self, MAX_DIM, NibbleBlock, PER_SCALE, PER_WORD};
 use tilewise_tile::{PANEL, panel_range, rotation};
 
 use super::plane::Order;
@@ -67,12 +67,12 @@ pub(super) fn read(stored: &Stored, record: &[u8], first: usize, mut rows: MatMu
 
 /// One panel as the right operand of its product.
 #[inline]
-pub(super) fn block<'a>(stored: &Stored, record: &'a [u8], panel: usize) -> Block<'a> {
+pub(super) fn block<'a>(stored: &Stored, record: &'a [u8], panel: usize) -> NibbleBlock<'a> {
     let Stored { elements, scales } = stored;
     let words = elements.elements(record);
     if elements.order == Order::NibblePanels {
         let (start, width) = elements.nibble_panel(panel);
-        return Block {
+        return NibbleBlock {
             words: &words[start..][..PAGE_TOKENS / PER_WORD * width],
             width,
             scales: &[],
@@ -81,5 +81,5 @@ pub(super) fn block<'a>(stored: &Stored, record: &'a [u8], panel: usize) -> Bloc
     let dims = panel_range(panel, elements.len * PER_WORD);
     let rows_of = |per_row| dims.start / per_row * PANEL..dims.end.div_ceil(per_row) * PANEL;
     let scales = &scales.elements(record)[rows_of(PER_SCALE)];
-    Block { words: &words[rows_of(PER_WORD)], width: PAGE_TOKENS, scales }
+    NibbleBlock { words: &words[rows_of(PER_WORD)], width: PAGE_TOKENS, scales }
 }

@@ -144,7 +144,7 @@ impl PageLayout {
         record: &'a [u8],
         half: Half,
         panel: usize,
-    ) -> nibbles::Block<'a> {
+    ) -> nibbles::NibbleBlock<'a> {
         int4::block(self.stored(half), record, panel)
     }
 

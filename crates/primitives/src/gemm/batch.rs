@@ -16,7 +16,6 @@ pub(super) enum RowOrder {
 }
 
 /// The operands that have a layout, besides C. All have been broadcast to C's leading axes.
-#[derive(Default)]
 pub(super) struct Operands<'l> {
     pub(super) a: Option<&'l mut Layout>,
     pub(super) b: Option<&'l mut Layout>,
@@ -33,14 +32,24 @@ struct Axis {
 const B: usize = 1;
 const UNIT: Axis = Axis { extent: 1, strides: [0; 4] };
 
-/// Merges the axes whose strides allow it, and makes the longest that shares a B the axis of rows.
-#[inline]
-pub(super) fn fold_into_rows(operands: Operands<'_>, c: &mut RawMut<'_>, order: RowOrder) {
-    if c.shape().iter().rev().skip(2).any(|&extent| extent > 1) && c.layout().count() > 0 {
-        fold(operands, c, order);
+/// Makes the matrices of a C that is not empty as few and as tall as the strides allow.
+pub(super) fn fold_into_rows(mut operands: Operands<'_>, c: &mut RawMut<'_>, order: RowOrder) {
+    // A's rows can be packed from several matrices. So if A alone stands in the way of one matrix, as
+    // the last tokens of each sequence do, it keeps its own axes.
+    let is_even = |layout: &Layout| {
+        let rows = layout.axes().rev().skip(1).filter(|&(extent, _)| extent > 1);
+        rows.clone()
+            .zip(rows.skip(1))
+            .all(|((extent, stride), (_, outer))| stride.wrapping_mul(extent) == outer)
+    };
+    let others = [Some(c.layout()), operands.residual.as_deref()];
+    if operands.b.is_none() && others.into_iter().flatten().all(is_even) {
+        operands.a.take_if(|a| !is_even(a));
     }
+    fold(operands, c, order);
 }
 
+/// Merges the axes whose strides allow it, and makes the longest that shares a B the axis of rows.
 fn fold(Operands { a, b, residual }: Operands<'_>, c: &mut RawMut<'_>, order: RowOrder) {
     let mut of_c = *c.layout();
     let mut layouts = [a, b, residual, Some(&mut of_c)];
@@ -88,15 +97,19 @@ mod tests {
 
     use super::*;
 
+    const PACKED: [usize; 2] = [99, 99];
+
     /// C's shape after folding, for a contiguous C and an A and a B with these leading strides.
     fn folded(rows: [usize; 3], a: [usize; 3], b: [usize; 2], order: RowOrder) -> Vec<usize> {
+        let is_packed = b == PACKED;
         let shape = [rows[0], rows[1], rows[2], 1];
         let layout = |strides| parts(&View::strided(&[(); 9999], &shape, strides).unwrap()).1;
         let [a, b] = [[a[0], a[1], a[2], 1], [b[0], b[1], 1, 1]];
         let [mut a, mut b] = [layout(&a), layout(&b)];
         let mut out = vec![0.0_f32; shape.iter().product()];
         let mut c = RawMut::new(ViewMut::new(&mut out, &shape).unwrap());
-        let operands = Operands { a: Some(&mut a), b: Some(&mut b), residual: None };
+        let operands =
+            Operands { a: Some(&mut a), b: (!is_packed).then_some(&mut b), residual: None };
         fold_into_rows(operands, &mut c, order);
         c.shape().to_vec()
     }
@@ -110,5 +123,6 @@ mod tests {
         assert_eq!(folded([2, 4, 3], [12, 3, 1], [9, 1], Any), [2, 4, 3, 1]);
         assert_eq!(folded([1, 32, 2], [0, 9, 1], [0, 0], Any), [2, 32, 1]);
         assert_eq!(folded([1, 32, 2], [0, 9, 1], [0, 0], Fixed), [32, 2, 1]);
+        assert_eq!(folded([1, 32, 2], [0, 9, 1], PACKED, Any), [64, 1]);
     }
 }

@@ -1,155 +1,195 @@
-//! The loops round the register tile. `docs/architecture.md` draws them.
+//! The loops round the micro-kernel, for every kind of product. `docs/architecture.md` draws them.
 //!
 //! Each element's sum is cut at fixed multiples of depth and added up in order, on every path, so
 //! a row's bits do not depend on the other rows, on the threads, or on whether B is packed.
 
-use std::cell::Cell;
+use std::iter::once;
+use std::ops::Range;
 
 use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::cast_mut;
-use tilewise_strided::{Buffer, Placement};
-use tilewise_tile::{Arithmetic, PANEL, STAGING, panel_range};
+use tilewise_strided::{Placement, Scratch};
+use tilewise_tile::{Extent, PANEL, Panel, Product, Staging};
 
-use super::ahead::{Aside, lookahead};
-use super::blocking::{Blocking, Task};
-use super::epilogue::Epilogue;
-use super::product::Product;
-use super::slabs::{PackedA, Packer, Slab, pack_for_all};
-use crate::work::{pieces, with_drawn};
+use super::epilogue::{Epilogue, Origin};
+use super::matrix::PanelOfB;
+use super::packed_a::{Source, Strip, pack_all};
+use super::plan::{Plan, Task, work};
+use super::prefetch::{UpcomingRows, prefetch_for};
+use super::problem::Problem;
+use crate::work::{pieces, with_workspace};
 
-pub(super) fn run<T: Arithmetic>(
-    product: Product<'_>,
-    packer: Option<Packer<'_, T::A>>,
-    epilogue: &dyn Epilogue<T::Sum>,
+pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
+    product: P,
+    a: Source<'_, P::PackedA>,
+    problem: Problem<'a>,
+    epilogue: &dyn Epilogue<P::Accumulator>,
 ) -> Result<()> {
-    if product.is_empty() {
+    if problem.is_empty() {
         return Ok(());
     }
-    let blocking = Blocking::new(&product, T::DEPTH);
-    if !blocking.packs_a_for_all() {
-        return run_tasks::<T>(&product, &blocking, Source::Packer(packer), epilogue);
-    }
-    thread_local!(static PACKED: Cell<Buffer> = Cell::default());
-    tilewise_tasks::with_spare(&PACKED, |buffer| {
-        let strip_len = blocking.rows * product.k.max(1).next_multiple_of(T::DEPTH);
-        let packed = buffer.at_least(product.batches * blocking.strips * strip_len)?;
-        pack_for_all::<T>(&blocking, &product, packer, packed, strip_len);
-        run_tasks::<T>(&product, &blocking, Source::Packed(packed, strip_len), epilogue)
-    })
-}
+    let problem = &problem;
+    let size = a.size(problem.k.div_ceil(P::BLOCKING.depth));
+    with_workspace(tilewise_tasks::workers(work(problem), P::BLOCKING.grain), |memory, workers| {
+        let plan = &Plan::new(problem, &P::BLOCKING, size, workers);
+        let shared_len =
+            if plan.shares_a && !size.is_packed_already { size.rows * size.blocks } else { 0 };
+        let (own_len, open_rows) =
+            (Strip::<P>::own_len(problem, plan), plan.open_panels * plan.rows);
+        let per_worker = size_of::<Staging>()
+            + Scratch::bytes_for::<P::PackedA>(own_len)
+            + Scratch::bytes_for::<[P::Accumulator; PANEL]>(open_rows);
+        let total = per_worker
+            .saturating_mul(workers)
+            .saturating_add(Scratch::bytes_for::<P::PackedA>(shared_len));
+        let mut memory = Scratch(memory.at_least(total)?);
 
-/// Where a task gets its rows of A.
-enum Source<'a, A> {
-    Packer(Option<Packer<'a, A>>),
-    /// Every strip, and the room that one takes.
-    Packed(&'a [A], usize),
-}
-
-fn run_tasks<T: Arithmetic>(
-    product: &Product<'_>,
-    blocking: &Blocking,
-    source: Source<'_, T::A>,
-    epilogue: &dyn Epilogue<T::Sum>,
-) -> Result<()> {
-    let a_words = PackedA::<T>::words(blocking);
-    let scratch_len = 2 * STAGING + a_words + blocking.panels * blocking.rows * PANEL;
-    with_drawn(blocking.workers, blocking.tasks, scratch_len, &|scratch, drawn| {
-        let (staging, scratch) = scratch.split_at_mut(2 * STAGING);
-        let (a, sums) = scratch.split_at_mut(a_words);
-        let task = blocking.task(product, drawn.index);
-        let (a, is_packed) = match source {
-            Source::Packer(packer) => {
-                let a = PackedA::<T>::new(blocking, product, &task, packer, cast_mut(a));
-                let same_strip = |index| blocking.strip_of(index) == blocking.strip_of(drawn.index);
-                let is_packed = a.holds_all && drawn.previous.is_some_and(same_strip);
-                (a, is_packed)
+        let shared = memory.take(shared_len);
+        let a = match a {
+            Source::Unpacked(view, scales) if plan.shares_a => {
+                pack_all(product, (view, scales), size.rows, shared);
+                Source::Packed(shared, size.rows)
             }
-            Source::Packed(strips, len) => {
-                let strip = &strips[blocking.strip_of(drawn.index) * len..];
-                (PackedA::shared(blocking, &task, strip), true)
-            }
+            as_given => as_given,
         };
-        let mut worker = Worker { product, epilogue, staging, a };
-        // SAFETY: `run` owns C, tasks partition it, and each index is drawn once.
-        unsafe { worker.run(&task, is_packed, cast_mut(sums)) };
+        tilewise_tasks::run_drawn(workers, plan.tasks, memory.0, &|memory, drawn| {
+            let Some(task) = &plan.task(problem, drawn.index) else { return };
+            let mut memory = Scratch(memory);
+            let staging = &mut memory.take(1)[0];
+            let a = Strip::new(product, problem, a, task, memory.take(own_len));
+            let has_same_rows =
+                |index| plan.task(problem, index).is_some_and(|last| last.rows == task.rows);
+            let is_packed = a.is_kept && own_len > 0 && drawn.previous.is_some_and(has_same_rows);
+            let mut worker = Worker { product, problem, task, epilogue, staging, a };
+            // SAFETY: `run` owns C, the plan's tasks partition it, and each index is drawn once.
+            unsafe { worker.run(is_packed || own_len == 0, memory.take(open_rows)) };
+        });
+        Ok(())
     })
 }
 
-struct Worker<'a, T: Arithmetic> {
-    product: &'a Product<'a>,
-    epilogue: &'a dyn Epilogue<T::Sum>,
-    staging: &'a mut [f32],
-    a: PackedA<'a, T>,
+struct Worker<'w, 'a, P: Product> {
+    product: P,
+    problem: &'w Problem<'a>,
+    task: &'w Task,
+    epilogue: &'w dyn Epilogue<P::Accumulator>,
+    staging: &'w mut Staging,
+    a: Strip<'w, P>,
 }
 
-impl<T: Arithmetic> Worker<'_, T> {
+impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
     /// # Safety
     ///
     /// Nothing else touches the task's part of C meanwhile.
-    unsafe fn run(&mut self, task: &Task, is_packed: bool, sums: &mut [T::Sum]) {
-        let product = self.product;
-        let Product { n, k, .. } = *product;
-        let unpacked = (!is_packed).then(|| product.strip_of_a(task.batch, &task.rows));
-        if let Some(a) = unpacked {
-            self.a.pack(0, self.a.slab_of(a, 0), 0);
-        }
-        if k == 0 {
-            sums.fill(T::Sum::default());
+    unsafe fn run(&mut self, mut is_packed: bool, accumulators: &mut [[P::Accumulator; PANEL]]) {
+        let (task, k, slab_depth) = (self.task, self.problem.k, self.a.slab_depth);
+        let height = task.rows.len();
+        let slab_from = |start: usize| start..k.min(start + slab_depth);
+        // Later slabs are packed as their prefetches arrive. Scattered rows cannot be prefetched.
+        let unpacked = if is_packed || k <= slab_depth { None } else { self.a.unpacked() };
+        if !is_packed {
+            is_packed = self.a.is_kept && unpacked.is_none();
+            self.a.pack(0..height, if is_packed { 0..k } else { slab_from(0) });
         }
 
-        for slab in self.a.slabs(k) {
-            let blocks = slab.depth.len().div_ceil(T::DEPTH);
-            let panels = task.panels.clone().zip(sums.chunks_exact_mut(task.rows.len() * PANEL));
-            if slab.depth.end < k {
-                let next_slab = unpacked.map(|a| self.a.slab_of(a, slab.depth.end));
-                let aside = &mut Aside::new(next_slab, blocks * task.panels.len());
-                for (panel, sums) in panels {
-                    self.add_slab(task, &slab, panel, sums, aside);
+        for slab in (0..k.max(1)).step_by(slab_depth).map(slab_from) {
+            let blocks = slab.len().div_ceil(P::BLOCKING.depth);
+            let next_slab = slab_from(slab.end);
+            let next_rows = unpacked.map(|a| a.part(0..height, next_slab.clone()));
+            let next_rows = &mut UpcomingRows::new(
+                next_rows,
+                if is_packed { 0 } else { height },
+                blocks * task.panels.len(),
+            );
+            for (index, panel) in task.panels.clone().enumerate() {
+                let c =
+                    &mut accumulators[if k <= slab_depth { 0 } else { index * height }..][..height];
+                if slab.end < k {
+                    self.add_slab(&slab, panel, c, next_rows);
+                } else {
+                    // SAFETY: this function has the same condition.
+                    unsafe { self.finish_panel(&slab, panel, c) };
                 }
-                continue;
-            }
-            for (panel, sums) in panels {
-                let placement = Placement::matrix_of(product.c.layout(), task.batch)
-                    .part(task.rows.clone(), panel_range(panel, n));
-                // SAFETY: this lies in the task's part of C, which does not overlap itself.
-                let c = unsafe { product.c.matrix(placement) };
-                self.epilogue.prefetch(panel * PANEL);
-                self.add_slab(task, &slab, panel, sums, &mut Aside::new(Some(c.as_ref()), blocks));
-                let corner = [task.rows.start, panel * PANEL];
-                self.epilogue.finish(sums, c, task.batch, corner, self.staging);
             }
         }
     }
 
-    /// Adds one slab's products to the sums of one panel. `aside` is the next slab, which is packed
-    /// as it arrives, or after the last slab the panel of C.
+    /// Adds the last slab to the accumulators of a panel, and writes its part of C.
+    ///
+    /// # Safety
+    ///
+    /// As [`run`](Self::run).
+    #[inline(always)]
+    unsafe fn finish_panel(
+        &mut self,
+        slab: &Range<usize>,
+        panel: usize,
+        accumulators: &mut [[P::Accumulator; PANEL]],
+    ) {
+        let Task { matrix, first_row, ref rows, ref columns, .. } = *self.task;
+        let of_b = columns.start.max(panel * PANEL)..columns.end.min((panel + 1) * PANEL);
+        let at = Origin {
+            matrix,
+            row: rows.start - first_row,
+            column: of_b.start - columns.start,
+            row_among_all: rows.start,
+            column_of_b: of_b.start,
+        };
+        let placement = Placement::matrix_of(self.problem.c.layout(), matrix)
+            .part(at.row..at.row + rows.len(), at.column..at.column + of_b.len());
+        // SAFETY: this lies in the task's part of C, and `ViewMut` checked that C does not overlap itself.
+        let c = unsafe { self.problem.c.matrix(placement) };
+        self.epilogue.prefetch(of_b.start);
+        if slab.is_empty() {
+            accumulators.fill([Default::default(); PANEL]);
+        }
+        let blocks = slab.len().div_ceil(P::BLOCKING.depth);
+        let prefetched = if rows.len() > P::BLOCKING.streaming_rows() { rows.len() } else { 0 };
+        self.add_slab(
+            slab,
+            panel,
+            accumulators,
+            &mut UpcomingRows::new(Some(c.as_ref()), prefetched, blocks),
+        );
+        // An expert's columns may start within a panel.
+        if !of_b.start.is_multiple_of(PANEL) {
+            accumulators.as_flattened_mut().copy_within(of_b.start % PANEL.., 0);
+        }
+        self.epilogue.finish(accumulators, c, at, self.staging);
+    }
+
+    /// Adds one slab's products to the accumulators of one panel. `upcoming` is the next slab of A,
+    /// or after the last slab the panel of C.
     #[inline(always)]
     fn add_slab(
         &mut self,
-        task: &Task,
-        slab: &Slab,
+        slab: &Range<usize>,
         panel: usize,
-        sums: &mut [T::Sum],
-        aside: &mut Aside<'_>,
+        c: &mut [[P::Accumulator; PANEL]],
+        upcoming: &mut UpcomingRows<'_>,
     ) {
-        let b = self.product.b.panel(task.batch, panel);
-        if task.rows.len() == 1
-            && slab.depth.len() == self.product.k
-            && T::multiply_row(self.a.block(slab, 0), b, sums, self.staging)
+        let (product, problem, k) = (self.product, self.problem, self.problem.k);
+        let b = P::B::of(&problem.b, self.task.matrix, panel);
+        if self.a.is_one_row()
+            && slab.len() == k
+            && product.multiply_row(self.a.block(0), b, &mut c[0], self.staging)
         {
             return;
         }
-        for depth in pieces(slab.depth.clone(), T::DEPTH) {
-            let block = b.part(depth.clone(), 0..b.shape()[1]);
-            let arriving = aside.next_rows();
-            let ahead =
-                &mut lookahead::<T>(self.product, task, slab, [depth.end, panel], block, arriving);
-            let a = self.a.block(slab, depth.start);
-            T::multiply(a, block, sums, depth.start > 0, self.staging, ahead);
-            if let Some((first, rows)) = arriving
-                && slab.depth.end < self.product.k
-            {
-                self.a.pack(slab.index + 1, rows, first);
+        for depth in pieces(slab.clone(), P::BLOCKING.depth) {
+            let block = b.block(depth.clone());
+            let (rows, arriving) = upcoming.next();
+            let prefetch = &mut prefetch_for::<P>(
+                problem,
+                self.task,
+                slab,
+                [depth.end, panel],
+                &block,
+                arriving,
+            );
+            let whole = once(Extent::whole(c.len(), block.shape(), depth.start > 0));
+            product.multiply(whole, self.a.block(depth.start), block, c, self.staging, prefetch);
+            if slab.end < k && !rows.is_empty() {
+                self.a.pack(rows, slab.end..k.min(slab.end + self.a.slab_depth));
             }
         }
     }

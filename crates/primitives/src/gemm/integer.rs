@@ -3,15 +3,17 @@
 use tilewise_dtypes::internal::{Format, same_len};
 use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
 use tilewise_reduce::Reduction;
+use tilewise_simd::Cpu;
 use tilewise_strided::{Raw, RawMut};
-use tilewise_tile::pairs::Pairs;
+use tilewise_tile::{Activations, Choice, WeightKind, choose};
 
 use super::batch::RowOrder;
 use super::driver;
 use super::epilogue::{IntegerEpilogue, round_wrapping};
-use super::matrix::{Form, Matrix, Weights};
+use super::matrix::{Matrix, MatrixB};
 use super::overflow::{check_depth, largest_magnitude};
-use super::product::Product;
+use super::packed_a::Source;
+use super::problem::{Problem, broadcast};
 use crate::copy::matrix_shape;
 
 /// `c = alpha * a * b + beta * c + compensation` in `i32`, for `i8 x i8`, `u8 x i8` or `i16 x i16`.
@@ -44,11 +46,6 @@ impl<'a> IntegerGemm<'a> {
         Self { epilogue: IntegerEpilogue { beta, ..self.epilogue } }
     }
 
-    /// The same as a [`beta`](Self::beta) of 1.
-    pub fn accumulate(self) -> Self {
-        self.beta(1.0)
-    }
-
     /// Adds one value to each column, wrapping: a [`shift_compensation`], or a bias.
     pub fn compensation(self, compensation: &'a [i32]) -> Self {
         Self { epilogue: IntegerEpilogue { compensation: Some(compensation), ..self.epilogue } }
@@ -69,19 +66,29 @@ impl<'a> IntegerGemm<'a> {
         self.run_raw(Raw::new(a), b.into().0, RawMut::new(c))
     }
 
-    fn run_raw(&self, a: Raw<'_>, b: Weights<'_>, c: RawMut<'_>) -> Result<()> {
+    fn run_raw(&self, mut a: Raw<'_>, b: MatrixB<'_>, c: RawMut<'_>) -> Result<()> {
         check_finite("alpha", self.epilogue.alpha)?;
         check_finite("beta", self.epilogue.beta)?;
-        let b = b.elements("integers")?;
-        let mut product = Product::new(a, b, c)?;
+        ensure!(
+            b.kind() != WeightKind::Blocks,
+            Parameter,
+            "b holds {b}, but integers are expected"
+        );
+        let mut problem = Problem::dense(a.shape(), b, c)?;
+        broadcast("a", &mut a.layout, problem.c.shape())?;
         same_len(
             "compensation",
-            self.epilogue.compensation.map_or(product.n, <[i32]>::len),
-            product.n,
+            self.epilogue.compensation.map_or(problem.n, <[i32]>::len),
+            problem.n,
         )?;
-        check_range(&product)?;
-        product.fold_batch(None, RowOrder::Any);
-        driver::run::<Pairs>(product, None, &self.epilogue)
+        check_range(&a, &problem)?;
+        let Some(Choice::Int16Pairs(product)) =
+            choose(b.kind(), Activations::Int16, Cpu::current())
+        else {
+            unreachable!("`check_range` found integers")
+        };
+        problem.fold_batch(Some(&mut a), None, RowOrder::Any);
+        driver::run(product, Source::Unpacked(&a, &[]), problem, &self.epilogue)
     }
 }
 
@@ -115,23 +122,25 @@ fn check_finite(argument: &str, factor: f32) -> Result<()> {
     Ok(())
 }
 
-fn check_range(product: &Product<'_>) -> Result<()> {
-    let Product { a, b, k, .. } = product;
-    let types = (a.format, b.format());
-    let known = matches!(types, (Format::I8 | Format::U8, Format::I8) | (Format::I16, Format::I16));
+fn check_range(a: &Raw<'_>, problem @ Problem { b, k, .. }: &Problem<'_>) -> Result<()> {
+    let of_b = if a.format == Format::I16 { Format::I16 } else { Format::I8 };
     ensure!(
-        known,
+        matches!(a.format, Format::I8 | Format::U8 | Format::I16)
+            && b.kind() == WeightKind::Elements(of_b),
         Parameter,
-        "a holds {} and b {}, but i8 x i8, u8 x i8 or i16 x i16 is expected",
-        types.0.name(),
-        types.1.name()
+        "a holds {} and b {b}, but i8 x i8, u8 x i8 or i16 x i16 is expected",
+        a.format.name()
     );
     let largest = match (a.format, b) {
         (Format::I8, _) => [128, 128],
         (Format::U8, _) => [255, 128],
-        _ if product.is_empty() => [0, 0],
-        (_, Form::Plain(b)) => [largest_magnitude(a)?, largest_magnitude(b)?],
-        (_, Form::Packed(b)) => [largest_magnitude(a)?, b.largest_magnitude],
+        (_, MatrixB::Plain(b)) if !problem.is_empty() => {
+            [largest_magnitude(a)?, largest_magnitude(b)?]
+        }
+        (_, MatrixB::Elements(b)) if !problem.is_empty() => {
+            [largest_magnitude(a)?, b.largest_magnitude]
+        }
+        _ => [0, 0],
     };
     check_depth(*k, largest)
 }

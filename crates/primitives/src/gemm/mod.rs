@@ -1,26 +1,30 @@
-//! Matrix products.
+//! Matrix products. The public types check their arguments into a `Problem`, the `tile` crate
+//! chooses a micro-kernel, and `driver` runs the loops round it.
 
-mod ahead;
 mod batch;
-mod blocking;
-mod blocks;
 mod driver;
-mod elements;
 mod epilogue;
+mod experts;
 mod float;
-mod grouped;
 mod integer;
+mod linear;
 mod matrix;
 mod overflow;
 mod packed;
-mod product;
+mod packed_a;
+mod packed_blocks;
+mod packed_elements;
+mod plan;
+mod prefetch;
+mod problem;
+mod rounded;
 mod rounding;
-mod slabs;
 mod small;
 
-pub use blocks::RoundedRows;
 pub use float::Gemm;
 pub use integer::{IntegerGemm, scaled_shift_compensation, shift_compensation};
+pub use linear::Linear;
 pub use matrix::Matrix;
 pub use packed::PackedMatrix;
+pub use rounded::RoundedRows;
 pub use rounding::Rounding;

@@ -1,20 +1,20 @@
 //! Weights that are packed once.
 
 use tilewise_dtypes::internal::{reserve, same_len, same_shape};
-use tilewise_dtypes::{BlockFormat, Element, Float, Result, View, ViewMut};
+use tilewise_dtypes::{AnyElement, AnyFloat, BlockFormat, Result, View, ViewMut};
 use tilewise_strided::{MatRef, Raw, RawMut, copy};
 use tilewise_tile::PANEL;
 
-use super::blocks::PackedBlocks;
-use super::elements::{PackedElements, check_float_weights};
+use super::packed_blocks::PackedBlocks;
+use super::packed_elements::PackedElements;
 use crate::copy::{check_ids, matrix_shape};
 use crate::rows::write_row;
 use crate::work::Batches;
 
 /// A `[k, n]` matrix in the order that the kernels read it: panels of 64 columns, one after another.
 ///
-/// It keeps its element type or block format, so narrow weights stay narrow. For a linear layer's
-/// `[n, k]` weights, pass the [`transposed`](View::transposed) view.
+/// It keeps its element type or block format, so narrow weights stay narrow. A [`Linear`](crate::Linear)
+/// makes one from a layer's `[n, k]` weights.
 ///
 /// On Linux, one of 128 KiB or more is mapped in huge pages, so the global allocator does not see it.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ impl PackedMatrix {
     /// # Errors
     ///
     /// Unless `b` has two axes, or if memory runs out.
-    pub fn new<T: Element>(b: View<'_, T>) -> Result<Self> {
+    pub fn new<T: AnyElement>(b: View<'_, T>) -> Result<Self> {
         PackedElements::pack(&Raw::new(b)).map(Packing::Elements).map(Self)
     }
 
@@ -42,7 +42,7 @@ impl PackedMatrix {
     /// # Errors
     ///
     /// As [`new`](Self::new).
-    pub fn quantized<T: Float>(b: View<'_, T>) -> Result<Self> {
+    pub fn quantized<T: AnyFloat>(b: View<'_, T>) -> Result<Self> {
         PackedElements::quantize(&Raw::new(b)).map(Packing::Elements).map(Self)
     }
 
@@ -86,7 +86,7 @@ impl PackedMatrix {
     pub fn block_format(&self) -> Option<BlockFormat> {
         match &self.0 {
             Packing::Elements(_) => None,
-            Packing::Blocks(packed) => Some(packed.format),
+            Packing::Blocks(packed) => Some(packed.spec.format),
         }
     }
 
@@ -103,15 +103,13 @@ impl PackedMatrix {
     /// # Errors
     ///
     /// If an id is out of range, `out` is not `[ids.len(), k]`, or the matrix holds plain integers.
-    pub fn gather_columns<T: Float>(&self, ids: &[u32], out: ViewMut<'_, T>) -> Result<()> {
+    pub fn gather_columns<T: AnyFloat>(&self, ids: &[u32], out: ViewMut<'_, T>) -> Result<()> {
         self.gather_raw(ids, RawMut::new(out))
     }
 
     fn gather_raw(&self, ids: &[u32], out: RawMut<'_>) -> Result<()> {
         let [k, n] = self.shape();
-        if let Packing::Elements(packed) = &self.0 {
-            check_float_weights(packed.format, packed.scales.as_deref())?;
-        }
+        self.as_b().check_is_real()?;
         same_shape("out", out.shape(), &[ids.len(), k])?;
         check_ids("ids", ids, n)?;
         Batches::new(ids.len(), k).run_with_scratch(k, &|scratch, rows| {

@@ -1,18 +1,18 @@
 //! Rounding the rows of A, so that they are multiplied in a narrower type.
 
 use std::cell::Cell;
+use std::fmt;
 
-use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::Format;
-use tilewise_simd::math::round_to_int;
-use tilewise_simd::{Simd, dispatch, each_vector};
-use tilewise_strided::{Buffer, MatMut, MatRef, Raw, RawMut, copy, largest_magnitude};
-use tilewise_tile::Arithmetic;
-use tilewise_tile::bf16::{Bf16Pairs, round_floats};
-use tilewise_tile::pairs::Pairs;
+use tilewise_dtypes::internal::error;
+use tilewise_dtypes::{ErrorKind, Result};
+use tilewise_simd::{Cpu, Simd, dispatch};
+use tilewise_strided::{Buffer, Raw, RawMut, largest_magnitude};
+use tilewise_tile::{Activations, Choice, choose};
 
+use super::matrix::MatrixB;
+use super::overflow::check_depth;
 use crate::rows::{RowShape, read_row, sum_of, widened};
-use crate::work::{Batches, pieces};
+use crate::work::Batches;
 
 /// What [`Gemm::run`](crate::Gemm::run) does to `a` before it multiplies.
 ///
@@ -31,43 +31,68 @@ pub enum Rounding {
     /// To 8-bit integers with an `f32` scale for every 32, for
     /// [block](crate::PackedMatrix::from_blocks) weights. The step is their largest magnitude over 127.
     I8,
-    /// To bf16, for any weights but blocks. On bf16 weights, AVX-512 BF16 then doubles the peak, and
+    /// To bf16, for any weights. On bf16 weights, AVX-512 BF16 then doubles the peak, and
     /// counts subnormals as zero. Otherwise the rounded values are multiplied in `f32`, and the last
     /// bits may differ.
     Bf16,
+}
+
+impl Rounding {
+    /// The micro-kernel that multiplies floats, rounded this way, by `b`.
+    #[inline]
+    pub(super) fn product_with(self, b: &MatrixB<'_>) -> Result<Choice> {
+        b.check_is_real()?;
+        let choice = |rounding: Self| choose(b.kind(), rounding.activations(), Cpu::current());
+        let Some(chosen) = choice(self) else {
+            let others = [Self::Bf16, Self::I16, Self::I8]
+                .into_iter()
+                .filter(|&other| choice(other).is_some());
+            let others =
+                fmt::from_fn(|f| others.clone().try_for_each(|other| write!(f, " or {other:?}")));
+            let message =
+                format_args!("rounding is {self:?}, but b holds {b}, which takes None{others}");
+            return Err(error(ErrorKind::Parameter, message));
+        };
+        if self == Self::I16 {
+            check_depth(b.shape()[0], [128; 2])?;
+        }
+        Ok(chosen)
+    }
+
+    #[inline]
+    fn activations(self) -> Activations {
+        match self {
+            Self::None => Activations::F32,
+            Self::I16 => Activations::Int16,
+            Self::I8 => Activations::Int8,
+            Self::Bf16 => Activations::Bf16,
+        }
+    }
 }
 
 /// The most that a row's magnitudes add up to before rounding. Rounding adds at most 2^16 at the
 /// greatest depth, and 127 times the total still fits in an `i32`.
 const BUDGET: f64 = (1 << 24) as f64;
 
-/// Whether rows that are rounded to bf16 meet weights of this format in an instruction for pairs.
-pub(super) fn multiplies_pairs(weights: Format) -> bool {
-    weights == Format::Bf16 && Bf16Pairs::is_available()
-}
-
-/// Packs `rows` as floats that bf16 holds. Each has an equal part of `packed`.
-pub(super) fn pack_as_bf16(rows: MatRef<'_>, _first: usize, packed: &mut [f32]) {
-    let stride = packed.len() / rows.shape()[0];
-    copy(rows, MatMut::rows(packed, rows.shape(), stride));
-    round_floats(packed);
-}
-
-/// Lends `job` a scale for each row of `a`.
+/// Lends `job` a scale for each row of `a`, with which its product with `b` cannot overflow.
 pub(super) fn with_scales(
-    a: Raw<'_>,
-    largest_weight: u64,
+    a: &Raw<'_>,
+    b: MatrixB<'_>,
     job: impl FnOnce(&[f32]) -> Result<()>,
 ) -> Result<()> {
     thread_local!(static SCALES: Cell<Buffer> = Cell::default());
     let RowShape { count, len } = RowShape::new("a", a.shape())?;
-    let budget = if largest_weight <= 127 { BUDGET } else { BUDGET / 2.0 };
+    let budget = if matches!(b, MatrixB::Elements(b) if b.largest_magnitude <= 127) {
+        BUDGET
+    } else {
+        BUDGET / 2.0
+    };
     tilewise_tasks::with_spare(&SCALES, |buffer| {
         let scales = buffer.at_least::<f32>(count)?;
         let shared = RawMut::slice(scales);
         Batches::new(count, len).run_with_scratch(len, &|scratch, batch| {
             for row in batch {
-                let scale = scale_of(widened(read_row(&a, row), scratch), budget);
+                let scale = scale_of(widened(read_row(a, row), scratch), budget);
                 // SAFETY: each row is in one batch, and has a scale of its own.
                 unsafe { shared.line(row, 1)[0] = scale };
             }
@@ -90,36 +115,4 @@ fn scale_of(values: &[f32], budget: f64) -> f32 {
 #[inline(always)]
 fn total_magnitude<S: Simd>(s: S, values: &[f32], factor: f32) -> f64 {
     sum_of!(s, values.len(), |lanes| s.abs(s.load(&values[lanes()])) * s.splat(factor))
-}
-
-/// Rounds `rows` as they are packed, so that no copy of all of A is needed. Each row has an equal
-/// part of `packed`, which it pads to whole pairs.
-pub(super) fn round_rows(rows: MatRef<'_>, scales: &[f32], packed: &mut [i16]) {
-    let [count, len] = rows.shape();
-    let wide = &mut [0.0; Pairs::DEPTH];
-    let parts = packed.chunks_exact_mut((packed.len() / count).max(1));
-    dispatch!(|s| {
-        for (row, (out, &scale)) in parts.zip(scales).enumerate() {
-            for piece in pieces(0..len, Pairs::DEPTH) {
-                let values = widened(rows.part(row..row + 1, piece.clone()), wide);
-                round(s, values, scale, &mut out[piece]);
-            }
-            if len % 2 == 1 {
-                out[len] = 0;
-            }
-        }
-    });
-}
-
-#[inline(always)]
-fn round<S: Simd>(s: S, values: &[f32], scale: f32, out: &mut [i16]) {
-    if scale.is_nan() {
-        return out.fill(0);
-    }
-    let out = &mut out[..values.len()];
-    let inverse = s.splat(1.0 / scale);
-    each_vector!(S, values.len(), |lanes| {
-        let rounded = round_to_int(s, s.load(&values[lanes()]) * inverse);
-        s.store(&mut out[lanes()], s.as_floats(rounded));
-    });
 }

@@ -4,59 +4,67 @@
 
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{Format, cast};
-use tilewise_strided::{MatMut, MatRef, Placement, copy};
-use tilewise_tile::floats::{Block, multiply_strided};
-use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, STAGING, panel_range};
+use tilewise_strided::{MatMut, MatRef, Placement, Raw, Scratch, copy};
+use tilewise_tile::floats::{Floats, multiply_unpacked};
+use tilewise_tile::{Blocking, COLUMN_GROUP, Extent, PANEL, Panel, Product, Staging, panel_range};
 
-use super::blocking::{GRAIN, STREAMING_ROWS};
-use super::product::Product;
-use crate::work::{pieces, with_scratch};
+use super::matrix::PanelOfB;
+use super::problem::{Groups, Problem};
+use crate::work::{pieces, with_workspace};
 
-/// The most rows for which the sums of a ragged last panel go through scratch.
+const BLOCKING: Blocking = Floats::BLOCKING;
+/// The most rows for which the accumulators of a ragged last panel go through scratch.
 const MAX_RAGGED_ROWS: usize = 2 * PANEL;
 
-/// Whether the tile can read A and write C where they lie, and one thread is enough.
-pub(super) fn suits(&Product { ref a, ref c, batches, m, n, k, .. }: &Product<'_>) -> bool {
+/// Whether the tile can read A and write C in place, and one thread is enough.
+#[inline]
+pub(super) fn suits(a: &Raw<'_>, &Problem { ref c, groups, n, k, .. }: &Problem<'_>) -> bool {
+    let Groups::Matrices { count, rows: m } = groups else { return false };
     let has_rows = |strides: &[usize]| strides.last() == Some(&1);
-    (a.format, c.format()) == (Format::F32, Format::F32)
+    // A few rows are bound by reading B, which the driver prefetches.
+    m > BLOCKING.streaming_rows()
+        && (a.format, c.format(), a.shape()[a.shape().len() - 2]) == (Format::F32, Format::F32, m)
         && has_rows(a.layout.strides())
         && has_rows(c.layout().strides())
-        // A few rows are bound by reading B, which the driver fetches ahead.
-        && m > STREAMING_ROWS
         && (m <= MAX_RAGGED_ROWS || n.is_multiple_of(COLUMN_GROUP))
-        && (1..GRAIN).contains(&(batches * m * n).saturating_mul(k))
+        && (1..BLOCKING.grain).contains(&(count * m * n).saturating_mul(k))
 }
 
 /// The plain product, if it [`suits`].
-pub(super) fn run(product: Product<'_>) -> Result<()> {
-    let Product { ref a, ref b, ref c, batches, m, n, k } = product;
-    with_scratch(1, batches, STAGING + MAX_RAGGED_ROWS * PANEL, &|scratch, batch| {
-        let (staging, spare) = scratch.split_at_mut(STAGING);
-        let Placement { offset: a_start, strides: [a_stride, _], .. } =
-            Placement::matrix_of(&a.layout, batch);
-        let Placement { offset: c_start, strides: [c_stride, _], .. } =
-            Placement::matrix_of(c.layout(), batch);
-        // SAFETY: this function owns C, and one worker takes the batches in order.
-        let c: &mut [f32] = unsafe { c.line(c_start, (m - 1) * c_stride + n) };
-        for panel in 0..n.div_ceil(PANEL) {
-            let b = b.panel(batch, panel);
-            let c = &mut c[panel * PANEL..];
-            let width = panel_range(panel, n).len();
-            // The tile writes whole groups of columns.
-            let ragged = !width.is_multiple_of(COLUMN_GROUP);
-            for depth in pieces(0..k, PANEL) {
-                let a = &cast(a.bytes)[a_start + depth.start..];
-                let block = Block::copied(b.part(depth.clone(), 0..b.shape()[1]), staging);
-                let extent = Extent::whole(m, [depth.len(), width], depth.start > 0);
-                if ragged {
-                    multiply_strided(&extent, a, &block, spare, [a_stride, PANEL]);
-                } else {
-                    multiply_strided(&extent, a, &block, c, [a_stride, c_stride]);
+pub(super) fn run(a: &Raw<'_>, Problem { b, c, groups, n, k, .. }: Problem<'_>) -> Result<()> {
+    let Groups::Matrices { count, rows: m } = groups else { unreachable!("experts do not suit") };
+    with_workspace(1, |memory, _| {
+        let spare_len = MAX_RAGGED_ROWS * PANEL;
+        let mut memory =
+            Scratch(memory.at_least(size_of::<Staging>() + Scratch::bytes_for::<f32>(spare_len))?);
+        let (staging, spare) = (&mut memory.take(1)[0], memory.take(spare_len));
+        for matrix in 0..count {
+            let Placement { offset: a_start, strides: [a_stride, _], .. } =
+                Placement::matrix_of(&a.layout, matrix);
+            let Placement { offset: c_start, strides: [c_stride, _], .. } =
+                Placement::matrix_of(c.layout(), matrix);
+            // SAFETY: this function owns C, and takes its matrices one at a time.
+            let c: &mut [f32] = unsafe { c.line(c_start, (m - 1) * c_stride + n) };
+            for panel in 0..n.div_ceil(PANEL) {
+                let (b, c) = (MatRef::of(&b, matrix, panel), &mut c[panel * PANEL..]);
+                let width = panel_range(panel, n).len();
+                // The tile writes whole groups of columns.
+                let is_ragged = !width.is_multiple_of(COLUMN_GROUP);
+                for depth in pieces(0..k, PANEL) {
+                    let a = &cast(a.bytes)[a_start + depth.start..];
+                    let extent = Extent::whole(m, [depth.len(), width], depth.start > 0);
+                    let (c, c_stride) =
+                        if is_ragged { (&mut *spare, PANEL) } else { (&mut *c, c_stride) };
+                    multiply_unpacked(&extent, a, b.block(depth), c, [a_stride, c_stride], staging);
+                }
+                if is_ragged {
+                    copy(
+                        MatRef::rows(spare, [m, width], PANEL),
+                        MatMut::rows(c, [m, width], c_stride),
+                    );
                 }
             }
-            if ragged {
-                copy(MatRef::rows(spare, [m, width], PANEL), MatMut::rows(c, [m, width], c_stride));
-            }
         }
+        Ok(())
     })
 }

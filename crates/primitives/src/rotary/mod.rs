@@ -4,7 +4,7 @@ mod scaling;
 
 pub use scaling::Yarn;
 use tilewise_dtypes::internal::{reserve, same_len};
-use tilewise_dtypes::{Float, Result, ViewMut, ensure};
+use tilewise_dtypes::{AnyFloat, Result, ViewMut, ensure};
 use tilewise_simd::math::sin_cos_of_product;
 use tilewise_simd::{MAX_LANES, Simd, dispatch, each_vector};
 use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
@@ -98,7 +98,7 @@ impl Rotary {
     ///
     /// If `x` has another rank or too few dimensions, `positions` has another length, or an angle is
     /// beyond 2^34 radians.
-    pub fn run_in_place<T: Float>(&self, x: ViewMut<'_, T>, positions: &[usize]) -> Result<()> {
+    pub fn run_in_place<T: AnyFloat>(&self, x: ViewMut<'_, T>, positions: &[usize]) -> Result<()> {
         self.run_raw(RawMut::new(x), positions)
     }
 

@@ -289,8 +289,12 @@ fn given_bytes_and_scales_are_used_as_they_are() -> Result<()> {
     // With -128 among the weights, the largest rounded row must still fit an `i32`.
     let least = vec![-128; 1 << 16];
     let b = PackedMatrix::from_quantized(View::new(&least, &[least.len(), 1])?, &[1.0])?;
-    let got =
-        product(Gemm::new().round_to_i16(), &vec![-1.0; least.len()], &b, [1, 1, least.len()]);
+    let got = product(
+        Gemm::new().rounding(Rounding::I16),
+        &vec![-1.0; least.len()],
+        &b,
+        [1, 1, least.len()],
+    );
     assert_close(&got, &[128.0 * 65536.0], 1e-6);
     Ok(())
 }
@@ -308,7 +312,7 @@ fn refusals_name_their_cause() -> Result<()> {
         PackedMatrix::from_blocks(Q4_K, &[0; 144], [32, 8]).map(drop),
         PackedMatrix::from_blocks(Q4_0, &[0; 19], [32, 1]).map(drop),
         PackedMatrix::from_quantized(bytes, &[1.0]).map(drop),
-        Gemm::new().round_to_i16().run(floats, &blocks, c.reborrow()),
+        Gemm::new().rounding(Rounding::I16).run(floats, &blocks, c.reborrow()),
         Gemm::new().rounding(Rounding::I8).run(floats, floats.transposed(), c.reborrow()),
         Gemm::new().run_rounded(&RoundedRows::new(), &blocks, c.reborrow()),
         Gemm::new().run_quantized(bytes, &[1.0], &blocks, c.reborrow()),

@@ -46,7 +46,7 @@ fn weights(kind: usize, k: usize, width: usize, seed: u64) -> (Packer, usize, Ve
                 let blocks = &blocks[columns.start * row..columns.end * row];
                 PackedMatrix::from_blocks(format, blocks, [k, columns.len()]).unwrap()
             });
-            return (packer, k, vec![Rounding::None, Rounding::I8]);
+            return (packer, k, vec![Rounding::None, Rounding::Bf16, Rounding::I8]);
         }
     };
     (packer, k, roundings)

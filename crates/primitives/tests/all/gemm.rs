@@ -92,7 +92,7 @@ fn integers<A: Number, B: Number>([batch, m, n, k]: [usize; 4], seed: u64) -> Re
         let mut c = Tensor::<i32>::poisoned(rng, &shape);
         IntegerGemm::new().run(a.view(), b, c.view_mut())?;
         assert_close(&c.to_vec(), &product, 0.0);
-        IntegerGemm::new().accumulate().compensation(&extra).run(a.view(), b, c.view_mut())?;
+        IntegerGemm::new().beta(1.0).compensation(&extra).run(a.view(), b, c.view_mut())?;
         let want: Vec<i32> = product
             .iter()
             .enumerate()
@@ -150,7 +150,7 @@ proptest! {
         // Each element of A moves by at most half a step, which is its row's largest over 32,767.
         let x = x.to_vec();
         let mut c = vec![f32::NAN; m * n];
-        Gemm::new().round_to_i16().run(View::new(&x, &[m, k])?, &packed, ViewMut::new(&mut c, &[m, n])?)?;
+        Gemm::new().rounding(Rounding::I16).run(View::new(&x, &[m, k])?, &packed, ViewMut::new(&mut c, &[m, n])?)?;
         for (i, want) in naive(&x, &w_back, m, [k, n]).into_iter().enumerate() {
             let largest = x[i / n * k..][..k].iter().fold(0.0, |largest, x| x.abs().max(largest));
             let weight: f32 = (0..k).map(|p| w_back[p * n + i % n].abs()).sum();
@@ -166,7 +166,10 @@ fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
         let mut c = vec![0.0; rows.len()];
         let ones = PackedMatrix::quantized(View::strided(&[1.0_f32], &[k, 1], &[0, 0])?)?;
         let a = View::strided(rows, &[m, k], &[1, 0])?;
-        Gemm::new().round_to_i16().run(a, &ones, ViewMut::new(&mut c, &[m, 1])?).map(|()| c)
+        Gemm::new()
+            .rounding(Rounding::I16)
+            .run(a, &ones, ViewMut::new(&mut c, &[m, 1])?)
+            .map(|()| c)
     };
     for k in [1, 512, 517, 4096, 131_071] {
         let c = run(&[3.0, -1e-20, 0.0, f32::NAN, f32::INFINITY], k)?;
@@ -179,7 +182,7 @@ fn rounded_rows_never_overflow_and_stay_apart() -> Result<()> {
 
     let one = View::new(&[1.0_f32], &[1, 1])?;
     let mut c = [0.0_f32];
-    let plain = Gemm::new().round_to_i16().run(one, one, ViewMut::new(&mut c, &[1, 1])?);
+    let plain = Gemm::new().rounding(Rounding::I16).run(one, one, ViewMut::new(&mut c, &[1, 1])?);
     assert_eq!(plain.unwrap_err().kind(), ErrorKind::Parameter);
     Ok(())
 }
@@ -208,7 +211,7 @@ fn row_against_rows([m, n, k]: [usize; 3]) {
     assert_close(&last(m, Gemm::new(), &packed)[..20 * n], &want, 3e-8 * k as f64);
     for (gemm, b) in [
         (Gemm::new(), &packed),
-        (Gemm::new().round_to_i16(), &quantized),
+        (Gemm::new().rounding(Rounding::I16), &quantized),
         (Gemm::new().rounding(Rounding::Bf16), &packed),
     ] {
         let all = last(m, gemm, b);
@@ -380,7 +383,7 @@ fn each_row_of_a_deep_batch_is_rounded_by_its_own_scale() -> Result<()> {
     let ones = PackedMatrix::quantized(View::strided(&[1.0_f32], &[k, 1], &[0, 0])?)?;
     let a = View::strided(&rows, &[batches, m, k], &[m, 1, 0])?;
     let mut c = vec![f32::NAN; batches * m];
-    Gemm::new().round_to_i16().run(a, &ones, ViewMut::new(&mut c, &[batches, m, 1])?)?;
+    Gemm::new().rounding(Rounding::I16).run(a, &ones, ViewMut::new(&mut c, &[batches, m, 1])?)?;
     assert_close(&c, &Vec::from_iter(rows.iter().map(|x| x.to_f64() * k as f64)), 2e-3);
     Ok(())
 }

@@ -5,6 +5,7 @@ mod elementwise;
 mod errors;
 mod experts;
 mod gemm;
+mod linear;
 mod logits;
 mod rows;
 mod scaling;

@@ -80,9 +80,9 @@ proptest! {
         check::<f32>(&c, |y| y == sum, |c| Gemm::new().run(x, w, c));
         check::<f16>(&c, |y| y == sum + 2.0, |c| Gemm::new().bias(&ones).residual(w).run(x, &PackedMatrix::new(w)?, c));
         check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().run_quantized(x8, &ones, &PackedMatrix::quantized(w)?, c));
-        check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().round_to_i16().run(x, &PackedMatrix::quantized(w)?, c));
+        check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().rounding(Rounding::I16).run(x, &PackedMatrix::quantized(w)?, c));
         check(&c, |y| y == sum, |c| IntegerGemm::new().compensation(&vec![0; list.len()]).run(x8, w8, c));
-        check(&c, |y| y == sum + UNTOUCHED, |c| IntegerGemm::new().accumulate().run(x8, &PackedMatrix::new(w8)?, c));
+        check(&c, |y| y == sum + UNTOUCHED, |c| IntegerGemm::new().beta(1.0).run(x8, &PackedMatrix::new(w8)?, c));
         let columns = if fit { c.reshaped(&[list.len(), k]) } else { c.clone() };
         check::<f32>(&columns, |y| y == 1.0, |c| PackedMatrix::quantized(w)?.gather_columns(&ids(&list), c));
         let mut shifts = vec![1; list.len()];

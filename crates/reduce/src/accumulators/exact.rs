@@ -2,17 +2,16 @@
 //! their loops for each tier.
 
 use tilewise_dtypes::Element;
-use tilewise_simd::{LINE, Simd, dispatch, prefetch_beyond};
-use tilewise_tile::Fetching;
+use tilewise_simd::{Cpu, LINE, Simd, dispatch, outline, prefetch_ahead, with_tier};
 
 use super::{Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
 
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
 
-/// The loop that fetches ahead takes four lines or more at a time, so its totals are seldom stored.
-const FETCHING_LANES: usize = LINE;
-const FETCHING_GROUP: usize = 4 * FETCHING_LANES;
+/// The loop that prefetches takes four lines or more at a time, so its totals are seldom stored.
+const PREFETCHING_LANES: usize = LINE;
+const PREFETCHING_GROUP: usize = 4 * PREFETCHING_LANES;
 
 pub(crate) trait Monoid {
     type Input: Element;
@@ -65,8 +64,8 @@ impl<M: Monoid> Accumulator for Exact<M> {
         let mut done = 0;
         // With wider totals, the plain loop is as fast or faster.
         if const { size_of::<M::Total>() <= 2 } {
-            done = len - len % FETCHING_GROUP;
-            dispatch!(|_s| along_fetching::<M>(rows, done, totals));
+            done = len - len % PREFETCHING_GROUP;
+            dispatch!(|_s| along_prefetching::<M>(rows, done, totals));
         }
         Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
     }
@@ -77,7 +76,7 @@ impl<M: Monoid> Accumulator for Exact<M> {
         indices: Indices,
         totals: &mut [M::Total],
     ) {
-        let done = dispatch!(|_s| side_by_side::<M>(rows, len, totals));
+        let done = with_tier!(|s| side_by_side_on::<_, M>(s, rows, len, totals));
         Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
     }
 
@@ -109,24 +108,32 @@ fn along<S: Simd, M: Monoid>(_: S, rows: Rows<'_, M::Input>, len: usize, totals:
 
 /// For a `len` in whole groups. A prefetch would stop the compiler from vectorising [`along`]'s loop.
 #[inline(always)]
-fn along_fetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
-    let lead = Fetching::best().lead();
+fn along_prefetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
+    let distance = Cpu::current().core.prefetch_distance();
     for (row, total) in totals.iter_mut().enumerate() {
-        let mut lanes = [M::IDENTITY; FETCHING_LANES];
-        for group in rows.run(row, 0, len).as_chunks::<FETCHING_GROUP>().0 {
-            prefetch_beyond(group, lead);
-            for lane in 0..FETCHING_LANES {
-                let mut total = lanes[lane];
-                for quarter in 0..4 {
-                    total = M::merge(total, M::lift(group[quarter * FETCHING_LANES + lane]));
-                }
-                lanes[lane] = total;
+        let mut lanes = [M::IDENTITY; PREFETCHING_LANES];
+        for group in rows.run(row, 0, len).as_chunks::<PREFETCHING_GROUP>().0 {
+            prefetch_ahead(group, distance);
+            for lane in 0..PREFETCHING_LANES {
+                let at = |quarter: usize| M::lift(group[quarter * PREFETCHING_LANES + lane]);
+                let of_group = M::merge(M::merge(at(0), at(1)), M::merge(at(2), at(3)));
+                lanes[lane] = M::merge(of_group, lanes[lane]);
             }
         }
         for lane in lanes {
             *total = M::merge(*total, lane);
         }
     }
+}
+
+/// The cores that gain from this have AVX2, so it is compiled for no other tier.
+fn side_by_side_on<S: Simd, M: Monoid>(
+    s: S,
+    rows: Rows<'_, M::Input>,
+    len: usize,
+    totals: &mut [M::Total],
+) -> usize {
+    if const { S::LANES == 8 } { outline!(s, side_by_side::<M>(rows, len, totals)) } else { 0 }
 }
 
 /// The rows take turns at four lines each. Returns the length that makes whole turns.

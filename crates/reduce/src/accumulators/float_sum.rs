@@ -7,9 +7,8 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::Float;
 use tilewise_dtypes::internal::bytes;
-use tilewise_simd::{Lane, Simd, dispatch, lanes_of, prefetch_beyond};
+use tilewise_simd::{Cpu, Lane, Simd, dispatch, lanes_of, prefetch_ahead};
 use tilewise_strided::with_float;
-use tilewise_tile::Fetching;
 
 use super::{Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
 
@@ -18,7 +17,7 @@ const BLOCK: usize = 16 * LANES;
 /// Vectors enough for `LANES` on the narrowest tier.
 const VECTORS: usize = 16;
 /// Shorter rows come from cache more often than not, and there a prefetch only costs.
-const WORTH_FETCHING: usize = 4096;
+const WORTH_PREFETCHING: usize = 4096;
 
 pub(crate) struct FloatSum<T, const SQUARED: bool, const MEAN: bool = false>(PhantomData<T>);
 pub(crate) type Mean<T> = FloatSum<T, false, true>;
@@ -74,16 +73,17 @@ fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) 
 
 #[inline(always)]
 fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &[T]) -> f64 {
-    // Zen 3 follows a row of `f32` better alone.
-    let is_followed = || size_of::<T>() == 4 && Fetching::best() == Fetching::Near;
-    let fetches = size_of_val(values) >= WORTH_FETCHING && !is_followed();
-    let lead = fetches.then(|| Fetching::best().lead());
+    // Zen 3's hardware prefetcher follows a row of `f32` better alone.
+    let core = Cpu::current().core;
+    let is_followed = size_of::<T>() == 4 && core.prefers_few_prefetches();
+    let distance = (size_of_val(values) >= WORTH_PREFETCHING && !is_followed)
+        .then(|| core.prefetch_distance());
     for block in values.chunks(BLOCK) {
         let mut sums = [s.splat(0.0); VECTORS];
         let (whole, tail) = block.as_chunks::<LANES>();
         for run in whole {
-            if let Some(lead) = lead {
-                prefetch_beyond(run, lead);
+            if let Some(distance) = distance {
+                prefetch_ahead(run, distance);
             }
             add::<S, T, SQUARED>(s, &mut sums, run);
         }
@@ -196,7 +196,10 @@ mod tests {
                 });
                 totals
             };
-            assert!(Tier::available().all(|tier| on(tier) == on(Tier::current())), "length {len}");
+            assert!(
+                Tier::available().all(|tier| on(tier) == on(Cpu::current().tier)),
+                "length {len}"
+            );
         }
     }
 }

@@ -12,6 +12,7 @@ pub(crate) use float_sum::{FloatSum, Mean};
 pub(crate) use log_sum_exp::LogSumExp;
 pub(crate) use monoids::{AbsMax, Extreme, IntegerMean, IntegerSum, MinMax};
 use tilewise_dtypes::Element;
+use tilewise_dtypes::internal::{Format, cast};
 
 /// The most rows that are read side by side.
 pub(crate) const SIDE_BY_SIDE: usize = 4;
@@ -56,6 +57,48 @@ pub(crate) trait Accumulator {
     fn finish(total: Self::Total, count: usize) -> Self::Output;
 }
 
+/// Takes rows as bytes, with their stride in elements.
+type RowKernel<T> = fn(Rows<'_, u8>, usize, Indices, &mut [T]);
+
+/// An [`Accumulator`] as a value. The loops round the kernels are then compiled once for each type of
+/// total, and not for each of the seventy reductions.
+pub(crate) struct Operation<T> {
+    pub(crate) format: Format,
+    pub(crate) identity: T,
+    pub(crate) is_indexed: bool,
+    pub(crate) can_resume: bool,
+    /// Merges each of the later totals into the earlier.
+    pub(crate) merge: fn(&mut [T], &[T]),
+    pub(crate) rows: RowKernel<T>,
+    pub(crate) distant_rows: RowKernel<T>,
+    pub(crate) rows_side_by_side: RowKernel<T>,
+    pub(crate) columns: fn(Rows<'_, u8>, Indices, &mut [T]),
+}
+
+impl<T: Copy> Operation<T> {
+    pub(crate) const fn of<A: Accumulator<Total = T>>() -> Self {
+        Self {
+            format: format_of::<A::Input>(),
+            identity: A::IDENTITY,
+            is_indexed: A::INDEXED,
+            can_resume: A::RESUME.is_some(),
+            merge: |earlier, later| {
+                earlier.iter_mut().zip(later).for_each(|(a, &b)| *a = A::merge(*a, b))
+            },
+            rows: |rows, len, at, totals| A::rows(rows.typed(), len, at, totals),
+            distant_rows: |rows, len, at, totals| A::distant_rows(rows.typed(), len, at, totals),
+            rows_side_by_side: |rows, len, at, totals| {
+                A::rows_side_by_side(rows.typed(), len, at, totals)
+            },
+            columns: |rows, at, totals| A::columns(rows.typed(), at, totals),
+        }
+    }
+}
+
+const fn format_of<T: Element>() -> Format {
+    T::FORMAT
+}
+
 /// The row-major indices of a chunk's elements, or of its rows, within the reduced axes.
 #[derive(Clone, Copy)]
 pub(crate) struct Indices {
@@ -69,6 +112,13 @@ pub(crate) struct Rows<'a, T> {
     pub(crate) data: &'a [T],
     pub(crate) stride: usize,
     pub(crate) count: usize,
+}
+
+impl<'a> Rows<'a, u8> {
+    #[inline]
+    fn typed<T: Element>(self) -> Rows<'a, T> {
+        Rows { data: cast(self.data), stride: self.stride, count: self.count }
+    }
 }
 
 impl<'a, T> Rows<'a, T> {

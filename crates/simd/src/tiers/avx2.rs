@@ -2,18 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::tokens::resize;
+use super::tokens::{Avx2, AvxVnni, resize};
 use crate::{Dots, Lanewise, MAX_LANES, Simd};
 
-token! {
-    /// Proof of AVX2 as Haswell has it.
-    Avx2: "avx2", "fma", "f16c"
-}
-token! {
-    /// Proof of AVX2 with VNNI, as Alder Lake and Zen 5 have it.
-    AvxVnni: "avx2", "fma", "f16c", "avxvnni"
-}
-settle!(__m256: ymm_reg, "avx", "/* {} */");
+barrier!(__m256: ymm_reg, "avx", "/* {} */");
 vector!(F(__m256): Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 vector!(I(__m256i): Add add _mm256_add_epi32, Sub sub _mm256_sub_epi32,
     BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);
@@ -49,12 +41,6 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
 
-    #[inline(always)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` exists only after `detect` found the features.
-        unsafe { Self::with_features(kernel) }
-    }
-
     operations! {
         fn vector(self, values: &[f32; MAX_LANES]) -> F { F(resize(*values)) }
         fn lanes(self, x: F) -> [f32; MAX_LANES] { resize(x.0) }
@@ -80,7 +66,7 @@ impl Simd for Avx2 {
             let lanes = I(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
             F(_mm256_permutevar8x32_ps(x.0, (lanes ^ self.splat_int(distance as i32)).0))
         }
-        fn settle(self, x: F) -> F { F(settle(x.0)) }
+        fn barrier(self, x: F) -> F { F(barrier(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
         fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm256_shuffle_epi8(resize([*table; 2]), indices.0)) }
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }

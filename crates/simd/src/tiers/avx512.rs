@@ -3,22 +3,10 @@
 use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};
 
-use super::tokens::resize;
+use super::tokens::{Avx512, Avx512Bf16, Avx512Vnni, resize};
 use crate::{Bf16Dots, Dots, Lane, Lanewise, MAX_LANES, Simd};
 
-token! {
-    /// Proof of AVX-512 as Skylake has it.
-    Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"
-}
-token! {
-    /// Proof of AVX-512 with VNNI, as Cascade Lake and Zen 4 have it.
-    Avx512Vnni: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "avx512vnni"
-}
-token! {
-    /// Proof of AVX-512 with BF16, as Zen 4 and Sapphire Rapids have it.
-    Avx512Bf16: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "avx512bf16"
-}
-settle!(__m512: zmm_reg, "avx512f", "/* {} */");
+barrier!(__m512: zmm_reg, "avx512f", "/* {} */");
 vector!(F(__m512): Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 vector!(I(__m512i): Add add _mm512_add_epi32, Sub sub _mm512_sub_epi32,
     BitAnd bitand _mm512_and_epi32, BitOr bitor _mm512_or_epi32, BitXor bitxor _mm512_xor_epi32);
@@ -61,12 +49,6 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
 
-    #[inline(always)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` exists only after `detect` found the features.
-        unsafe { Self::with_features(kernel) }
-    }
-
     operations! {
         fn bits_to_mask(self, bits: u32) -> __mmask16 { bits as u16 }
         fn mask_to_bits(self, mask: __mmask16) -> u32 { mask.into() }
@@ -91,7 +73,7 @@ impl Simd for Avx512 {
             let lanes = I(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
             F(_mm512_permutexvar_ps((lanes ^ self.splat_int(distance as i32)).0, x.0))
         }
-        fn settle(self, x: F) -> F { F(settle(x.0)) }
+        fn barrier(self, x: F) -> F { F(barrier(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
         fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm512_shuffle_epi8(resize([*table; 4]), indices.0)) }
         // The plain intrinsic suppresses exceptions, and so cannot take its operand from memory.

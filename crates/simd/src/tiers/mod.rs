@@ -19,13 +19,9 @@ mod avx512;
 mod neon;
 mod portable;
 
-#[cfg(target_arch = "aarch64")]
-pub(crate) use neon::{Neon, Sdot};
 pub(crate) use portable::Portable;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use {
-    avx2::Avx2, avx2::AvxVnni, avx512::Avx512, avx512::Avx512Bf16, avx512::Avx512Vnni,
-};
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) use tokens::*;
 
 /// Keeps other crates from adding a tier.
 pub trait Sealed {}

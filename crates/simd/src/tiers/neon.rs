@@ -3,18 +3,10 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::tokens::resize;
+use super::tokens::{Neon, Sdot, resize};
 use crate::{Dots, Lanewise, MAX_LANES, Simd};
 
-token! {
-    /// Proof of NEON, which every 64-bit Arm CPU has.
-    Neon: "neon"
-}
-token! {
-    /// Proof of NEON with `sdot`.
-    Sdot: "neon", "dotprod"
-}
-settle!(float32x4_t: vreg, "neon", "/* {:v} */");
+barrier!(float32x4_t: vreg, "neon", "/* {:v} */");
 vector!(F(float32x4_t): Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 vector!(I(int32x4_t): Add add vaddq_s32, Sub sub vsubq_s32,
     BitAnd bitand vandq_s32, BitOr bitor vorrq_s32, BitXor bitxor veorq_s32);
@@ -50,13 +42,6 @@ impl Simd for Neon {
     const REGISTERS: usize = 32;
     const MULTIPLIES_BY_LANE: bool = true;
 
-    // The features are the target's own, so nothing else would keep this a function of its own.
-    #[inline(never)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` exists only after `detect` found the features.
-        unsafe { Self::with_features(kernel) }
-    }
-
     operations! {
         fn vector(self, values: &[f32; MAX_LANES]) -> F { F(resize(*values)) }
         fn lanes(self, x: F) -> [f32; MAX_LANES] { resize(x.0) }
@@ -72,7 +57,7 @@ impl Simd for Neon {
         fn lane(self, x: F, index: usize) -> f32 {
             [vgetq_lane_f32::<0>(x.0), vgetq_lane_f32::<1>(x.0), vgetq_lane_f32::<2>(x.0), vgetq_lane_f32::<3>(x.0)][index]
         }
-        fn settle(self, x: F) -> F { F(settle(x.0)) }
+        fn barrier(self, x: F) -> F { F(barrier(x.0)) }
         fn dot_pairs(self, a: I, b: I) -> I {
             let a = vreinterpretq_s16_s32(a.0);
             let b = vreinterpretq_s16_s32(b.0);

@@ -3,13 +3,17 @@
 use wide::bytemuck::cast;
 use wide::{f32x4, i8x16, i16x8, i32x4};
 
-use crate::{Lanewise, MAX_LANES, Simd};
+use crate::{Features, Lanewise, MAX_LANES, Simd, Token};
 
 /// The tier that every CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Portable;
 
 impl super::Sealed for Portable {}
+
+impl Token for Portable {
+    const FEATURES: Features = Features::Baseline;
+}
 
 /// Moves an exponent between the biases of f16 and f32.
 const REBIAS: i32 = (127 - 15) << 23;
@@ -62,12 +66,6 @@ impl Lanewise for Portable {
 impl Simd for Portable {
     const LANES: usize = 4;
     const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
-
-    // A function of its own, as on the other tiers, keeps the callers of `dispatch!` small.
-    #[inline(never)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
-    }
 
     operations! {
         fn sum_lanes(self, x: f32x4) -> f32 {

@@ -1,36 +1,38 @@
 //! What the tiers on `std::arch` share: how a token and its vectors are declared.
 
 #[cfg(target_arch = "aarch64")]
-pub(super) use std::arch::is_aarch64_feature_detected as is_detected;
+use std::arch::is_aarch64_feature_detected as is_detected;
 #[cfg(target_arch = "x86_64")]
-pub(super) use std::arch::is_x86_feature_detected as is_detected;
+use std::arch::is_x86_feature_detected as is_detected;
 
-use wide::bytemuck::{Pod, bytes_of, bytes_of_mut};
+use wide::bytemuck::Pod;
 
-/// Declares a token. One list of features feeds both detection and code generation.
-macro_rules! token {
-    ($(#[$doc:meta])* $name:ident: $($feature:tt),+) => {
+macro_rules! declare_tokens {
+    ($($(#[$doc:meta])* $arch:literal $token:ident $entry:ident [$($feature:tt)+])*) => {$(
         $(#[$doc])*
+        #[cfg(target_arch = $arch)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub struct $name(());
+        pub struct $token(pub(super) ());
 
-        impl super::Sealed for $name {}
+        #[cfg(target_arch = $arch)]
+        const _: () = {
+            impl super::Sealed for $token {}
 
-        impl $name {
-            pub(crate) fn detect() -> Option<Self> {
-                ($(super::tokens::is_detected!($feature))&&+).then_some(Self(()))
+            impl crate::Token for $token {
+                const FEATURES: crate::Features = crate::Features::$token;
             }
 
-            $(#[target_feature(enable = $feature)])+
-            #[inline]
-            fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
-                kernel()
+            impl $token {
+                pub(crate) fn detect() -> Option<Self> {
+                    ($(is_detected!($feature))&&+).then_some(Self(()))
+                }
             }
-        }
-    };
+        };
+    )*};
 }
+feature_sets!(declare_tokens);
 
-/// Declares the two methods that every token of an extension has alike.
+/// Declares the items that every token of an extension has alike.
 macro_rules! extends {
     ($tier:ident) => {
         type Tier = $tier;
@@ -38,12 +40,6 @@ macro_rules! extends {
         #[inline(always)]
         fn tier(self) -> $tier {
             $tier(())
-        }
-
-        #[inline(always)]
-        fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-            // SAFETY: `self` exists only after `detect` found the features.
-            unsafe { Self::with_features(kernel) }
         }
     };
 }
@@ -72,12 +68,12 @@ macro_rules! vector {
     };
 }
 
-/// Declares `settle`: an instruction that does nothing, which the compiler must keep in its place.
-macro_rules! settle {
+/// Declares `barrier`: an instruction that does nothing, which the compiler must keep in its place.
+macro_rules! barrier {
     ($raw:ty: $class:ident, $feature:tt, $comment:literal) => {
         #[inline]
         #[target_feature(enable = $feature)]
-        fn settle(mut x: $raw) -> $raw {
+        fn barrier(mut x: $raw) -> $raw {
             // SAFETY: the template is a comment, so nothing runs.
             unsafe {
                 std::arch::asm!($comment, inout($class) x, options(nomem, nostack, preserves_flags))
@@ -90,8 +86,14 @@ macro_rules! settle {
 /// The first bytes of `value` as a `U`, or `value` followed by zeros if `U` is larger.
 #[inline(always)]
 pub(super) fn resize<T: Pod, U: Pod>(value: T) -> U {
-    let mut out = U::zeroed();
-    let common = size_of::<T>().min(size_of::<U>());
-    bytes_of_mut(&mut out)[..common].copy_from_slice(&bytes_of(&value)[..common]);
-    out
+    // Slices would say the same, but this is in every load, and they take long to optimise away.
+    // SAFETY: each arm stays within the larger of the two types, and a `Pod` accepts any bits.
+    unsafe {
+        if const { size_of::<U>() <= size_of::<T>() } {
+            return (&raw const value).cast::<U>().read_unaligned();
+        }
+        let mut out = U::zeroed();
+        (&raw mut out).cast::<T>().write_unaligned(value);
+        out
+    }
 }

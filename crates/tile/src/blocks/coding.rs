@@ -18,7 +18,7 @@ use tilewise_simd::Simd;
 
 use super::Plane;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Codes {
     pub(super) bits: usize,
     /// The weights that share a scale.
@@ -99,7 +99,7 @@ impl Part {
 /// [`Codes`] as a type, so that a kernel is compiled for them.
 pub(super) trait Coding {
     const CODES: Codes;
-    /// The bits that a code takes in memory, which set the pace of fetching.
+    /// The bits that a code takes in memory, which set the rate of prefetching.
     const STORED_BITS: usize = Self::CODES.bits;
 }
 
@@ -122,14 +122,15 @@ codings! {
     FiveFromMinimum = Codes::from_minimum(5, 32);
     Six = Codes::centred(6, 16);
     Eight = Codes::centred(8, 32);
-    Uneven = Codes { offset: 128, largest: 241, table: Some(&UNEVEN), ..Four::CODES };
-    TinyFloats = Codes { offset: 12, largest: 24, table: Some(&TINY_FLOATS), ..Four::CODES };
+    NonLinear = Codes { offset: 128, largest: 241, table: Some(&NON_LINEAR), ..Four::CODES };
+    Fp4 = Codes { offset: 12, largest: 24, table: Some(&FP4), ..Four::CODES };
 }
 
 /// The values of IQ4_NL and IQ4_XS, plus 128.
-const UNEVEN: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
+const NON_LINEAR: [u8; 16] =
+    [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 /// Twice the values of a sign, two bits of exponent and one of fraction, plus 12.
-const TINY_FLOATS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// The same codes, staged as a byte each.
 pub(super) struct Staged<C>(PhantomData<C>);
@@ -137,34 +138,6 @@ pub(super) struct Staged<C>(PhantomData<C>);
 impl<C: Coding> Coding for Staged<C> {
     const CODES: Codes = Codes { bits: 8, table: None, ..C::CODES };
     const STORED_BITS: usize = C::STORED_BITS;
-}
-
-/// Evaluates `body` with `C` naming the coding of a block format.
-macro_rules! with_coding {
-    ($format:expr, |$C:ident| $body:expr) => {
-        with_coding!($format, |$C| $body, else unreachable!("an unknown format was refused"))
-    };
-    ($format:expr, |$C:ident| $body:expr, else $unknown:expr) => {
-        with_coding!($format, $C, $body, $unknown;
-            Q2_K => TwoFromMinimum, Q3_K => Three, Q4_0 => Four, Q4_1 Q4_K => FourFromMinimum,
-            Q5_0 => Five, Q5_1 Q5_K => FiveFromMinimum, Q6_K => Six, Q8_0 => Eight,
-            IQ4_NL IQ4_XS => Uneven, MXFP4 => TinyFloats)
-    };
-    ($format:expr, $C:ident, $body:expr, $unknown:expr; $($($variant:ident)+ => $coding:ident),*) => {
-        match $format {
-            $($(tilewise_dtypes::BlockFormat::$variant)|+ => {
-                type $C = $crate::blocks::coding::$coding;
-                $body
-            })*
-            _ => $unknown,
-        }
-    };
-}
-pub(super) use with_coding;
-
-/// Whether there are kernels for a format. A later `tilewise-dtypes` may have more.
-pub fn knows(format: tilewise_dtypes::BlockFormat) -> bool {
-    with_coding!(format, |_C| true, else false)
 }
 
 /// Expands `body` for each index below eight. The compiler would leave this loop rolled.
@@ -190,7 +163,7 @@ pub(super) fn quad<S: Simd, C: Coding>(
     column: usize,
 ) -> S::I32 {
     if const { C::CODES.bits == 8 } {
-        return s.load_int(&group[low.word][column..]);
+        return s.load_int_from(&group[low.word], column);
     }
     let codes = if const { C::CODES.bits.is_power_of_two() } {
         bits(s, group, low, column)
@@ -205,7 +178,7 @@ pub(super) fn quad<S: Simd, C: Coding>(
 
 #[inline(always)]
 fn bits<S: Simd>(s: S, group: &[Plane], part: Part, column: usize) -> S::I32 {
-    let word = s.load_int(&group[part.word][column..]);
+    let word = s.load_int_from(&group[part.word], column);
     let down = part.stored_at as i32 - part.at as i32;
     let moved = if down >= 0 { s.shr(word, down) } else { s.shl(word, -down) };
     moved & s.splat_int(part.mask().cast_signed())

@@ -1,11 +1,21 @@
 //! One column of a chunk with every number in a place of its own: the form between all others.
 
-use tilewise_dtypes::{BlockFormat, f16};
+use tilewise_dtypes::f16;
 use tilewise_simd::dispatch;
 
-use super::coding::{Coding, Part, eight_times, with_coding};
-use super::layout::Layout;
-use super::{CHUNK, GROUP, QUADS};
+use super::coding::{Coding, Part, eight_times};
+use super::formats::Scales;
+use super::layout::ChunkLayout;
+use super::{BlockSpec, CHUNK, GROUP, QUADS};
+
+impl BlockSpec {
+    /// Turns the blocks of at most one chunk into their weights.
+    pub fn dequantize(&'static self, blocks: &[u8], out: &mut [f32]) {
+        let mut fields = Fields::ZERO;
+        (self.read)(blocks, &mut fields);
+        fields.dequantize(&ChunkLayout::new(self, out.len()), out);
+    }
+}
 
 pub(super) struct Fields {
     pub(super) factors: [u16; 16],
@@ -17,8 +27,8 @@ impl Fields {
     pub(super) const ZERO: Self = Self { factors: [0; _], multipliers: [0; _], codes: [0; _] };
 
     /// Writes the weights. Each product with a minimum is exact, so fusing it changes nothing.
-    pub(super) fn dequantize(mut self, layout: &Layout, out: &mut [f32]) {
-        let codes = layout.codes;
+    pub(super) fn dequantize(mut self, layout: &ChunkLayout, out: &mut [f32]) {
+        let codes = layout.spec.codes;
         if let Some(table) = codes.table {
             self.codes.iter_mut().for_each(|code| *code = table[usize::from(*code & 15)]);
         }
@@ -41,40 +51,39 @@ impl Fields {
 
     /// A span's scale for side 0, and its minimum for side 1.
     #[inline(always)]
-    fn coefficient(&self, layout: &Layout, span: usize, side: usize) -> f32 {
-        let index = span * layout.codes.sides() + side;
-        if layout.format == BlockFormat::MXFP4 {
+    fn coefficient(&self, layout: &ChunkLayout, span: usize, side: usize) -> f32 {
+        let index = span * layout.spec.codes.sides() + side;
+        let half = |index: usize| f16::from_bits(self.factors[index]).to_f32();
+        match layout.spec.scales {
+            Scales::Halves => half(index),
+            Scales::Multiples { offset, .. } => {
+                half(side) * (i32::from(self.multipliers[index]) - offset) as f32
+            }
             // Half of 2^(exponent - 127), as the table is doubled. The two least are subnormal.
-            let exponent = u32::from(self.factors[index]);
-            return f32::from_bits(if exponent < 2 {
-                (exponent + 1) << 21
-            } else {
-                (exponent - 1) << 23
-            });
+            Scales::Exponents => f32::from_bits(match u32::from(self.factors[index]) {
+                exponent @ 0..2 => (exponent + 1) << 21,
+                exponent => (exponent - 1) << 23,
+            }),
         }
-        if layout.multiplier_bits == 0 {
-            return f16::from_bits(self.factors[index]).to_f32();
-        }
-        let multiplier = i32::from(self.multipliers[index]) - layout.multiplier_offset;
-        f16::from_bits(self.factors[side]).to_f32() * multiplier as f32
     }
 
     /// Packs the multipliers and the codes into a column's words, as little-endian bytes.
-    pub(super) fn write_words(&self, layout: &Layout, words: &mut [u8]) {
+    pub(super) fn write_words(&self, layout: &ChunkLayout, words: &mut [u8]) {
         let (stream, groups) = words.split_at_mut(4 * layout.multiplier_words());
-        if layout.multiplier_bits > 0 {
+        if layout.multiplier_bits() > 0 {
             // Eight multipliers fill whole bytes.
-            let eights = stream.chunks_exact_mut(layout.multiplier_bits);
+            let eights = stream.chunks_exact_mut(layout.multiplier_bits());
             for (bytes, eight) in eights.zip(self.multipliers.as_chunks::<8>().0) {
-                let push = |bits: u64, &next: &u8| bits << layout.multiplier_bits | u64::from(next);
+                let push =
+                    |bits: u64, &next: &u8| bits << layout.multiplier_bits() | u64::from(next);
                 let bits = eight.iter().rev().fold(0, push);
                 bytes.iter_mut().zip(bits.to_le_bytes()).for_each(|(out, byte)| *out = byte);
             }
         }
-        with_coding!(layout.format, |C| self.write_groups::<C>(groups));
+        (layout.spec.kernels.write_groups)(self, groups);
     }
 
-    fn write_groups<C: Coding>(&self, groups: &mut [u8]) {
+    pub(super) fn write_groups<C: Coding>(&self, groups: &mut [u8]) {
         let codes = self.codes.as_chunks::<GROUP>().0;
         for (bytes, codes) in groups.chunks_exact_mut(4 * C::CODES.bits).zip(codes) {
             let mut words = [0; QUADS];
@@ -89,17 +98,18 @@ impl Fields {
     }
 
     /// The inverse of [`write_words`](Self::write_words).
-    pub(super) fn read_words(&mut self, layout: &Layout, words: &[u8]) {
+    pub(super) fn read_words(&mut self, layout: &ChunkLayout, words: &[u8]) {
         let (stream, groups) = words.split_at(4 * layout.multiplier_words());
-        let width = layout.multiplier_bits;
-        for (index, multiplier) in self.multipliers[..layout.multipliers()].iter_mut().enumerate() {
+        let width = layout.multiplier_bits();
+        let count = if width == 0 { 0 } else { layout.coefficients(layout.depth) };
+        for (index, multiplier) in self.multipliers[..count].iter_mut().enumerate() {
             let byte = index * width / 8;
             let two = u16::from_le_bytes([stream[byte], words[byte + 1]]);
             *multiplier = (two >> (index * width % 8) & ((1 << width) - 1)) as u8;
         }
-        let parts: [_; QUADS] = std::array::from_fn(|quad| layout.codes.parts(quad));
+        let parts: [_; QUADS] = std::array::from_fn(|quad| layout.spec.codes.parts(quad));
         let codes = self.codes.as_chunks_mut::<GROUP>().0;
-        for (words, codes) in groups.chunks_exact(4 * layout.codes.bits).zip(codes) {
+        for (words, codes) in groups.chunks_exact(4 * layout.spec.codes.bits).zip(codes) {
             let bits = |part: Part| {
                 let word = u32::from_le_bytes(words.as_chunks().0[part.word]);
                 word >> part.stored_at << part.at & part.mask()

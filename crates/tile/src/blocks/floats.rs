@@ -3,24 +3,46 @@
 //! The weights are exact, and the sums are cut as the float tile cuts them. So the bits are those
 //! of a plain product with the dequantised matrix.
 
-use tilewise_simd::Simd;
+use tilewise_simd::{Simd, dispatch};
 
 use super::coding::{Coding, quad};
-use super::scales::Weights;
-use super::{GROUP, QUADS};
-use crate::PANEL;
-use crate::fetch::Stream;
+use super::scales::DecodedChunk;
+use super::{BlockPanel, CHUNK, GROUP, PanelRow, QUADS};
+use crate::prefetch::Stream;
+use crate::{PANEL, Staging};
 
 /// The vectors that are dequantised side by side.
 const VECTORS: usize = 4;
 /// The groups in a block of the float tile.
-pub(super) const BLOCK_GROUPS: usize = PANEL / GROUP;
+const BLOCK_GROUPS: usize = PANEL / GROUP;
 
-/// Stages one block of a chunk.
+/// Leaves one block of the float tile in `staging`.
+pub(super) fn dequantize_block<C: Coding>(b: &BlockPanel<'_>, staging: &mut Staging) {
+    let (floats, spare) = staging.split();
+    let (chunk, block) = (b.decode(spare), b.first / PANEL);
+    dispatch!(|s| stage::<_, C>(s, chunk, block, floats));
+}
+
+/// `c = a * b` for one row and a whole panel, which is never staged.
+pub(super) fn multiply_row<C: Coding>(
+    a: &[[f32; PANEL]],
+    b: &BlockPanel<'_>,
+    c: &mut PanelRow,
+    staging: &mut Staging,
+) {
+    *c = [0.0; PANEL];
+    for (b, a) in b.chunks().zip(a.chunks(CHUNK / PANEL)) {
+        let (chunk, stream) = (b.decode(staging.split::<f32, _>().1), &mut b.stream(CHUNK / PANEL));
+        for (block, a) in a[..b.depth.div_ceil(PANEL)].iter().enumerate() {
+            dispatch!(|s| add_block::<_, C>(s, a, chunk, block, c, stream));
+        }
+    }
+}
+
 #[inline(always)]
-pub(super) fn stage<S: Simd, C: Coding>(
+fn stage<S: Simd, C: Coding>(
     s: S,
-    b: Weights<'_>,
+    b: DecodedChunk<'_>,
     block: usize,
     staging: &mut [[f32; PANEL]; PANEL],
 ) {
@@ -38,18 +60,17 @@ pub(super) fn stage<S: Simd, C: Coding>(
     }
 }
 
-/// Adds the products of one row and one block of a chunk to `sums`, without staging it.
 #[inline(always)]
-pub(super) fn multiply_row<S: Simd, C: Coding>(
+fn add_block<S: Simd, C: Coding>(
     s: S,
     a: &[f32; PANEL],
-    b: Weights<'_>,
+    b: DecodedChunk<'_>,
     block: usize,
     sums: &mut [f32; PANEL],
-    ahead: &mut Stream,
+    stream: &mut Stream,
 ) {
-    ahead.fetch(0..BLOCK_GROUPS * 4 * C::CODES.bits);
-    ahead.advance();
+    stream.prefetch(0..BLOCK_GROUPS * 4 * C::CODES.bits);
+    stream.advance();
     for column in (0..PANEL).step_by(VECTORS * S::LANES) {
         let mut chains = [s.splat(0.0); VECTORS];
         for_each_weight::<S, C>(
@@ -74,7 +95,7 @@ pub(super) fn multiply_row<S: Simd, C: Coding>(
 #[inline(always)]
 fn for_each_weight<S: Simd, C: Coding>(
     s: S,
-    b: Weights<'_>,
+    b: DecodedChunk<'_>,
     block: usize,
     column: usize,
     mut each: impl FnMut(usize, usize, S::F32),
@@ -90,8 +111,8 @@ fn for_each_weight<S: Simd, C: Coding>(
             for vector in 0..VECTORS {
                 let column = column + vector * S::LANES;
                 let codes = quad::<S, C>(s, words, parts, column);
-                let scales = s.load_whole(&coefficients[0][column..]);
-                let minima = s.load_whole(&coefficients[sides - 1][column..]);
+                let scales = s.load_from(&coefficients[0], column);
+                let minima = s.load_from(&coefficients[sides - 1], column);
                 for byte in 0..4 {
                     let code = s.shr(codes, 8 * byte as i32) & s.splat_int(0xFF);
                     let weights = if const { C::CODES.has_minimum } {

@@ -1,43 +1,7 @@
 //! Reading blocks as ggml lays them out. Each reader's comment lists a block's bytes in order.
 
-use tilewise_dtypes::BlockFormat;
-
 use super::GROUP;
 use super::fields::Fields;
-use super::layout::Layout;
-
-/// The size of the blocks of some `weights`, which are known to be whole blocks.
-#[inline]
-pub fn bytes_of(format: BlockFormat, weights: usize) -> usize {
-    weights / format.block_len() * format.block_bytes()
-}
-
-/// Turns the blocks of at most one chunk into their weights.
-pub fn dequantize(format: BlockFormat, blocks: &[u8], out: &mut [f32]) {
-    let mut fields = Fields::ZERO;
-    read(format, blocks, &mut fields);
-    fields.dequantize(&Layout::new(format, out.len()), out);
-}
-
-/// Reads the blocks of at most one chunk, into fields that are zero.
-pub(super) fn read(format: BlockFormat, blocks: &[u8], fields: &mut Fields) {
-    let reader = match format {
-        BlockFormat::Q8_0 => q8_0,
-        BlockFormat::Q4_0 | BlockFormat::IQ4_NL => nibbles::<18, 1>,
-        BlockFormat::Q4_1 => nibbles::<20, 2>,
-        BlockFormat::Q5_0 => nibbles::<22, 1>,
-        BlockFormat::Q5_1 => nibbles::<24, 2>,
-        BlockFormat::MXFP4 => mxfp4,
-        BlockFormat::Q2_K => q2_k,
-        BlockFormat::Q3_K => q3_k,
-        BlockFormat::Q4_K => q4_k_or_q5_k::<144>,
-        BlockFormat::Q5_K => q4_k_or_q5_k::<176>,
-        BlockFormat::Q6_K => q6_k,
-        BlockFormat::IQ4_XS => iq4_xs,
-        other => unreachable!("{other} is newer than this crate, and was refused"),
-    };
-    reader(blocks, fields);
-}
 
 /// Blocks of 256 subtract their minimum. Flipping the sign of its factor makes that an addition.
 const NEGATED: u16 = 0x8000;
@@ -48,7 +12,7 @@ fn half(bytes: &[u8], at: usize) -> u16 {
 }
 
 /// Scale 2, signed codes 32.
-fn q8_0(blocks: &[u8], fields: &mut Fields) {
+pub(super) fn q8_0(blocks: &[u8], fields: &mut Fields) {
     let groups = fields.codes.as_chunks_mut::<GROUP>().0;
     for (index, (block, codes)) in blocks.as_chunks::<34>().0.iter().zip(groups).enumerate() {
         fields.factors[index] = half(block, 0);
@@ -57,7 +21,10 @@ fn q8_0(blocks: &[u8], fields: &mut Fields) {
 }
 
 /// Scale 2, perhaps a minimum 2, perhaps the fifth bits 4, nibbles 16.
-fn nibbles<const BYTES: usize, const FACTORS: usize>(blocks: &[u8], fields: &mut Fields) {
+pub(super) fn nibbles<const BYTES: usize, const FACTORS: usize>(
+    blocks: &[u8],
+    fields: &mut Fields,
+) {
     let groups = fields.codes.as_chunks_mut::<GROUP>().0;
     for (index, (block, codes)) in blocks.as_chunks::<BYTES>().0.iter().zip(groups).enumerate() {
         for side in 0..FACTORS {
@@ -74,7 +41,7 @@ fn nibbles<const BYTES: usize, const FACTORS: usize>(blocks: &[u8], fields: &mut
 }
 
 /// Exponent 1, nibbles 16.
-fn mxfp4(blocks: &[u8], fields: &mut Fields) {
+pub(super) fn mxfp4(blocks: &[u8], fields: &mut Fields) {
     let groups = fields.codes.as_chunks_mut::<GROUP>().0;
     for (index, (block, codes)) in blocks.as_chunks::<17>().0.iter().zip(groups).enumerate() {
         fields.factors[index] = block[0].into();
@@ -91,7 +58,7 @@ fn spread_each<const LEN: usize>(bytes: &[u8], width: usize, to: usize, codes: &
 }
 
 /// Multipliers 16, codes 64, scale 2, minimum 2.
-fn q2_k(block: &[u8], fields: &mut Fields) {
+pub(super) fn q2_k(block: &[u8], fields: &mut Fields) {
     spread_each::<1>(&block[..16], 4, 0, &mut fields.multipliers);
     spread_each::<32>(&block[16..80], 2, 0, &mut fields.codes);
     fields.factors[0] = half(block, 80);
@@ -99,7 +66,7 @@ fn q2_k(block: &[u8], fields: &mut Fields) {
 }
 
 /// Third bits 32, low bits 64, multipliers' low bits 8 and high bits 4, scale 2.
-fn q3_k(block: &[u8], fields: &mut Fields) {
+pub(super) fn q3_k(block: &[u8], fields: &mut Fields) {
     spread(&block[..32], 1, 2, &mut fields.codes);
     spread_each::<32>(&block[32..96], 2, 0, &mut fields.codes);
     spread(&block[96..104], 4, 0, &mut fields.multipliers);
@@ -108,7 +75,7 @@ fn q3_k(block: &[u8], fields: &mut Fields) {
 }
 
 /// Scale 2, minimum 2, multipliers 12, for Q5_K the fifth bits 32, nibbles 128.
-fn q4_k_or_q5_k<const BYTES: usize>(block: &[u8], fields: &mut Fields) {
+pub(super) fn q4_k_or_q5_k<const BYTES: usize>(block: &[u8], fields: &mut Fields) {
     let block = &block[..BYTES];
     fields.factors[0] = half(block, 0);
     fields.factors[1] = half(block, 2) ^ NEGATED;
@@ -126,7 +93,7 @@ fn q4_k_or_q5_k<const BYTES: usize>(block: &[u8], fields: &mut Fields) {
 }
 
 /// Nibbles 128, high bits 64, signed multipliers 16, scale 2.
-fn q6_k(block: &[u8], fields: &mut Fields) {
+pub(super) fn q6_k(block: &[u8], fields: &mut Fields) {
     spread_each::<64>(&block[..128], 4, 0, &mut fields.codes);
     spread_each::<32>(&block[128..192], 2, 4, &mut fields.codes);
     for (multiplier, signed) in fields.multipliers.iter_mut().zip(&block[192..208]) {
@@ -136,7 +103,7 @@ fn q6_k(block: &[u8], fields: &mut Fields) {
 }
 
 /// Scale 2, multipliers' high bits 2 and low bits 4, nibbles 128.
-fn iq4_xs(block: &[u8], fields: &mut Fields) {
+pub(super) fn iq4_xs(block: &[u8], fields: &mut Fields) {
     fields.factors[0] = half(block, 0);
     spread_each::<1>(&block[2..4], 2, 4, &mut fields.multipliers);
     spread_each::<1>(&block[4..8], 4, 0, &mut fields.multipliers);

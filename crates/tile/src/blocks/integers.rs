@@ -8,45 +8,61 @@
 //!                              + the row's total * the column's minimum
 //! ```
 //!
-//! The float sums stay in the first-level cache, which leaves the registers to the integers. Each
+//! The float sums stay in L1, which leaves the registers to the integers. Each
 //! takes its groups one by one in order, so its bits depend on neither the height nor the staging.
 
-use tilewise_simd::{Dots, Simd};
+use tilewise_simd::{Dots, Extended, Simd, outline, with_dots};
 
 use super::coding::{Codes, Coding, Staged, eight_times, quad};
 use super::pass::Pass;
-use super::rounding::RoundedChunk;
-use super::scales::Weights;
-use super::{GROUP, GROUPS, Plane, QUADS, Row};
-use crate::fetch::Stream;
-use crate::{PANEL, TILE_ROWS};
+use super::scales::DecodedChunk;
+use super::{BlockPanel, GROUP, GROUPS, PanelRow, Plane, QUADS, RoundedChunk};
+use crate::prefetch::Stream;
+use crate::{PANEL, Staging};
 
+/// The height of a tile on codes that are staged as a byte each.
+pub(super) const STAGED_ROWS: usize = 6;
 /// From this many rows, unpacking the codes once is cheaper than in each tile.
-const WORTH_STAGING: usize = 2 * TILE_ROWS;
+const WORTH_STAGING: usize = 2 * STAGED_ROWS;
 /// The tallest tile that unpacks its own codes.
 const UNPACKING_ROWS: usize = 4;
 
-/// The tiles that [`multiply`] makes of so many rows, or a few less.
-pub(super) fn tiles(rows: usize) -> usize {
-    if rows < WORTH_STAGING { rows.div_ceil(UNPACKING_ROWS) } else { rows / TILE_ROWS }
+/// Adds the products of one chunk of each row to `c`.
+pub(super) fn multiply<C: Coding>(
+    dots: Extended,
+    a: &[RoundedChunk],
+    b: &BlockPanel<'_>,
+    c: &mut [PanelRow],
+    staging: &mut Staging,
+) {
+    // There may be up to two more tiles, which then prefetch a little further.
+    let tiles = if a.len() < WORTH_STAGING {
+        a.len().div_ceil(UNPACKING_ROWS)
+    } else {
+        a.len() / STAGED_ROWS
+    };
+    let (staging, spare) = staging.split();
+    let (stream, b) = (&mut b.stream(GROUPS * tiles), b.decode(spare));
+    with_dots!(dots, |d| multiply_decoded::<_, C>(d, a, b, c, staging, stream));
 }
 
-/// Adds the products of one chunk of each row to `sums`.
-pub(super) fn multiply<D: Dots, C: Coding>(
+fn multiply_decoded<D: Dots, C: Coding>(
     d: D,
     mut a: &[RoundedChunk],
-    b: Weights<'_>,
-    mut sums: &mut [Row],
+    b: DecodedChunk<'_>,
+    mut sums: &mut [PanelRow],
     staging: &mut [Plane],
     ahead: &mut Stream,
 ) {
-    if a.len() >= WORTH_STAGING {
-        let staged = Weights { codes: stage::<D::Tier, C>(d.tier(), b.codes, staging), ..b };
-        take_tiles::<D, Staged<C>, TILE_ROWS>(d, &mut a, staged, &mut sums, ahead);
+    if const { !<D::Tier>::IS_MINIMAL } && a.len() >= WORTH_STAGING {
+        let staged = DecodedChunk { codes: stage::<D::Tier, C>(d.tier(), b.codes, staging), ..b };
+        multiply_tiles::<D, Staged<C>, STAGED_ROWS>(d, &mut a, staged, &mut sums, ahead);
     }
-    take_tiles::<D, C, UNPACKING_ROWS>(d, &mut a, b, &mut sums, ahead);
-    take_tiles::<D, C, 2>(d, &mut a, b, &mut sums, ahead);
-    take_tiles::<D, C, 1>(d, &mut a, b, &mut sums, ahead);
+    multiply_tiles::<D, C, UNPACKING_ROWS>(d, &mut a, b, &mut sums, ahead);
+    if const { !<D::Tier>::IS_MINIMAL } {
+        multiply_tiles::<D, C, 2>(d, &mut a, b, &mut sums, ahead);
+    }
+    multiply_tiles::<D, C, 1>(d, &mut a, b, &mut sums, ahead);
 }
 
 /// The codes as a byte each.
@@ -60,7 +76,7 @@ fn stage<'a, S: Simd, C: Coding>(
     }
     let groups = codes.chunks_exact(C::CODES.bits);
     let staging = &mut staging[..groups.len() * QUADS];
-    tilewise_simd::outline!(s, {
+    outline!(s, {
         for (group, staged) in groups.zip(staging.as_chunks_mut::<QUADS>().0) {
             for column in (0..PANEL).step_by(S::LANES) {
                 eight_times!(|QUAD| {
@@ -77,28 +93,25 @@ fn stage<'a, S: Simd, C: Coding>(
 
 /// Computes as many tiles of `ROWS` as there are rows for, and leaves the other rows.
 #[inline(always)]
-fn take_tiles<D: Dots, C: Coding, const ROWS: usize>(
+fn multiply_tiles<D: Dots, C: Coding, const ROWS: usize>(
     d: D,
     a: &mut &[RoundedChunk],
-    b: Weights<'_>,
-    sums: &mut &mut [Row],
+    b: DecodedChunk<'_>,
+    sums: &mut &mut [PanelRow],
     ahead: &mut Stream,
 ) {
     let (a_tiles, a_left) = a.as_chunks::<ROWS>();
     let (sum_tiles, sums_left) = std::mem::take(sums).as_chunks_mut::<ROWS>();
     for (a, sums) in a_tiles.iter().zip(sum_tiles) {
-        d.run(
-            #[inline(always)]
-            || {
-                if const { vectors::<D>(ROWS, &C::CODES) == 8 } {
-                    tile::<D, C, ROWS, 8>(d, a, b, sums, ahead);
-                } else if const { vectors::<D>(ROWS, &C::CODES) == 4 } {
-                    tile::<D, C, ROWS, 4>(d, a, b, sums, ahead);
-                } else {
-                    tile::<D, C, ROWS, 2>(d, a, b, sums, ahead);
-                }
-            },
-        );
+        outline!(d, {
+            if const { vectors::<D>(ROWS, &C::CODES) == 8 } {
+                tile::<D, C, ROWS, 8>(d, a, b, sums, ahead);
+            } else if const { vectors::<D>(ROWS, &C::CODES) == 4 } {
+                tile::<D, C, ROWS, 4>(d, a, b, sums, ahead);
+            } else {
+                tile::<D, C, ROWS, 2>(d, a, b, sums, ahead);
+            }
+        });
     }
     *a = a_left;
     *sums = sums_left;
@@ -124,14 +137,15 @@ const fn vectors<D: Dots>(rows: usize, codes: &Codes) -> usize {
 fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
     d: D,
     a: &[RoundedChunk; ROWS],
-    b: Weights<'_>,
-    sums: &mut [Row; ROWS],
+    b: DecodedChunk<'_>,
+    sums: &mut [PanelRow; ROWS],
     ahead: &mut Stream,
 ) {
     let passes = PANEL / (VECTORS * <D::Tier>::LANES);
     let per_group = const { GROUP / C::CODES.span * C::CODES.sides() };
     // A group is four lines for each bit of a code, and there are at least two staged tiles.
-    let fetches = (4 * C::STORED_BITS).div_ceil(passes * if ROWS == TILE_ROWS { 2 } else { 1 });
+    let prefetches =
+        (4 * C::STORED_BITS).div_ceil(passes * if ROWS == STAGED_ROWS { 2 } else { 1 });
     let mut stream = *ahead;
 
     for (group, words) in b.codes.chunks_exact(C::CODES.bits).take(GROUPS).enumerate() {
@@ -140,8 +154,8 @@ fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
             let column = index * PANEL / passes;
             let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, column);
             eight_times!(|QUAD| {
-                let fetched = |quads: usize| index * fetches + quads * fetches / QUADS;
-                stream.fetch(fetched(QUAD)..fetched(QUAD + 1));
+                let prefetched = |quads: usize| index * prefetches + quads * prefetches / QUADS;
+                stream.prefetch(prefetched(QUAD)..prefetched(QUAD + 1));
                 pass.add::<QUAD>(words);
                 if const { 4 * QUAD + 4 == C::CODES.span && C::CODES.span < GROUP } {
                     pass.finish_first_half(&coefficients[0]);
@@ -152,4 +166,54 @@ fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
         stream.advance();
     }
     *ahead = stream;
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::{cast_slice, cast_slice_mut, zeroed_box};
+    use tilewise_dtypes::BlockFormat;
+    use tilewise_simd::{Emulation, Tier};
+
+    use super::super::coding::{Eight, NonLinear, Six};
+    use super::super::{BlockSpec, CHUNK};
+    use super::*;
+
+    /// Scales come out positive and small, so that no sum is NaN.
+    fn noise(len: usize) -> Vec<u8> {
+        let hash = |i: u64| ((i * i).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8;
+        (0..len as u64).map(|i| hash(i) & 0xBB).collect()
+    }
+
+    fn check<C: Coding>(format: BlockFormat) {
+        const ROWS: usize = 19;
+        let Some(Tier::Portable(s)) = Tier::available().next() else { unreachable!() };
+        let mut a = [RoundedChunk::default(); ROWS];
+        for (a, bytes) in a.iter_mut().zip(noise(ROWS * CHUNK).chunks(CHUNK)) {
+            a.round(&Vec::from_iter(bytes.iter().map(|&byte| f32::from(byte) - 90.0)));
+        }
+        let (spec, staging) = (BlockSpec::of(format).unwrap(), &mut *zeroed_box::<Staging>());
+        let mut words = vec![0_i32; PANEL * spec.column_bytes(CHUNK) / 4];
+        let blocks = noise(PANEL * spec.file_bytes(CHUNK));
+        spec.pack_panel(
+            CHUNK,
+            blocks.chunks(spec.file_bytes(CHUNK)),
+            cast_slice_mut(&mut words),
+            staging,
+        );
+        let panel = BlockPanel::new(spec, cast_slice(&words), [CHUNK, PANEL]);
+        let (staging, spare) = staging.split();
+        let (stream, b) = (&mut panel.stream(1), panel.decode(spare));
+        let [mut unsigned, mut signed] = [[[0.0; PANEL]; ROWS]; 2];
+        multiply_decoded::<_, C>(Emulation::<_, 0>(s), &a, b, &mut unsigned, staging, stream);
+        multiply_decoded::<_, C>(Emulation::<_, 128>(s), &a, b, &mut signed, staging, stream);
+        assert!(unsigned == signed && signed[ROWS - 1][0] != 0.0, "{format}");
+    }
+
+    /// Only codes of eight bits meet the bias, and narrower ones must not.
+    #[test]
+    fn arms_signed_dot_product_gives_the_bits_of_vnnis_unsigned_one() {
+        check::<Eight>(BlockFormat::Q8_0);
+        check::<NonLinear>(BlockFormat::IQ4_XS);
+        check::<Six>(BlockFormat::Q6_K);
+    }
 }

@@ -8,69 +8,59 @@
 //! codes         the words of each group, as `coding.rs` draws them
 //! ```
 
-use tilewise_dtypes::BlockFormat;
-
-use super::coding::{Codes, Coding, with_coding};
-use super::{CHUNK, GROUP};
+use super::formats::Scales;
+use super::{BlockSpec, CHUNK, GROUP};
 
 /// The layout of a chunk of some depth.
-#[derive(Clone, Copy)]
-pub(super) struct Layout {
-    pub(super) format: BlockFormat,
-    pub(super) codes: Codes,
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ChunkLayout {
+    pub(super) spec: &'static BlockSpec,
     pub(super) depth: usize,
-    /// The width of a multiplier, or 0 if there are none, and what is taken off it.
-    pub(super) multiplier_bits: usize,
-    pub(super) multiplier_offset: i32,
 }
 
-impl Layout {
+impl ChunkLayout {
     /// The next chunk, when `depth` is left.
     #[inline]
-    pub(super) fn new(format: BlockFormat, depth: usize) -> Self {
-        let (multiplier_bits, multiplier_offset) = match format {
-            BlockFormat::Q2_K => (4, 0),
-            BlockFormat::Q3_K => (6, 32),
-            BlockFormat::Q4_K | BlockFormat::Q5_K => (6, 0),
-            BlockFormat::Q6_K => (8, 128),
-            BlockFormat::IQ4_XS => (8, 32),
-            _ => (0, 0),
-        };
-        let codes = with_coding!(format, |C| C::CODES);
-        Self { format, codes, depth: depth.min(CHUNK), multiplier_bits, multiplier_offset }
+    pub(super) fn new(spec: &'static BlockSpec, depth: usize) -> Self {
+        Self { spec, depth: depth.min(CHUNK) }
     }
 
+    /// The scales and minima of the first so many rows.
     #[inline]
-    pub(super) fn groups(&self) -> usize {
-        self.depth / GROUP
+    pub(super) fn coefficients(&self, rows: usize) -> usize {
+        let codes = &self.spec.codes;
+        (if codes.span == GROUP { rows / GROUP } else { rows / (GROUP / 2) }) * codes.sides()
     }
 
     #[inline]
     pub(super) fn factors(&self) -> usize {
-        self.codes.sides() * if self.multiplier_bits == 0 { self.groups() } else { 1 }
+        if self.multiplier_bits() == 0 {
+            self.coefficients(self.depth)
+        } else {
+            self.spec.codes.sides()
+        }
     }
 
-    /// A factor is an `f16`, or the exponent of a power of two.
     #[inline]
     pub(super) fn factor_bytes(&self) -> usize {
-        if self.format == BlockFormat::MXFP4 { 1 } else { 2 }
+        if matches!(self.spec.scales, Scales::Exponents) { 1 } else { 2 }
     }
 
+    /// 0 if there are no multipliers.
     #[inline]
-    pub(super) fn multipliers(&self) -> usize {
-        let spans = if self.codes.span == GROUP { self.groups() } else { 2 * self.groups() };
-        if self.multiplier_bits == 0 { 0 } else { spans * self.codes.sides() }
+    pub(super) fn multiplier_bits(&self) -> usize {
+        if let Scales::Multiples { bits, .. } = self.spec.scales { bits } else { 0 }
     }
 
     #[inline]
     pub(super) fn multiplier_words(&self) -> usize {
-        self.multipliers() * self.multiplier_bits / 32
+        self.coefficients(self.depth) * self.multiplier_bits() / 32
     }
 
     /// The words of one column.
     #[inline]
     pub(super) fn words(&self) -> usize {
-        self.multiplier_words() + self.groups() * self.codes.bits
+        self.multiplier_words() + self.depth / GROUP * self.spec.codes.bits
     }
 
     #[inline]
@@ -92,12 +82,11 @@ impl Layout {
     }
 }
 
-/// The packed bytes of one column of `depth` weights, which are whole blocks.
-pub fn column_bytes(format: BlockFormat, depth: usize) -> usize {
-    let ragged = if depth.is_multiple_of(CHUNK) {
-        0
-    } else {
-        Layout::new(format, depth % CHUNK).column_bytes()
-    };
-    depth / CHUNK * Layout::new(format, CHUNK).column_bytes() + ragged
+impl BlockSpec {
+    /// The packed bytes of one column of `depth` weights, which are whole blocks.
+    pub fn column_bytes(&'static self, depth: usize) -> usize {
+        let bytes =
+            |depth| if depth == 0 { 0 } else { ChunkLayout::new(self, depth).column_bytes() };
+        depth / CHUNK * bytes(CHUNK) + bytes(depth % CHUNK)
+    }
 }

@@ -11,21 +11,19 @@
 mod coding;
 mod fields;
 mod floats;
+mod formats;
 mod ggml;
 mod integers;
 mod layout;
 mod pack;
-mod panel;
 mod pass;
+mod product;
 mod quantize;
 mod rounding;
 mod scales;
 
-pub use coding::knows;
-pub use ggml::{bytes_of, dequantize};
-pub use layout::column_bytes;
-pub use pack::pack_panel;
-pub use panel::{BlockPanel, SCRATCH};
+pub use formats::BlockSpec;
+pub use product::{BlockPanel, DequantizedBlocks, IntegerBlocks};
 pub use quantize::Quantizer;
 pub use rounding::RoundedChunk;
 
@@ -40,4 +38,4 @@ const QUADS: usize = GROUP / 4;
 /// One word for each column of a panel.
 type Plane = [i32; crate::PANEL];
 /// One number for each column of a panel.
-type Row = [f32; crate::PANEL];
+type PanelRow = [f32; crate::PANEL];

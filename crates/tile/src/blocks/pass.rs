@@ -6,14 +6,13 @@ use tilewise_simd::{Dots, Ints, Lanewise, Simd};
 
 use super::coding::{Codes, Coding, quad};
 use super::rounding::{RoundedChunk, RoundedGroup};
-use super::{GROUP, Plane, Row};
+use super::{GROUP, GROUPS, PanelRow, Plane};
 
 type Floats<D> = <<D as Dots>::Tier as Lanewise>::F32;
 
 pub(super) struct Pass<'a, D: Dots, C, const ROWS: usize, const VECTORS: usize> {
     d: D,
-    a: &'a [RoundedChunk; ROWS],
-    group: usize,
+    a: [&'a RoundedGroup; ROWS],
     column: usize,
     /// The sums of `(code - offset) * value` over the span so far.
     dots: [[Ints<D>; VECTORS]; ROWS],
@@ -45,8 +44,7 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
         let first_half = [[s.splat(0.0); VECTORS]; ROWS];
         let mut pass = Self {
             d,
-            a,
-            group,
+            a: a.each_ref().map(|chunk| &chunk.0[group % GROUPS]),
             column,
             dots: zeros,
             partials: zeros,
@@ -68,18 +66,16 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
                 quad::<_, C>(s, words, const { C::CODES.parts(QUAD) }, self.column_of(vector));
         }
         for row in 0..ROWS {
-            let values = &self.activations(row).values[4 * QUAD..];
-            let values = [values[0] as u8, values[1] as u8, values[2] as u8, values[3] as u8];
-            let values = s.splat_int(i32::from_le_bytes(values));
+            let values = s.splat_int(self.a[row].quads[QUAD]);
             for vector in 0..VECTORS {
                 let dot = &mut self.dots[row][vector];
                 let partial = &mut self.partials[row][vector];
                 if const { C::CODES.is_wide() } {
-                    *dot = s.settle_int(d.add_quads(*dot, codes[vector], values));
+                    *dot = s.barrier_int(d.add_quads(*dot, codes[vector], values));
                 } else if const { !Self::HAS_PARTIALS } {
-                    *dot = s.settle_int(d.add_small_quads(*dot, codes[vector], values));
+                    *dot = s.barrier_int(d.add_small_quads(*dot, codes[vector], values));
                 } else {
-                    *partial = s.settle_int(d.add_small_quads(*partial, codes[vector], values));
+                    *partial = s.barrier_int(d.add_small_quads(*partial, codes[vector], values));
                 }
             }
         }
@@ -102,10 +98,10 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     }
 
     #[inline(always)]
-    pub(super) fn finish_first_half(&mut self, scales: &Row) {
+    pub(super) fn finish_first_half(&mut self, scales: &PanelRow) {
         let s = self.d.tier();
         for vector in 0..VECTORS {
-            let scales = s.load_whole(&scales[self.column_of(vector)..]);
+            let scales = s.load_from(scales, self.column_of(vector));
             for row in 0..ROWS {
                 self.first_half[row][vector] = s.to_float(self.dots[row][vector]) * scales;
             }
@@ -115,33 +111,29 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
 
     /// Adds the group to `sums`. `coefficients` has each span's scales, and its minima if any.
     #[inline(always)]
-    pub(super) fn finish(&self, coefficients: &[Row], sums: &mut [Row; ROWS]) {
+    pub(super) fn finish(&self, coefficients: &[PanelRow], sums: &mut [PanelRow; ROWS]) {
         let s = self.d.tier();
         let sides = const { C::CODES.sides() };
         for row in 0..ROWS {
-            let &RoundedGroup { scale, total, half_sums, .. } = self.activations(row);
+            let &RoundedGroup { scale, total, half_sums, .. } = self.a[row];
             for vector in 0..VECTORS {
                 let column = self.column_of(vector);
                 let dots = s.to_float(self.dots[row][vector]);
-                let mut sum = s.load_whole(&sums[row][column..]);
+                let mut sum = s.load_from(&sums[row], column);
                 if const { Self::HAS_HALVES } {
-                    let scales = s.load_whole(&coefficients[sides][column..]);
+                    let scales = s.load_from(&coefficients[sides], column);
                     let mut both = s.mul_add(dots, scales, self.first_half[row][vector]);
                     for half in 0..if C::CODES.has_minimum { 2 } else { 0 } {
-                        let minima = s.load_whole(&coefficients[2 * half + 1][column..]);
+                        let minima = s.load_from(&coefficients[2 * half + 1], column);
                         both = s.mul_add(s.splat(half_sums[half].into()), minima, both);
                     }
                     sum = s.mul_add(both, s.splat(scale), sum);
                 } else {
                     // The row's scale comes first, as a power of two may be huge.
-                    let scales = s.load_whole(&coefficients[0][column..]);
+                    let scales = s.load_from(&coefficients[0], column);
                     sum = s.mul_add(dots * s.splat(scale), scales, sum);
                     if const { C::CODES.has_minimum } {
-                        sum = s.mul_add(
-                            s.splat(total),
-                            s.load_whole(&coefficients[1][column..]),
-                            sum,
-                        );
+                        sum = s.mul_add(s.splat(total), s.load_from(&coefficients[1], column), sum);
                     }
                 }
                 s.store_whole(&mut sums[row][column..], sum);
@@ -153,15 +145,10 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     #[inline(always)]
     fn start_span(&mut self, half: usize) {
         for row in 0..ROWS {
-            let sums = self.activations(row).half_sums;
+            let sums = self.a[row].half_sums;
             let sum = if Self::HAS_HALVES { sums[half] } else { sums[0] + sums[1] };
             self.dots[row] = [self.d.tier().splat_int(-Self::OFFSET * i32::from(sum)); VECTORS];
         }
-    }
-
-    #[inline(always)]
-    fn activations(&self, row: usize) -> &RoundedGroup {
-        &self.a[row].0[self.group]
     }
 
     #[inline(always)]

@@ -1,11 +1,10 @@
 //! Rounding activations to bytes, with a scale for each group.
 
-use std::slice;
-
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use tilewise_simd::math::round;
 use tilewise_simd::{Simd, dispatch};
 
-use super::{GROUP, GROUPS};
+use super::{GROUP, GROUPS, QUADS};
 
 /// Up to 256 activations of one row.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,8 +14,8 @@ pub struct RoundedChunk(pub(super) [RoundedGroup; GROUPS]);
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(super) struct RoundedGroup {
-    /// Within ±127.
-    pub(super) values: [i8; GROUP],
+    /// Four values to a word, each an `i8` within ±127.
+    pub(super) quads: [i32; QUADS],
     /// NaN if an activation is not finite, which makes the whole row NaN.
     pub(super) scale: f32,
     /// The sum of the values, times the scale.
@@ -28,23 +27,14 @@ pub(super) struct RoundedGroup {
 // A group has no padding, and the alignment of a word.
 const _: () = assert!(size_of::<RoundedGroup>() == GROUP + 12 && align_of::<RoundedGroup>() == 4);
 
+// SAFETY: it is integers and floats, with no padding as asserted above.
+unsafe impl Zeroable for RoundedChunk {}
+// SAFETY: as above.
+unsafe impl Pod for RoundedChunk {}
+
 impl RoundedChunk {
-    /// The whole chunks in some scratch.
-    pub fn in_words(words: &[f32]) -> &[Self] {
-        let len = size_of_val(words) / size_of::<Self>();
-        // SAFETY: the length rounds down, the alignment is asserted above, and any bits are a chunk.
-        unsafe { slice::from_raw_parts(words.as_ptr().cast(), len) }
-    }
-
-    /// The same, to be written.
-    pub fn in_words_mut(words: &mut [f32]) -> &mut [Self] {
-        let len = size_of_val(words) / size_of::<Self>();
-        // SAFETY: as above, and the assertion shows that a chunk leaves no byte unset.
-        unsafe { slice::from_raw_parts_mut(words.as_mut_ptr().cast(), len) }
-    }
-
     /// Rounds whole groups, to nearest even.
-    pub fn round(&mut self, activations: &[f32]) {
+    pub(super) fn round(&mut self, activations: &[f32]) {
         dispatch!(|s| {
             for (group, activations) in self.0.iter_mut().zip(activations.as_chunks().0) {
                 group.round(s, activations);
@@ -75,7 +65,7 @@ impl RoundedGroup {
             let mut sum = s.splat(0.0);
             for first in (half * GROUP / 2..(half + 1) * GROUP / 2).step_by(S::LANES) {
                 let rounded = round(s, s.load(&activations[first..]) * inverse);
-                s.store(&mut self.values[first..], rounded);
+                s.store(&mut cast_slice_mut::<_, i8>(&mut self.quads)[first..], rounded);
                 sum = sum + rounded;
             }
             self.half_sums[half] = s.sum_lanes(sum) as i16;

@@ -7,58 +7,54 @@ use tilewise_simd::LINE;
 use tilewise_strided::{MatMut, MatRef, copy};
 
 use super::kernels::{Staged, Widening};
-use crate::{COLUMN_GROUP, PANEL, STAGING};
+use crate::{COLUMN_GROUP, PANEL};
 
-/// At most 64 x 64 floats or `i8`, with contiguous rows.
-#[derive(Debug)]
-pub struct Block<'a> {
+type Floats = [[f32; PANEL]; PANEL];
+
+/// At most 64 x 64 floats or `i8`, with contiguous rows of whole column groups.
+pub(crate) struct Block<'a> {
     start: *const u8,
     format: Format,
     /// The elements between rows.
     stride: usize,
     shape: [usize; 2],
-    /// Room for a copy that is faster to read, until one is made.
+    /// Memory for a copy that is faster to read, until one is made.
     spare: Option<*mut f32>,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
 impl<'a> Block<'a> {
-    /// Rows that are [`PANEL`] apart. Panics if `values` is too short or `shape` too large.
+    /// The top left corner of `values`.
     #[inline]
-    pub fn staged(values: &'a [f32], shape: [usize; 2]) -> Self {
-        assert!(shape[0] <= PANEL && shape[1] <= PANEL && values.len() >= shape[0] * PANEL);
-        Self {
-            start: values.as_ptr().cast(),
-            format: Format::F32,
-            stride: PANEL,
-            shape,
-            spare: None,
-            borrow: PhantomData,
-        }
+    pub(crate) fn staged(values: &'a Floats, shape: [usize; 2]) -> Self {
+        assert!(shape[0] <= PANEL && shape[1] <= PANEL);
+        let start = values.as_ptr().cast();
+        Self { start, format: Format::F32, stride: PANEL, shape, spare: None, borrow: PhantomData }
     }
 
-    /// Reads `b` where it lies, if its rows are contiguous and need no padding. The first tile of
-    /// a tall product then copies them to `staging`.
+    /// Reads `b` in place if its rows allow that. Unless it is as good as a staged copy already, the
+    /// first tile of a tall product makes one, or this function does if `copies_now`.
     #[inline(always)]
-    pub fn new(b: MatRef<'a>, staging: &'a mut [f32]) -> Self {
-        let shape = b.shape();
-        let [stride, column_stride] = b.strides();
-        if column_stride != 1 || !shape[1].is_multiple_of(COLUMN_GROUP) {
+    pub(super) fn new(b: MatRef<'a>, staging: &'a mut Floats, copies_now: bool) -> Self {
+        let (start, format, shape, [stride, column_stride]) =
+            (b.as_ptr(), b.format(), b.shape(), b.strides());
+        let is_ideal =
+            format == Format::F32 && stride == PANEL && start.addr().is_multiple_of(LINE);
+        if column_stride != 1 || !shape[1].is_multiple_of(COLUMN_GROUP) || (copies_now && !is_ideal)
+        {
             return Self::copied(b, staging);
         }
-        let start = b.as_ptr();
-        let format = b.format();
-        assert!(shape[0] <= PANEL && shape[1] <= PANEL && staging.len() >= STAGING);
-        assert!(format.is_float() || format == Format::I8);
-        let ideal = format == Format::F32 && stride == PANEL && start.addr().is_multiple_of(LINE);
-        let spare = (!ideal).then_some(staging.as_mut_ptr());
+        assert!(
+            shape[0] <= PANEL && shape[1] <= PANEL && (format.is_float() || format == Format::I8)
+        );
+        let spare = (!is_ideal).then_some(staging.as_mut_ptr().cast());
         Self { start, format, stride, shape, spare, borrow: PhantomData }
     }
 
     /// Widens `b` into `staging`, and pads its width with zeros.
     // If a call returned the block, its callers would keep every block in memory, and stall on copying it.
     #[inline(always)]
-    pub fn copied(b: MatRef<'_>, staging: &'a mut [f32]) -> Self {
+    pub(super) fn copied(b: MatRef<'_>, staging: &'a mut Floats) -> Self {
         let [depth, width] = b.shape();
         copy_padded(b, staging);
         Self::staged(staging, [depth, width.next_multiple_of(COLUMN_GROUP)])
@@ -66,7 +62,7 @@ impl<'a> Block<'a> {
 
     /// The depth and the width.
     #[inline]
-    pub fn shape(&self) -> [usize; 2] {
+    pub(super) fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
@@ -87,7 +83,7 @@ impl<'a> Block<'a> {
         Widening { start: self.start.cast(), stride: self.stride }
     }
 
-    /// The room for a staged copy, if one would be faster to read.
+    /// The memory for a staged copy, if one would be faster to read.
     #[inline]
     pub(super) fn spare(&self) -> Option<*mut f32> {
         self.spare
@@ -97,20 +93,17 @@ impl<'a> Block<'a> {
     #[inline]
     pub(super) fn move_to_spare(&mut self) {
         if let Some(copy) = self.spare.take() {
-            self.start = copy.cast();
-            self.format = Format::F32;
-            self.stride = PANEL;
+            (self.start, self.format, self.stride) = (copy.cast(), Format::F32, PANEL);
         }
     }
 }
 
-fn copy_padded(b: MatRef<'_>, staging: &mut [f32]) {
+fn copy_padded(b: MatRef<'_>, staging: &mut Floats) {
     let [depth, width] = b.shape();
     if !width.is_multiple_of(COLUMN_GROUP) {
-        let last_group = width - width % COLUMN_GROUP;
-        for row in staging.chunks_exact_mut(PANEL).take(depth) {
-            row[last_group..last_group + COLUMN_GROUP].fill(0.0);
+        for row in &mut staging[..depth] {
+            row.as_chunks_mut().0[width / COLUMN_GROUP] = [0.0; COLUMN_GROUP];
         }
     }
-    copy(b, MatMut::rows(staging, b.shape(), PANEL));
+    copy(b, MatMut::rows(staging.as_flattened_mut(), b.shape(), PANEL));
 }

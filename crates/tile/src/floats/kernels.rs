@@ -1,17 +1,15 @@
-//! The kernels that multiply `f32` by `f32`. They differ in how they read B.
-
-use std::slice;
+//! The kernels that multiply `f32` by `f32`. They differ in how they load B.
 
 use tilewise_simd::{Lane, Simd};
 
 use crate::PANEL;
-use crate::kernel::{Kernel, Position};
+use crate::loops::{Kernel, Position};
 
 /// The items that all three share.
 macro_rules! in_f32 {
     () => {
         type A = f32;
-        type Sum = f32;
+        type Accumulator = f32;
         type Operand = S::F32;
         const TAKES_A_LANE: bool = S::MULTIPLIES_BY_LANE;
 
@@ -22,7 +20,7 @@ macro_rules! in_f32 {
 
         #[inline(always)]
         fn mul_add(self, s: S, a: S::F32, b: S::F32, sums: S::F32) -> S::F32 {
-            s.settle(s.mul_add(a, b, sums))
+            s.barrier(s.mul_add(a, b, sums))
         }
     };
 }
@@ -44,9 +42,9 @@ impl<S: Simd> Kernel<S> for Staged {
     const LOAD_IS_CHEAP: bool = true;
 
     #[inline(always)]
-    unsafe fn load(self, s: S) -> S::F32 {
-        // SAFETY: the caller vouches for the vector.
-        s.load(unsafe { slice::from_raw_parts(self.0, S::LANES) })
+    unsafe fn load(self, _: S) -> S::F32 {
+        // SAFETY: the block has a vector here, as this method requires, and a vector accepts any bits.
+        unsafe { self.0.cast::<S::F32>().read_unaligned() }
     }
 }
 
@@ -71,8 +69,8 @@ impl<S: Simd, T: Lane> Kernel<S> for Widening<T> {
 
     #[inline(always)]
     unsafe fn load(self, s: S) -> S::F32 {
-        // SAFETY: the caller vouches for the vector.
-        s.load(unsafe { slice::from_raw_parts(self.start, S::LANES) })
+        // SAFETY: the block has a vector here, as this method requires.
+        unsafe { s.load_at(self.start) }
     }
 }
 
@@ -99,10 +97,10 @@ impl<S: Simd, T: Lane> Kernel<S> for Keeping<T> {
 
     #[inline(always)]
     unsafe fn load(self, s: S) -> S::F32 {
-        // SAFETY: the caller vouches for the vector, in the source and so in its copy.
+        // SAFETY: the block has a vector here, as this method requires, and so has its copy.
         unsafe {
             let b = self.source.load(s);
-            s.store(slice::from_raw_parts_mut(self.copy, S::LANES), b);
+            self.copy.cast::<S::F32>().write_unaligned(b);
             b
         }
     }

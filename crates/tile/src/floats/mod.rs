@@ -1,25 +1,29 @@
-//! Products with `f32` sums. B may be narrower, and is widened on the way.
+//! Products in `f32`. B may be narrower, and is widened as it is loaded.
 
 mod block;
 mod kernels;
 mod stretches;
 
-pub use block::Block;
-use kernels::{Keeping, Widening};
+pub(crate) use block::Block;
+use kernels::{Keeping, Staged, Widening};
 pub use stretches::{Along, Stretches};
-use tilewise_simd::{Lane, dispatch};
-use tilewise_strided::{MatMut, MatRef, copy, with_float};
+use tilewise_dtypes::internal::Format;
+use tilewise_simd::math::round_to_bf16;
+use tilewise_simd::{Lane, Simd, dispatch, outline, with_tier};
+use tilewise_strided::{MatRef, with_float};
 
-use crate::fetch::policy::{Cached, Small, Streamed, Tall};
-use crate::kernel::Position;
-use crate::loops::{Tiles, row};
-use crate::shape::Stack;
-use crate::{Arithmetic, COLUMN_GROUP, Extent, Lookahead, PANEL, TILE_ROWS};
+use crate::loops::{Position, Tiles, for_each_stack, row};
+use crate::prefetch::policy::{Cached, Small, Streamed, Tall};
+use crate::product::copy_blocks;
+use crate::shape::TILE_ROWS;
+use crate::{
+    Activations, Blocking, Extent, PANEL, PacksInPlace, Prefetch, Product, RowSlot, Staging,
+};
 
 /// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
 pub(crate) const WORTH_KEEPING: usize = 2 * TILE_ROWS;
-/// Up to this many rows of A and C stay in the first-level cache beside B.
-pub(crate) const NEAR_ROWS: usize = 4 * TILE_ROWS;
+/// Up to this many rows of A and C, which take 12 KiB, stay beside a block of B in an L1 of 32 KiB.
+pub(crate) const ROWS_IN_L1: usize = 24;
 
 /// Evaluates `body` with `T` naming the lane type of a format that tiles widen.
 macro_rules! with_widened {
@@ -34,186 +38,245 @@ macro_rules! with_widened {
 }
 pub(crate) use with_widened;
 
-/// `c = a * b`, or `c += a * b`, fetching `ahead` on the way. Rows of A and C are [`PANEL`] apart.
-///
-/// # Panics
-///
-/// If an operand is too small for `extent`, or its columns start within a group.
-#[inline(always)]
-pub fn multiply(
-    extent: &Extent,
-    a: &[f32],
-    b: &mut Block<'_>,
-    c: &mut [f32],
-    ahead: &mut Lookahead,
-) {
-    let mut tiles = Tiles::new(extent, a, b.shape(), c, [PANEL; 2], ahead);
-    let mut rows = extent.rows.len();
-    if rows > WORTH_KEEPING
-        && [extent.depth.len(), extent.columns.len().next_multiple_of(COLUMN_GROUP)] == b.shape()
-        && let Some(copy) = b.spare()
-    {
-        // SAFETY: there is more than a tile of rows, and the extent is all of `b`.
-        unsafe { run_and_keep(&mut tiles, b, copy) };
-        b.move_to_spare();
-        rows -= TILE_ROWS;
-    }
-    for stack in Stack::covering(rows) {
-        if stack.tiles > 0 {
-            // SAFETY: the stacks add up to the rows that are left.
-            unsafe { run(&mut tiles, extent, b, stack) };
+/// Floats times floats or `i8`. Operands that are rounded to bf16 are then still multiplied as `f32`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Floats(pub(crate) Activations);
+
+impl Floats {
+    /// The product that rounds nothing.
+    pub const EXACT: Self = Self(Activations::F32);
+}
+
+impl Product for Floats {
+    type PackedA = [f32; PANEL];
+    type Accumulator = f32;
+    type B<'a> = MatRef<'a>;
+    const BLOCKING: Blocking = Blocking::of_register_tile(PANEL);
+
+    fn pack_a(self, a: MatRef<'_>, _: &[f32], packed: &mut [[f32; PANEL]], stride: usize) {
+        copy_blocks(a, packed.as_flattened_mut(), PANEL, stride);
+        if self != Self::EXACT {
+            let [rows, depth] = a.shape();
+            (0..depth.div_ceil(PANEL))
+                .for_each(|block| round(&mut packed[block * stride..][..rows]));
         }
-    }
-}
-
-/// Like [`multiply`], with the row strides of A and C given. Panics unless `b` is staged.
-pub fn multiply_strided(
-    extent: &Extent,
-    a: &[f32],
-    b: &Block<'_>,
-    c: &mut [f32],
-    strides: [usize; 2],
-) {
-    let ahead = &mut Lookahead::none();
-    let mut tiles = Tiles::new(extent, a, b.shape(), c, strides, ahead);
-    let b = b.as_staged().expect("b is staged").moved(extent.depth.start, extent.columns.start);
-    for stack in Stack::covering(extent.rows.len()) {
-        if stack.tiles > 0 {
-            // SAFETY: the stacks add up to the rows, `b` is at the corner, and `Small` takes strides.
-            unsafe { dispatch!(|s| tiles.stack::<_, _, Small>(s, b, stack)) };
-        }
-    }
-}
-
-/// Picks the kernel and the prefetch policy for a stack of tiles.
-///
-/// # Safety
-///
-/// `tiles` was made from `extent` and `b` with strides of [`PANEL`], and has the stack's rows left.
-unsafe fn run(tiles: &mut Tiles<'_, f32, f32>, extent: &Extent, b: &Block<'_>, stack: Stack) {
-    let row = extent.depth.start;
-    let column = extent.columns.start;
-    if let Some(b) = b.as_staged().map(|b| b.moved(row, column)) {
-        let is_tall = extent.rows.len() > NEAR_ROWS && tiles.ahead.fits::<Tall>();
-        // SAFETY: the caller vouches for the rows, and `b` is at the corner.
-        unsafe {
-            if is_tall && stack.height == 6 {
-                return dispatch!(|s| tiles.stack_of::<_, _, Tall, 6>(s, b, stack.tiles));
-            } else if is_tall && stack.height == 5 {
-                return dispatch!(|s| tiles.stack_of::<_, _, Tall, 5>(s, b, stack.tiles));
-            } else if tiles.ahead.fits::<Cached>() {
-                return dispatch!(|s| tiles.stack::<_, _, Cached>(s, b, stack));
-            }
-        }
-    }
-    with_widened!(b.format(), |T| {
-        let b = b.as_widening::<T>().moved(row, column);
-        // SAFETY: the caller vouches for the rows, and `b` is at the corner and of the format's type.
-        unsafe { run_streamed(tiles, b, stack) }
-    })
-}
-
-/// # Safety
-///
-/// As [`Tiles::stack`], with strides of [`PANEL`].
-#[inline(always)]
-unsafe fn run_streamed<T: Lane>(tiles: &mut Tiles<'_, f32, f32>, b: Widening<T>, stack: Stack) {
-    // SAFETY: the caller vouches for all of it.
-    unsafe { dispatch!(|s| tiles.stack::<_, _, Streamed>(s, b, stack)) }
-}
-
-/// Computes the next full tile, and stages `b` in `copy`.
-///
-/// # Safety
-///
-/// As [`run`], and the extent is all of `b`, whose spare room is `copy`.
-unsafe fn run_and_keep(tiles: &mut Tiles<'_, f32, f32>, b: &Block<'_>, copy: *mut f32) {
-    with_widened!(b.format(), |T| {
-        let b = Keeping { source: b.as_widening::<T>(), copy };
-        // SAFETY: the caller vouches for the rows and the room, and `T` is the format's type.
-        unsafe { dispatch!(|s| tiles.stack_of::<_, _, Cached, TILE_ROWS>(s, b, 1)) }
-    });
-}
-
-/// Floats times floats or `i8`.
-#[derive(Debug)]
-pub struct Floats;
-
-impl Arithmetic for Floats {
-    type A = f32;
-    type Sum = f32;
-    const DEPTH: usize = PANEL;
-
-    #[inline]
-    fn pack(a: MatRef<'_>, packed: &mut [f32]) {
-        copy(a, MatMut::rows(packed, a.shape(), PANEL));
     }
 
     #[inline(always)]
     fn multiply(
-        a: &[f32],
+        self,
+        parts: impl ExactSizeIterator<Item = Extent>,
+        a: &[[f32; PANEL]],
         b: MatRef<'_>,
-        sums: &mut [f32],
-        accumulate: bool,
-        staging: &mut [f32],
-        ahead: &mut Lookahead,
+        c: &mut [[f32; PANEL]],
+        staging: &mut Staging,
+        prefetch: &mut Prefetch,
     ) {
-        let b = &mut Block::new(b, staging);
-        multiply(&Extent::whole(sums.len() / PANEL, b.shape(), accumulate), a, b, sums, ahead);
+        let staging = staging.floats();
+        let b = &mut if self.0 == Activations::BothBf16
+            && matches!(b.format(), Format::F32 | Format::F16)
+        {
+            let shape = Block::copied(b, staging).shape();
+            round(&mut staging[..shape[0]]);
+            Block::staged(staging, shape)
+        } else {
+            // Many small parts would each widen the block again.
+            // So would many tiles, and only a block of full width can be copied by its first.
+            let is_narrow = b.shape()[1] < PANEL && c.len() > WORTH_KEEPING;
+            Block::new(b, staging, parts.len() > 2 || is_narrow)
+        };
+        for extent in parts {
+            multiply(&extent, a, b, c, prefetch);
+        }
     }
 
-    fn multiply_row(a: &[f32], b: MatRef<'_>, sums: &mut [f32], staging: &mut [f32]) -> bool {
-        // Widening bytes takes as long as reading them.
-        if !b.format().is_float() || !row::suits(&b) {
+    fn multiply_row(
+        self,
+        a: &[[f32; PANEL]],
+        b: MatRef<'_>,
+        c: &mut [f32; PANEL],
+        staging: &mut Staging,
+    ) -> bool {
+        // Widening bytes takes as long as reading them, so they gain nothing.
+        if !b.format().is_float() || self.0 == Activations::BothBf16 || !row::suits(&b) {
             return false;
         }
-        let a = &a[..b.shape()[0]];
-        let room = staging.as_chunks_mut().0;
+        let (a, scratch) = (&a.as_flattened()[..b.shape()[0]], staging.floats());
         with_float!(b.format(), |T| {
             let start = b.as_ptr().cast::<T>();
             // SAFETY: `suits` found a whole panel, `a` is cut to its depth, and `T` is its type.
             unsafe {
-                dispatch!(|s| row::multiply(s, a, Widening { start, stride: PANEL }, sums, room))
+                dispatch!(|s| row::multiply(s, a, Widening { start, stride: PANEL }, c, scratch))
             }
         });
         true
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{STAGING, panel_range};
+impl PacksInPlace for Floats {
+    #[inline]
+    fn depth_multiple(self) -> usize {
+        1
+    }
 
-    /// Only some CPUs choose streams, so this calls them by name.
-    #[test]
-    fn a_row_in_streams_has_the_bits_of_the_tile() {
-        let wave = |len: usize| Vec::from_iter((0..len).map(|i| (i as f32).sin()));
-        for depth in [4, 64, 260, 576, 712] {
-            let a = wave(depth);
-            let b = wave(depth * PANEL);
-            let mut want = [f32::NAN; PANEL];
-            for block in 0..depth.div_ceil(PANEL) {
-                let rows = panel_range(block, depth);
-                let b = MatRef::rows(&b[rows.start * PANEL..], [rows.len(), PANEL], PANEL);
-                let staging = &mut vec![f32::NAN; STAGING];
-                Floats::multiply(
-                    &a[rows],
-                    b,
-                    &mut want,
-                    block > 0,
-                    staging,
-                    &mut Lookahead::none(),
-                );
-            }
-            for chains in [1, 5, 12] {
-                let mut got = [f32::NAN; PANEL];
-                let room = &mut vec![[f32::NAN; PANEL]; chains];
-                let b = Widening { start: b.as_ptr(), stride: PANEL };
-                // SAFETY: `b` has a row of `PANEL` for each element of `a`.
-                unsafe { dispatch!(|s| row::multiply(s, &a, b, &mut got, room)) };
-                assert_eq!(got.map(f32::to_bits), want.map(f32::to_bits), "depth {depth}");
-            }
+    #[inline(always)]
+    fn pack_in_place(self, rows: &mut [RowSlot]) {
+        if self != Self::EXACT {
+            round(RowSlot::floats(rows));
         }
     }
+}
+
+/// Rounds to the nearest values that bf16 holds.
+fn round(rows: &mut [[f32; PANEL]]) {
+    #[inline(always)]
+    fn round_vectors<S: Simd>(s: S, values: &mut [f32]) {
+        for vector in values.chunks_exact_mut(S::LANES) {
+            s.store_whole(vector, round_to_bf16(s, s.load_whole(vector)));
+        }
+    }
+    dispatch!(|s| round_vectors(s, rows.as_flattened_mut()));
+}
+
+/// Panics if an operand is too small for `extent`, or its columns start within a group.
+#[inline(always)]
+pub(crate) fn multiply(
+    extent: &Extent,
+    a: &[[f32; PANEL]],
+    b: &mut Block<'_>,
+    c: &mut [[f32; PANEL]],
+    prefetch: &mut Prefetch,
+) {
+    let tiles = &mut Tiles::new(
+        extent,
+        a.as_flattened(),
+        b.shape(),
+        c.as_flattened_mut(),
+        [PANEL; 2],
+        prefetch,
+    );
+    let mut rows = extent.rows.len();
+    if rows > WORTH_KEEPING
+        && [extent.depth.len(), extent.columns.len()] == [b.shape()[0], PANEL]
+        && let Some(copy) = b.spare()
+    {
+        // SAFETY: the extent is all of `b`.
+        unsafe { multiply_and_keep(tiles, b, copy) };
+        b.move_to_spare();
+        rows -= TILE_ROWS;
+    }
+    // SAFETY: `tiles` was made from `extent` and the shape of `b`.
+    unsafe { multiply_rows(tiles, extent, b, rows) };
+}
+
+/// `c = a * b`, or `c += a * b`, for one block of a product that is too small to pack. `strides` are
+/// those of A's and C's rows. C's rows must have room for whole column groups.
+pub fn multiply_unpacked(
+    extent: &Extent,
+    a: &[f32],
+    b: MatRef<'_>,
+    c: &mut [f32],
+    strides: [usize; 2],
+    staging: &mut Staging,
+) {
+    let (b, prefetch) = (Block::copied(b, staging.floats()), &mut Prefetch::none());
+    let mut tiles = Tiles::new(extent, a, b.shape(), c, strides, prefetch);
+    let b = b.as_staged().expect("b is a copy").moved(extent.depth.start, extent.columns.start);
+    // SAFETY: `b` is at the extent's corner.
+    unsafe { with_tier!(|s| multiply_small(s, &mut tiles, b, extent.rows.len())) }
+}
+
+/// Picks the way to load B, and the prefetch policy, for the `rows` that are left.
+///
+/// # Safety
+///
+/// `tiles` was made from `extent` and the shape of `b`.
+unsafe fn multiply_rows(
+    tiles: &mut Tiles<'_, f32, f32>,
+    extent: &Extent,
+    b: &Block<'_>,
+    rows: usize,
+) {
+    let (row, column) = (extent.depth.start, extent.columns.start);
+    // SAFETY: each `b` is at the extent's corner, and `T` is its type.
+    unsafe {
+        match b.as_staged().map(|b| b.moved(row, column)) {
+            Some(b) if tiles.prefetch.fits::<Cached>() => {
+                let is_tall = extent.rows.len() > ROWS_IN_L1 && tiles.prefetch.fits::<Tall>();
+                with_tier!(|s| multiply_staged(s, tiles, b, rows, is_tall))
+            }
+            _ => with_widened!(b.format(), |T| {
+                let b = b.as_widening::<T>().moved(row, column);
+                with_tier!(|s| multiply_streamed(s, tiles, b, rows))
+            }),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As [`Tiles::run`].
+#[inline(always)]
+unsafe fn multiply_staged<S: Simd>(
+    s: S,
+    tiles: &mut Tiles<'_, f32, f32>,
+    b: Staged,
+    rows: usize,
+    is_tall: bool,
+) {
+    // SAFETY: this function has the same condition.
+    unsafe {
+        // So many rows make only tiles of five and six.
+        for_each_stack!(S, rows, |ROWS, count| if const { ROWS >= 5 } && is_tall {
+            outline!(s, tiles.run::<_, _, Tall, ROWS>(s, b, count))
+        } else {
+            outline!(s, tiles.run::<_, _, Cached, ROWS>(s, b, count))
+        });
+    }
+}
+
+/// # Safety
+///
+/// As [`Tiles::run`].
+#[inline(always)]
+unsafe fn multiply_streamed<S: Simd, T: Lane>(
+    s: S,
+    tiles: &mut Tiles<'_, f32, f32>,
+    b: Widening<T>,
+    rows: usize,
+) {
+    // SAFETY: this function has the same condition.
+    unsafe {
+        for_each_stack!(S, rows, |ROWS, count| outline!(
+            s,
+            tiles.run::<_, _, Streamed, ROWS>(s, b, count)
+        ));
+    }
+}
+
+/// # Safety
+///
+/// As [`Tiles::run`].
+#[inline(always)]
+unsafe fn multiply_small<S: Simd>(s: S, tiles: &mut Tiles<'_, f32, f32>, b: Staged, rows: usize) {
+    // SAFETY: this function has the same condition.
+    unsafe {
+        for_each_stack!(S, rows, |ROWS, count| outline!(
+            s,
+            tiles.run::<_, _, Small, ROWS>(s, b, count)
+        ));
+    }
+}
+
+/// Computes the next full tile, and leaves `b` in `copy` as `f32`.
+///
+/// # Safety
+///
+/// `tiles` was made from all of `b`, whose spare block is `copy`.
+unsafe fn multiply_and_keep(tiles: &mut Tiles<'_, f32, f32>, b: &Block<'_>, copy: *mut f32) {
+    with_widened!(b.format(), |T| {
+        let b = Keeping { source: b.as_widening::<T>(), copy };
+        // SAFETY: `b` is at the corner, `T` is its type, and `copy` is a whole block.
+        unsafe { dispatch!(|s| tiles.run::<_, _, Cached<true>, TILE_ROWS>(s, b, 1)) }
+    });
 }

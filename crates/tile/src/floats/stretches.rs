@@ -3,14 +3,14 @@
 //! A few rows take a block so quickly that finding, describing and checking each adds a tenth.
 
 use tilewise_dtypes::internal::Format;
-use tilewise_simd::{Lane, Simd, dispatch};
+use tilewise_simd::{Lane, Simd, outline, with_tier};
 
 use super::kernels::Widening;
-use super::{run_streamed, with_widened};
-use crate::fetch::policy::Streamed;
-use crate::loops::Tiles;
-use crate::shape::Stack;
-use crate::{COLUMN_GROUP, Extent, Lookahead, PANEL, Region, STAGING, TILE_ROWS, panel_range};
+use super::{multiply_streamed, with_widened};
+use crate::loops::{Tiles, for_each_stack};
+use crate::prefetch::policy::Streamed;
+use crate::shape::TILE_ROWS;
+use crate::{COLUMN_GROUP, Extent, PANEL, Prefetch, Region, panel_range};
 
 /// The direction in which the blocks of a stretch follow each other within B.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,26 +37,49 @@ pub struct Stretches<'a> {
 }
 
 impl Stretches<'_> {
-    /// `c = a * self`, with the bits of [`multiply`](super::multiply) on each block in turn. A and
+    /// `c = a * self`, with the bits of [`Floats::EXACT`](super::Floats::EXACT) on each block in turn. A and
     /// C are `[panel][row][PANEL]`.
     ///
     /// # Panics
     ///
     /// If `rows` are not one tile, an operand is too short, or a stretch is not aligned.
     pub fn multiply(&self, rows: usize, a: &[f32], c: &mut [f32]) {
-        with_widened!(self.format, |T| match rows {
-            1 => dispatch!(|s| self.multiply_tile::<_, T, 1>(s, a, c)),
-            2 => dispatch!(|s| self.multiply_tile::<_, T, 2>(s, a, c)),
-            3 => dispatch!(|s| self.multiply_tile::<_, T, 3>(s, a, c)),
-            4 => dispatch!(|s| self.multiply_tile::<_, T, 4>(s, a, c)),
-            5 => dispatch!(|s| self.multiply_tile::<_, T, 5>(s, a, c)),
-            6 => dispatch!(|s| self.multiply_tile::<_, T, 6>(s, a, c)),
-            _ => panic!("{rows} rows are not one tile"),
-        })
+        assert!((1..=TILE_ROWS).contains(&rows));
+        with_widened!(self.format, |T| with_tier!(|s| self.multiply_on::<_, T>(s, rows, a, c)))
     }
 
+    fn multiply_on<S: Simd, T: Lane>(&self, s: S, rows: usize, a: &[f32], c: &mut [f32]) {
+        if const { S::IS_MINIMAL } {
+            return self.for_each_term::<T>(rows, a, c, |term, shape| {
+                term.multiply_any::<S, T>(s, rows, shape)
+            });
+        }
+        for_each_stack!(S, rows, |ROWS, _one| outline!(s, {
+            self.for_each_term::<T>(
+                ROWS,
+                a,
+                c,
+                #[inline(always)]
+                |term, shape| {
+                    if shape == [PANEL; 2] {
+                        term.multiply_whole::<S, T, ROWS>(s);
+                    } else {
+                        term.multiply_any::<S, T>(s, ROWS, shape);
+                    }
+                },
+            )
+        }));
+    }
+
+    /// Calls `each` with every block's product, and the block's shape.
     #[inline(always)]
-    fn multiply_tile<S: Simd, T: Lane, const ROWS: usize>(&self, s: S, a: &[f32], c: &mut [f32]) {
+    fn for_each_term<T>(
+        &self,
+        rows: usize,
+        a: &[f32],
+        c: &mut [f32],
+        each: impl Fn(Term<'_>, [usize; 2]),
+    ) {
         for (index, &stretch) in self.each.iter().enumerate() {
             let following = self.each.get(index + 1).copied().or(self.then).unwrap_or(stretch);
             for within in 0..self.len.div_ceil(PANEL) {
@@ -65,27 +88,24 @@ impl Stretches<'_> {
                     Along::Depth => ([len, PANEL], within, index),
                     Along::Width => ([PANEL, len], index, within),
                 };
-                let start = within * STAGING * size_of::<T>();
+                let start = within * PANEL * PANEL * size_of::<T>();
                 let next = if !self.len.is_multiple_of(PANEL) {
-                    // A small block has no time to fetch a whole one, so each fetches its like.
+                    // A short block ends too soon to prefetch a full one. So each block prefetches
+                    // the one at its own place in the next stretch, which has its size.
                     following.as_ptr().wrapping_add(start)
                 } else if (within + 1) * PANEL < self.len {
-                    stretch.as_ptr().wrapping_add(start + STAGING * size_of::<T>())
+                    stretch.as_ptr().wrapping_add(start + PANEL * PANEL * size_of::<T>())
                 } else {
                     following.as_ptr()
                 };
                 let term = Term {
-                    a: &a[panel_of_a * ROWS * PANEL..],
+                    a: &a[panel_of_a * rows * PANEL..],
                     b: &stretch[start..],
-                    c: &mut c[panel_of_c * ROWS * PANEL..],
+                    c: &mut c[panel_of_c * rows * PANEL..],
                     accumulate: panel_of_a > 0,
                     next,
                 };
-                if len == PANEL {
-                    term.multiply_whole::<S, T, ROWS>(s);
-                } else {
-                    term.multiply_ragged::<T>(ROWS, shape);
-                }
+                each(term, shape);
             }
         }
     }
@@ -97,7 +117,7 @@ struct Term<'a> {
     b: &'a [u8],
     c: &'a mut [f32],
     accumulate: bool,
-    /// Where as much memory as the block's is fetched.
+    /// Where as much memory as the block's is prefetched.
     next: *const u8,
 }
 
@@ -105,36 +125,35 @@ impl<'a> Term<'a> {
     /// With every size a constant, next to nothing is left between the passes.
     #[inline(always)]
     fn multiply_whole<S: Simd, T: Lane, const ROWS: usize>(self, s: S) {
-        let ahead = &mut Lookahead::none();
-        let (mut tiles, b) = self.checked::<T>(ROWS, [PANEL; 2], ahead);
-        // SAFETY: `checked` found one tile of `ROWS`, and a block of that shape.
-        unsafe { tiles.stack_of::<S, _, Streamed, ROWS>(s, b, 1) };
+        let prefetch = &mut Prefetch::none();
+        let (mut tiles, b) = self.checked::<T>(ROWS, [PANEL; 2], prefetch);
+        // SAFETY: `checked` found a block of that shape.
+        unsafe { tiles.run::<S, _, Streamed<true>, ROWS>(s, b, 1) };
     }
 
     #[inline(never)]
-    fn multiply_ragged<T: Lane>(self, rows: usize, shape: [usize; 2]) {
-        assert!(rows <= TILE_ROWS);
-        let ahead = &mut Lookahead::none();
-        let (mut tiles, b) = self.checked::<T>(rows, shape, ahead);
-        // SAFETY: `checked` found those rows and a block of that shape, and they are one tile.
-        unsafe { run_streamed(&mut tiles, b, Stack { height: rows, tiles: 1 }) };
+    fn multiply_any<S: Simd, T: Lane>(self, s: S, rows: usize, shape: [usize; 2]) {
+        let prefetch = &mut Prefetch::none();
+        let (mut tiles, b) = self.checked::<T>(rows, shape, prefetch);
+        // SAFETY: `checked` found a block of that shape.
+        unsafe { multiply_streamed(s, &mut tiles, b, rows) };
     }
 
-    /// Also aims `ahead` at the next block.
+    /// Also aims `prefetch` at the next block.
     #[inline(always)]
     fn checked<T>(
         self,
         rows: usize,
         [depth, columns]: [usize; 2],
-        ahead: &'a mut Lookahead,
+        prefetch: &'a mut Prefetch,
     ) -> (Tiles<'a, f32, f32>, Widening<T>) {
         let width = columns.next_multiple_of(COLUMN_GROUP);
         let bytes = depth * width * size_of::<T>();
         let start = self.b.as_ptr().cast::<T>();
         assert!(self.b.len() >= bytes && start.is_aligned());
-        *ahead = Lookahead::new(Region::span(self.next, bytes), 1);
+        *prefetch = Prefetch::new(Region::span(self.next, bytes), 1);
         let extent = Extent::whole(rows, [depth, columns], self.accumulate);
-        let tiles = Tiles::new(&extent, self.a, [depth, width], self.c, [PANEL; 2], ahead);
+        let tiles = Tiles::new(&extent, self.a, [depth, width], self.c, [PANEL; 2], prefetch);
         (tiles, Widening { start, stride: width })
     }
 }

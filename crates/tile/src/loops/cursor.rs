@@ -1,4 +1,4 @@
-//! The innermost step: a column of A times a row of B.
+//! The innermost operation: a column of A times a row of B.
 
 use std::mem::transmute_copy;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::slice;
 
 use tilewise_simd::Simd;
 
-use crate::kernel::{Kernel, Position, Sums};
+use super::{Kernel, Position, Vector};
 use crate::shape::UNROLL;
 
 /// One column of A and one row of B.
@@ -27,12 +27,12 @@ impl<A: Copy, K: Position> Cursor<A, K> {
     pub(super) unsafe fn add_to<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         s: S,
-        sums: &mut [[Sums<K, S>; VECTORS]; ROWS],
+        sums: &mut [[Vector<K, S>; VECTORS]; ROWS],
         rows: Range<usize>,
     ) where
         K: Kernel<S, A = A>,
     {
-        // SAFETY: every row and vector below is one that the caller vouches for.
+        // SAFETY: the loops take `ROWS` rows of A and `VECTORS` vectors of B, as this method requires.
         unsafe {
             // The shorter side stays in registers, and the other passes through one.
             if const { ROWS < VECTORS && S::REGISTERS < 32 } {
@@ -73,8 +73,8 @@ impl<A: Copy, K: Position> Cursor<A, K> {
         let mut rows = [s.splat(0.0); ROWS];
         for row in 0..ROWS {
             let start = self.a.wrapping_add(row * self.a_stride).cast::<f32>();
-            // SAFETY: the caller vouches for the elements, and the assertion covers their size.
-            rows[row] = s.settle(s.load(unsafe { slice::from_raw_parts(start, UNROLL) }));
+            // SAFETY: each row has an iteration left, as required, and the assertion covers its type.
+            rows[row] = s.barrier(s.load(unsafe { slice::from_raw_parts(start, UNROLL) }));
         }
         rows
     }
@@ -90,12 +90,12 @@ impl<A: Copy, K: Position> Cursor<A, K> {
         s: S,
         a: &[S::F32; ROWS],
         lane: usize,
-        sums: &mut [[Sums<K, S>; VECTORS]; ROWS],
+        sums: &mut [[Vector<K, S>; VECTORS]; ROWS],
     ) where
         K: Kernel<S, A = A>,
     {
         for vector in 0..VECTORS {
-            // SAFETY: the caller vouches for the vector.
+            // SAFETY: B has `VECTORS` vectors here, as this method requires.
             let b = unsafe { self.b.moved(0, vector * S::LANES).load(s) };
             for row in 0..ROWS {
                 // SAFETY: the lane holds the bits of an `A`, which was loaded into it.

@@ -1,24 +1,24 @@
-//! The loops of the register tile, for any kernel.
+//! The loops of the register tile, for any [`Kernel`].
 //!
 //! ```text
 //! for each tile, of up to six rows
 //!     for each pass, of as many vectors as the registers hold
 //!         for each row of B, four to an iteration
-//!             sums[row][vector] += a[row] * b[vector]
+//!             accumulators[row][vector] += a[row] * b[vector]
 //! ```
 
 mod cursor;
-mod output;
+mod kernel;
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use cursor::Cursor;
-use output::Output;
+pub(crate) use kernel::{Accumulator, Kernel, Position, Vector};
 use tilewise_simd::{MAX_LANES, Simd};
 
-use crate::fetch::{Lookahead, NextTile, Policy};
-use crate::kernel::{Kernel, Sum};
-use crate::shape::{COLUMN_GROUP, Extent, PANEL, Stack, TILE_ROWS, UNROLL};
+use crate::prefetch::{NextTile, Policy, Prefetch};
+use crate::shape::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, UNROLL};
 
 /// Expands `body` for each row of B in an iteration. The compiler would leave this loop rolled.
 macro_rules! unrolled {
@@ -37,6 +37,27 @@ macro_rules! unrolled {
 // It uses the macro above.
 pub(crate) mod row;
 
+/// Evaluates `body` for each stack of equal tiles that covers some `rows` on the tier `S`, with the
+/// constant `ROWS` set to their height. A minimal tier has only heights of 1 and 2.
+macro_rules! for_each_stack {
+    ($S:ty, $rows:expr, |$ROWS:ident, $count:ident| $body:expr) => {
+        let tallest = if <$S>::IS_MINIMAL { 2 } else { $crate::shape::TILE_ROWS };
+        for $crate::shape::Stack { height, tiles: $count } in $crate::shape::Stack::covering($rows, tallest) {
+            $crate::loops::for_each_stack!($S, height, $count, $ROWS, $body; 1 2 3 4 5 6)
+        }
+    };
+    ($S:ty, $height:ident, $count:ident, $ROWS:ident, $body:expr; $($rows:literal)+) => {
+        match $height {
+            $($rows if const { $rows <= 2 || !<$S>::IS_MINIMAL } && $count > 0 => {
+                const $ROWS: usize = $rows;
+                $body
+            })+
+            _ => {}
+        }
+    };
+}
+pub(crate) use for_each_stack;
+
 /// The rows that a staggered pass finishes and stores together.
 const STAGGER: usize = 2;
 const _: () = assert!(STAGGER * UNROLL >= TILE_ROWS);
@@ -47,16 +68,17 @@ pub(crate) struct Tiles<'a, A, C> {
     a_stride: usize,
     c: *mut C,
     c_stride: usize,
+    rows: usize,
     depth: usize,
     /// The columns that are asked for, and those that may be touched, in whole groups.
     wanted: usize,
     width: usize,
     accumulate: bool,
-    pub(crate) ahead: &'a mut Lookahead,
+    pub(crate) prefetch: &'a mut Prefetch,
     borrow: PhantomData<(&'a [A], &'a mut [C])>,
 }
 
-impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
+impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
     /// Panics if A, C or the shape of B is too small for `extent`, or its columns start within a group.
     #[inline(always)]
     pub(crate) fn new(
@@ -65,7 +87,7 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
         b_shape: [usize; 2],
         c: &'a mut [C],
         [a_stride, c_stride]: [usize; 2],
-        ahead: &'a mut Lookahead,
+        prefetch: &'a mut Prefetch,
     ) -> Self {
         let Extent { rows, depth, columns, accumulate } = extent;
         assert!(rows.start < rows.end && u32::try_from(rows.end).is_ok());
@@ -81,95 +103,69 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
             a_stride,
             c: c.as_mut_ptr().wrapping_add(rows.start * c_stride + columns.start),
             c_stride,
+            rows: rows.len(),
             depth: depth.len(),
             wanted: columns.len(),
             width: padded_end - columns.start,
             accumulate: *accumulate,
-            ahead,
+            prefetch,
             borrow: PhantomData,
         }
     }
 
-    /// Computes the next tiles.
+    /// Computes the next `count` tiles of `ROWS`, each in the widest passes that the registers hold.
+    /// Panics if too few rows are left, or if the policy does not suit the strides or the width.
     ///
     /// # Safety
     ///
-    /// - The extent has that many rows left, and the height is from 1 to 6.
-    /// - `b` is at the extent's corner, in a block of the shape that `new` was given.
-    /// - Both strides are [`PANEL`], unless the policy says that they vary.
+    /// `b` is at the extent's corner, in a block of the shape that `new` was given.
     #[inline(always)]
-    pub(crate) unsafe fn stack<S: Simd, K: Kernel<S, A = A, Sum = C>, P: Policy>(
-        &mut self,
-        s: S,
-        b: K,
-        Stack { height, tiles }: Stack,
-    ) {
-        // SAFETY: the caller vouches for all of it, and each arm has its own height.
-        unsafe {
-            match height {
-                1 => self.stack_of::<S, K, P, 1>(s, b, tiles),
-                2 => self.stack_of::<S, K, P, 2>(s, b, tiles),
-                3 => self.stack_of::<S, K, P, 3>(s, b, tiles),
-                4 => self.stack_of::<S, K, P, 4>(s, b, tiles),
-                5 => self.stack_of::<S, K, P, 5>(s, b, tiles),
-                _ => self.stack_of::<S, K, P, 6>(s, b, tiles),
-            }
-        }
-    }
-
-    /// Covers each tile's width in the widest passes that the registers hold.
-    ///
-    /// # Safety
-    ///
-    /// As [`stack`](Self::stack).
-    #[inline(always)]
-    pub(crate) unsafe fn stack_of<S, K, P, const ROWS: usize>(&mut self, s: S, b: K, tiles: usize)
+    pub(crate) unsafe fn run<S, K, P, const ROWS: usize>(&mut self, s: S, b: K, count: usize)
     where
         S: Simd,
-        K: Kernel<S, A = A, Sum = C>,
+        K: Kernel<S, A = A, Accumulator = C>,
         P: Policy,
     {
-        for _ in 0..tiles {
+        assert!(count <= self.rows / ROWS);
+        assert!(P::STRIDES_VARY || [self.a_stride, self.c_stride] == [PANEL; 2]);
+        self.rows -= count * ROWS;
+        for _ in 0..count {
             let mut column = 0;
             while column < self.wanted {
                 let vectors = (self.wanted - column).div_ceil(S::LANES);
-                // SAFETY: the caller vouches for this tile's rows, and for `b`.
-                column += unsafe {
-                    if const { ROWS == 1 && S::LANES < MAX_LANES } && vectors >= 8 {
-                        self.pass::<S, K, P, ROWS, 8>(s, b, column)
-                    } else if const { ROWS + K::NEEDS_TEMPORARY as usize <= 3 || S::REGISTERS >= 32 }
-                        && vectors >= 4
-                    {
-                        self.pass::<S, K, P, ROWS, 4>(s, b, column)
-                    } else if const { S::LANES == MAX_LANES } && vectors == 3 {
-                        self.pass::<S, K, P, ROWS, 3>(s, b, column)
-                    } else if const { S::LANES < MAX_LANES / 2 } || vectors >= 2 {
-                        self.pass::<S, K, P, ROWS, 2>(s, b, column)
-                    } else {
-                        self.pass::<S, K, P, ROWS, 1>(s, b, column)
-                    }
-                };
+                macro_rules! widest_of {
+                    ($($width:literal)+) => {
+                        $(if const { passes::<S, K, P>(ROWS) >> $width & 1 == 1 }
+                            && (const { passes::<S, K, P>(ROWS).trailing_zeros() == $width } || vectors >= $width)
+                        {
+                            // SAFETY: the assertions cover the rows and strides, and the caller `b`.
+                            unsafe { self.pass::<S, K, P, ROWS, $width>(s, b, column) };
+                            column += $width * S::LANES;
+                            continue;
+                        })+
+                    };
+                }
+                widest_of!(8 4 3 2 1);
             }
             self.a = self.a.wrapping_add(ROWS.wrapping_mul(self.a_stride));
             self.c = self.c.wrapping_add(ROWS.wrapping_mul(self.c_stride));
         }
     }
 
-    /// Computes `VECTORS` vectors of every row from `column`, and returns how many columns that is.
+    /// Computes `VECTORS` vectors of every row of the next tile, from `column`.
     ///
     /// # Safety
     ///
-    /// As [`stack`](Self::stack), for one tile.
+    /// As [`run`](Self::run), which has also checked the rows and the strides.
     #[inline(always)]
     unsafe fn pass<S, K, P, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         s: S,
         b: K,
         column: usize,
-    ) -> usize
-    where
+    ) where
         S: Simd,
-        K: Kernel<S, A = A, Sum = C>,
+        K: Kernel<S, A = A, Accumulator = C>,
         P: Policy,
     {
         let columns = VECTORS * S::LANES;
@@ -179,23 +175,22 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
             if P::STRIDES_VARY { [self.a_stride, self.c_stride] } else { [PANEL; 2] };
         let mut cursor = Cursor { a: self.a, a_stride, b: b.moved(0, column) };
         let mut next_block =
-            self.ahead.for_pass::<P, K::B>([self.depth, self.width], columns, self.c.cast());
+            self.prefetch.for_pass::<P, K::B>([self.depth, self.width], columns, self.c.cast());
         let mut next_tile =
             NextTile::<P>::new([self.a.cast(), self.c.cast()], ROWS, column..column + columns);
 
         let mut sums = [[C::zero(s); VECTORS]; ROWS];
-        let is_staggered = const { VECTORS > 1 && staggers::<S, K>(ROWS) } && self.depth >= UNROLL;
+        let is_staggered = const { staggers::<S, K>(ROWS, VECTORS) } && self.depth >= UNROLL;
         let depth = if is_staggered { self.depth - UNROLL } else { self.depth };
-        let iterations = depth / UNROLL;
-        for _ in 0..iterations {
+        for _ in 0..depth / UNROLL {
             let mut a = [s.splat(0.0); ROWS];
             if const { K::TAKES_A_LANE } {
                 // SAFETY: a whole iteration of the depth is left.
                 a = unsafe { cursor.iteration_of_a(s) };
             }
             unrolled!(|index| {
-                next_block.fetch(index);
-                next_tile.fetch(index);
+                next_block.prefetch(index);
+                next_tile.prefetch(index);
                 // SAFETY: the loops take `depth` rows of B, and the assertion covers the columns.
                 unsafe {
                     if const { K::TAKES_A_LANE } {
@@ -208,36 +203,93 @@ impl<'a, A: Copy, C: Sum> Tiles<'a, A, C> {
             next_block.advance();
             next_tile.advance();
         }
-        for _ in iterations * UNROLL..depth {
+        for _ in 0..depth % UNROLL {
             // SAFETY: as above.
             unsafe { cursor.add_to(s, &mut sums, 0..ROWS) };
         }
 
-        let start = self.c.wrapping_add(column);
-        let output = Output { start, stride: c_stride, accumulate: self.accumulate };
-        if !is_staggered {
-            // SAFETY: the caller vouches for the rows, and the assertion covers the columns.
-            unsafe { output.store(s, sums, 0..ROWS) };
-            return columns;
+        let output = Output {
+            start: self.c.wrapping_add(column),
+            stride: c_stride,
+            accumulate: self.accumulate,
+        };
+        if const { staggers::<S, K>(ROWS, VECTORS) } && is_staggered {
+            // The last iteration takes a few rows of A at a time, and stores them while the next multiply.
+            unrolled!(|index| {
+                next_block.prefetch(index);
+                next_tile.prefetch(index);
+                let rows = ROWS.min(index * STAGGER)..ROWS.min((index + 1) * STAGGER);
+                let mut cursor = cursor;
+                // SAFETY: one iteration of the depth is left, and the rest is as above.
+                unsafe {
+                    unrolled!(|_index| { cursor.add_to(s, &mut sums, rows.clone()) });
+                    output.store::<S, ROWS, VECTORS>(sums, rows);
+                }
+            });
+        } else {
+            // SAFETY: `run` checked the rows, and the assertion covers the columns.
+            unsafe { output.store::<S, ROWS, VECTORS>(sums, 0..ROWS) };
         }
-        // The last iteration takes a few rows of A at a time, and stores them while the next multiply.
-        unrolled!(|index| {
-            next_block.fetch(index);
-            next_tile.fetch(index);
-            let rows = ROWS.min(index * STAGGER)..ROWS.min((index + 1) * STAGGER);
-            let mut cursor = cursor;
-            // SAFETY: one iteration of the depth is left, and the rest is as above.
-            unsafe {
-                unrolled!(|_index| { cursor.add_to(s, &mut sums, rows.clone()) });
-                output.store(s, sums, rows);
-            }
-        });
-        columns
     }
+}
+
+/// The passes that are compiled for a tile: bit `n` is set if one has `n` vectors. Each costs build
+/// time, so narrow ones exist only where they gain. The narrowest divides a column group.
+const fn passes<S: Simd, K: Kernel<S>, P: Policy>(rows: usize) -> u32 {
+    let fits_four = rows + K::NEEDS_TEMPORARY as usize <= 3 || S::REGISTERS >= 32;
+    let widest = if fits_four { 1 << 4 } else { 1 << 2 };
+    // One row needs eight chains to hide the latency of its multiply-adds.
+    let for_one_row = if rows == 1 && S::LANES < MAX_LANES { 1 << 8 } else { 0 };
+    let all: u32 = match S::LANES {
+        MAX_LANES => 0b1_1110,
+        8 => for_one_row | widest | 0b110,
+        _ if S::REGISTERS >= 32 => for_one_row | widest | 0b100,
+        _ => widest,
+    };
+    if P::IS_FULL_WIDTH { 1 << all.ilog2() } else { all }
 }
 
 /// Whether a pass gains from storing its rows [`STAGGER`] at a time. On AVX2, ten or twelve stores
 /// in a burst stall Zen 3 for about 25 cycles, which is a sixteenth of the pass.
-const fn staggers<S: Simd, K: Kernel<S>>(rows: usize) -> bool {
-    K::LOAD_IS_CHEAP && S::LANES == MAX_LANES / 2 && rows > 2 * STAGGER
+const fn staggers<S: Simd, K: Kernel<S>>(rows: usize, vectors: usize) -> bool {
+    K::LOAD_IS_CHEAP && S::LANES == MAX_LANES / 2 && rows > 2 * STAGGER && vectors > 1
+}
+
+/// The part of C that one pass computes.
+#[derive(Clone, Copy)]
+struct Output<C> {
+    start: *mut C,
+    stride: usize,
+    accumulate: bool,
+}
+
+impl<C: Accumulator> Output<C> {
+    /// Writes some `rows` of the accumulators, or adds them to what is there.
+    ///
+    /// # Safety
+    ///
+    /// C has those rows from the start, of `VECTORS` vectors each.
+    #[inline(always)]
+    unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        mut sums: [[C::Vector<S>; VECTORS]; ROWS],
+        rows: Range<usize>,
+    ) {
+        let start = self.start.cast::<C::Vector<S>>();
+        let stride = self.stride.wrapping_mul(size_of::<C>());
+        // SAFETY: every vector below is one that the caller found in C, and accepts any bits.
+        unsafe {
+            if self.accumulate {
+                for row in rows.clone() {
+                    let start = start.byte_add(row * stride);
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = sums[row][vector] + start.add(vector).read_unaligned();
+                    }
+                }
+            }
+            for row in rows {
+                start.byte_add(row * stride).cast::<[_; VECTORS]>().write_unaligned(sums[row]);
+            }
+        }
+    }
 }

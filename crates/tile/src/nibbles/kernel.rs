@@ -4,10 +4,13 @@ use std::ops::Range;
 
 use tilewise_dtypes::bf16;
 use tilewise_dtypes::internal::{bytes, cast};
-use tilewise_simd::{LINE, MAX_LANES, Simd, dispatch, prefetch};
+use tilewise_simd::{MAX_LANES, Simd, outline, prefetch_bytes, with_tier};
+use tilewise_strided::MatRef;
 
 use super::{PER_SCALE, PER_WORD};
-use crate::{Extent, PANEL, row_tiles};
+use crate::floats::Floats;
+use crate::loops::for_each_stack;
+use crate::{Blocking, Extent, PANEL, PacksInPlace, Prefetch, Product, Region, RowSlot, Staging};
 
 /// A nibble is widened where it stands at the top of its word, which saves shifting it back down.
 const TOP: i32 = 0xF << 28;
@@ -18,7 +21,7 @@ type RowOfA = [[f32; PER_WORD]; PANEL / PER_WORD];
 
 /// At most 64 x 64 nibbles.
 #[derive(Clone, Copy, Debug)]
-pub struct Block<'a> {
+pub struct NibbleBlock<'a> {
     /// `[depth / 8][width]`.
     pub words: &'a [i32],
     /// A multiple of [`COLUMN_GROUP`](crate::COLUMN_GROUP).
@@ -28,48 +31,97 @@ pub struct Block<'a> {
 }
 
 /// The rows of A and C in one tile, and what to do with them.
-struct Tile<'a, 'b> {
+struct Tile<'a> {
     a: &'a [RowOfA],
-    b: &'a Block<'a>,
+    b: &'a NibbleBlock<'a>,
     c: &'a mut [[f32; PANEL]],
     extent: &'a Extent,
-    ahead: &'a mut &'b [u8],
+    prefetch: &'a mut Prefetch,
 }
 
-impl<'a> Block<'a> {
+impl<'a> NibbleBlock<'a> {
     /// The depth and the width.
     #[inline]
     pub fn shape(&self) -> [usize; 2] {
         [self.words.len() / self.width * PER_WORD, self.width]
     }
 
-    /// Fetches the scales, and returns the words for [`multiply`](Self::multiply) to fetch.
+    /// Prefetches the scales, which are few, and returns the words for a [`Prefetch`].
     #[inline]
-    pub fn announce(&self) -> &'a [u8] {
-        bytes(self.scales).chunks(LINE).for_each(|line| prefetch(line.as_ptr()));
-        bytes(self.words)
+    pub fn start_prefetch(&self) -> Region {
+        prefetch_bytes(self.scales.as_ptr(), size_of_val(self.scales));
+        Region::of_bytes(bytes(self.words))
     }
 
-    /// As [`floats::multiply`](crate::floats::multiply), fetching from the front of `ahead` as many
-    /// bytes as it reads. The extent's depth grows to whole words.
-    pub fn multiply(&self, extent: &Extent, a: &[f32], c: &mut [f32], ahead: &mut &[u8]) {
-        let a = &a.as_chunks().0.as_chunks().0[extent.rows.clone()];
-        let c = &mut c.as_chunks_mut().0[extent.rows.clone()];
-        for rows in row_tiles(a.len()) {
-            let tile = &mut Tile { a: &a[rows.clone()], b: self, c: &mut c[rows], extent, ahead };
-            match tile.a.len() {
-                1 => dispatch!(|s| tile.run::<_, 1>(s)),
-                2 => dispatch!(|s| tile.run::<_, 2>(s)),
-                3 => dispatch!(|s| tile.run::<_, 3>(s)),
-                4 => dispatch!(|s| tile.run::<_, 4>(s)),
-                5 => dispatch!(|s| tile.run::<_, 5>(s)),
-                _ => dispatch!(|s| tile.run::<_, 6>(s)),
-            }
-        }
+    fn multiply(
+        &self,
+        extent: &Extent,
+        a: &[[f32; PANEL]],
+        c: &mut [[f32; PANEL]],
+        prefetch: &mut Prefetch,
+    ) {
+        with_tier!(|s| self.multiply_on(s, extent, a, c, prefetch));
+    }
+
+    fn multiply_on<S: Simd>(
+        &self,
+        s: S,
+        extent: &Extent,
+        a: &[[f32; PANEL]],
+        c: &mut [[f32; PANEL]],
+        prefetch: &mut Prefetch,
+    ) {
+        let mut first = extent.rows.start;
+        for_each_stack!(S, extent.rows.len(), |ROWS, count| for _ in 0..count {
+            let (a, c) = (bytemuck::cast_slice(&a[first..][..ROWS]), &mut c[first..][..ROWS]);
+            let tile = &mut Tile { a, b: self, c, extent, prefetch };
+            outline!(s, tile.run::<_, ROWS>(s));
+            first += ROWS;
+        });
     }
 }
 
-impl Tile<'_, '_> {
+/// Floats times nibbles. A is packed as for [`Floats`].
+#[derive(Clone, Copy, Debug)]
+pub struct Nibbles(pub(crate) Floats);
+
+impl Product for Nibbles {
+    type PackedA = [f32; PANEL];
+    type Accumulator = f32;
+    type B<'a> = NibbleBlock<'a>;
+    const BLOCKING: Blocking = Floats::BLOCKING;
+
+    fn pack_a(self, a: MatRef<'_>, scales: &[f32], packed: &mut [[f32; PANEL]], stride: usize) {
+        self.0.pack_a(a, scales, packed, stride);
+    }
+
+    #[inline(always)]
+    fn multiply(
+        self,
+        parts: impl ExactSizeIterator<Item = Extent>,
+        a: &[[f32; PANEL]],
+        b: NibbleBlock<'_>,
+        c: &mut [[f32; PANEL]],
+        _: &mut Staging,
+        prefetch: &mut Prefetch,
+    ) {
+        parts.for_each(|extent| b.multiply(&extent, a, c, prefetch));
+    }
+}
+
+impl PacksInPlace for Nibbles {
+    #[inline]
+    fn depth_multiple(self) -> usize {
+        PER_WORD
+    }
+
+    #[inline(always)]
+    fn pack_in_place(self, rows: &mut [RowSlot]) {
+        self.0.pack_in_place(rows);
+    }
+}
+
+impl Tile<'_> {
     /// Covers the columns in the widest passes that the registers hold.
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(&mut self, s: S) {
@@ -94,7 +146,7 @@ impl Tile<'_, '_> {
         column: usize,
     ) -> usize {
         let columns = VECTORS * S::LANES;
-        let Block { width, scales, .. } = *self.b;
+        let NibbleBlock { width, scales, .. } = *self.b;
         let depth = &self.extent.depth;
         let words = depth.start / PER_WORD..depth.end.div_ceil(PER_WORD).min(PANEL / PER_WORD);
         let per_sum = if scales.is_empty() { PANEL } else { PER_SCALE } / PER_WORD;
@@ -115,8 +167,8 @@ impl Tile<'_, '_> {
                 let c = &mut self.c[row][column..][..columns];
                 for vector in 0..VECTORS {
                     let c = &mut c[vector * S::LANES..];
-                    let earlier = if accumulate { s.load(c) } else { s.splat(0.0) };
-                    s.store(c, s.mul_add(sums[row][vector], factors[vector], earlier));
+                    let earlier = if accumulate { s.load_whole(c) } else { s.splat(0.0) };
+                    s.store_whole(c, s.mul_add(sums[row][vector], factors[vector], earlier));
                 }
             }
             (first, accumulate) = (last, true);
@@ -134,14 +186,11 @@ impl Tile<'_, '_> {
     ) -> [[S::F32; VECTORS]; ROWS] {
         let columns = VECTORS * S::LANES;
         let a = &self.a[..ROWS];
-        let fetched = self.ahead.as_ptr();
-        let pace = columns * size_of::<i32>();
-        *self.ahead = self.ahead.get(words.len() * pace..).unwrap_or(&self.ahead[..0]);
+        let row_bytes = columns * size_of::<i32>();
+        let ahead = self.prefetch.take(words.len() * row_bytes);
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
         for (index, word) in words.enumerate() {
-            for line in (0..pace).step_by(LINE) {
-                prefetch(fetched.wrapping_add(index * pace + line));
-            }
+            prefetch_bytes(ahead.wrapping_add(index * row_bytes), row_bytes);
             let b = &self.b.words[word * self.b.width + column..][..columns];
             let mut packed = [s.splat_int(0); VECTORS];
             for vector in 0..VECTORS {
@@ -157,7 +206,7 @@ impl Tile<'_, '_> {
                 for row in 0..ROWS {
                     let a = s.splat(a[row][word][nibble]);
                     for vector in 0..VECTORS {
-                        sums[row][vector] = s.settle(s.mul_add(a, b[vector], sums[row][vector]));
+                        sums[row][vector] = s.barrier(s.mul_add(a, b[vector], sums[row][vector]));
                     }
                 }
             }

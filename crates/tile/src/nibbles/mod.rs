@@ -6,7 +6,7 @@
 mod kernel;
 mod quantize;
 
-pub use kernel::Block;
+pub use kernel::{NibbleBlock, Nibbles};
 pub use quantize::{best_scale, dequantize, quantize};
 
 /// The nibbles in a word.

@@ -1,72 +1,107 @@
-//! The kernels that multiply pairs of `i16`. They differ in how they read B.
+//! The kernels that multiply pairs. They differ in how they load B.
 
-use std::slice;
-
-use tilewise_simd::{Dots, MAX_LANES, Simd};
+use tilewise_dtypes::internal::Format;
+use tilewise_simd::{Lane, Lanewise, MAX_LANES, Simd, Token};
+use tilewise_strided::MatRef;
 
 use crate::PANEL;
-use crate::kernel::{Kernel, Position};
+use crate::loops::{Accumulator, Kernel, Position, Vector};
+use crate::prefetch::Policy;
 
-/// The items that both share.
+pub(super) type Ints<U> = <<U as PairUnit>::Tier as Lanewise>::I32;
+pub(super) type Floats<U> = <<U as PairUnit>::Tier as Lanewise>::F32;
+pub(super) type Sums<U> =
+    <<U as PairUnit>::Accumulator as Accumulator>::Vector<<U as PairUnit>::Tier>;
+
+/// An instruction that multiplies pairs, and its tuning.
+pub(super) trait PairUnit: Copy {
+    type Token: Token;
+    type Tier: Simd;
+    type Accumulator: Accumulator;
+    /// The bits of [`NARROW_FORMAT`](Self::NARROW_FORMAT).
+    type Narrow: Lane;
+    /// The prefetch policy for each form of block. Either both are of full width, or neither.
+    type InPlace: Policy;
+    type Interleaved: Policy;
+
+    /// The format of B that a tile can pair as it loads it, with no copy.
+    const NARROW_FORMAT: Format;
+    /// With more rows of A, interleaving B once is faster.
+    const MOST_ROWS_IN_PLACE: usize;
+    /// Whether the instruction is so fast that tall products gain from prefetching A and C.
+    const HAS_TALL_TILE: bool;
+    /// As [`Kernel::NEEDS_TEMPORARY`].
+    const NEEDS_TEMPORARY: bool;
+
+    fn token(self) -> Self::Token;
+    fn tier(self) -> Self::Tier;
+    fn mul_add(self, a: Ints<Self>, b: Ints<Self>, sums: Sums<Self>) -> Sums<Self>;
+    /// Pairs two rows of the narrow format.
+    fn pair_narrow(
+        self,
+        even: &[Self::Narrow; MAX_LANES],
+        odd: &[Self::Narrow; MAX_LANES],
+    ) -> Ints<Self>;
+    /// Pairs two rows that [`Simd::load`] has widened.
+    fn pair(self, even: Floats<Self>, odd: Floats<Self>) -> Ints<Self>;
+    /// Calls [`interleave`](super::interleave) with the type of `b`. Panics unless its rows are contiguous.
+    fn interleave(self, b: MatRef<'_>, pairs: &mut [[i32; PANEL]]);
+}
+
+/// The items that both kernels share.
 macro_rules! in_pairs {
     () => {
-        type A = [i16; 2];
-        type Sum = i32;
+        type A = i32;
+        type Accumulator = U::Accumulator;
         type Operand = S::I32;
-        const NEEDS_TEMPORARY: bool = D::NARROW;
+        const NEEDS_TEMPORARY: bool = U::NEEDS_TEMPORARY;
 
         #[inline(always)]
-        fn splat(s: S, [first, second]: [i16; 2]) -> S::I32 {
-            s.splat_int(lane_of(first, second))
+        fn splat(s: S, pair: i32) -> S::I32 {
+            s.splat_int(pair)
         }
 
         #[inline(always)]
-        fn mul_add(self, s: S, a: S::I32, b: S::I32, sums: S::I32) -> S::I32 {
-            s.settle_int(self.dots.add_pairs(sums, a, b))
+        fn mul_add(self, _: S, a: S::I32, b: S::I32, c: Vector<Self, S>) -> Vector<Self, S> {
+            self.unit.mul_add(a, b, c)
         }
     };
 }
 
-/// A pair as a vector's lane holds it.
-#[inline(always)]
-pub(super) fn lane_of(first: i16, second: i16) -> i32 {
-    i32::from(first.cast_unsigned()) | i32::from(second) << 16
-}
-
-/// Rows of [lanes](lane_of) that are [`PANEL`] apart.
+/// Rows of pairs that are [`PANEL`] apart.
 #[derive(Clone, Copy)]
-pub(super) struct Interleaved<D> {
+pub(super) struct Interleaved<U> {
     pub(super) start: *const i32,
-    pub(super) dots: D,
+    pub(super) unit: U,
 }
 
-impl<D: Dots> Position for Interleaved<D> {
+impl<U: PairUnit> Position for Interleaved<U> {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         Self { start: self.start.wrapping_add(rows * PANEL + columns), ..self }
     }
 }
 
-impl<S: Simd, D: Dots<Tier = S>> Kernel<S> for Interleaved<D> {
+impl<S: Simd, U: PairUnit<Tier = S>> Kernel<S> for Interleaved<U> {
     in_pairs!();
-    type B = [i16; 2];
+    type B = i32;
 
     #[inline(always)]
-    unsafe fn load(self, s: S) -> S::I32 {
-        // SAFETY: the caller vouches for the vector.
-        s.load_int(unsafe { slice::from_raw_parts(self.start, S::LANES) })
+    unsafe fn load(self, _: S) -> S::I32 {
+        // SAFETY: the block has a vector here, as this method requires, and a vector accepts any bits.
+        unsafe { self.start.cast::<S::I32>().read_unaligned() }
     }
 }
 
-/// Rows of bytes at any stride, paired as they are read. Two of them are one row of the block.
+/// Narrow rows at any stride, paired as they are loaded. Two of them are one row of the block.
 #[derive(Clone, Copy)]
-pub(super) struct Pairing<D> {
-    pub(super) start: *const i8,
+pub(super) struct Pairing<U: PairUnit> {
+    pub(super) start: *const U::Narrow,
     pub(super) stride: usize,
-    pub(super) dots: D,
+    pub(super) unit: U,
 }
 
-impl<D: Dots> Position for Pairing<D> {
+impl<U: PairUnit> Position for Pairing<U> {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         let start = self.start.wrapping_add(self.stride.wrapping_mul(2 * rows));
@@ -74,19 +109,16 @@ impl<D: Dots> Position for Pairing<D> {
     }
 }
 
-impl<S: Simd, D: Dots<Tier = S>> Kernel<S> for Pairing<D> {
+impl<S: Simd, U: PairUnit<Tier = S>> Kernel<S> for Pairing<U> {
     in_pairs!();
-    type B = [i8; 2];
+    type B = [U::Narrow; 2];
 
     #[inline(always)]
     unsafe fn load(self, s: S) -> S::I32 {
-        let mut first = [0; MAX_LANES];
-        let mut second = [0; MAX_LANES];
-        // SAFETY: the caller vouches for the vector, which lies in these two rows.
+        // SAFETY: the block has a vector here, as this method requires, and it lies in these two rows.
         unsafe {
-            self.start.copy_to_nonoverlapping(first.as_mut_ptr(), S::LANES);
-            self.start.add(self.stride).copy_to_nonoverlapping(second.as_mut_ptr(), S::LANES);
+            self.unit
+                .pair_narrow(&s.read_lanes(self.start), &s.read_lanes(self.start.add(self.stride)))
         }
-        s.pair_i8(&first, &second)
     }
 }

@@ -1,146 +1,179 @@
-//! Integer products as pairs of `i16`, which one instruction multiplies and adds exactly.
-//! With VNNI, it also adds them to the sum.
+//! Products in which each lane holds two 16-bit numbers along the depth. One instruction multiplies
+//! both pairs and adds the products. The numbers are `i16`, or bf16.
 
+mod bf16;
+#[cfg(feature = "integers")]
+mod int16;
 mod kernels;
 
-use kernels::{Interleaved, Pairing, lane_of};
+use std::marker::PhantomData;
+use std::slice;
+
+pub use bf16::Bf16Pairs;
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+#[cfg(feature = "integers")]
+pub use int16::Int16Pairs;
+use kernels::{Interleaved, Ints, PairUnit, Pairing};
 use tilewise_dtypes::Element;
 use tilewise_dtypes::internal::{Format, cast_mut};
-use tilewise_simd::{Dots, dispatch, with_dots};
-use tilewise_strided::{MatMut, MatRef, copy};
+use tilewise_simd::{Lane, Simd, outline};
+use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
-use crate::fetch::Policy;
-use crate::fetch::policy::{Cached, Streamed};
-use crate::kernel::Kernel;
-use crate::loops::{Tiles, row};
-use crate::shape::Stack;
-use crate::{
-    Arithmetic, COLUMN_GROUP, Extent, Fetching, Lookahead, PANEL, Region, STAGING, TILE_ROWS,
-};
+use crate::floats::ROWS_IN_L1;
+use crate::loops::{Position, Tiles, for_each_stack};
+use crate::prefetch::Policy;
+use crate::prefetch::policy::Tall;
+use crate::product::copy_blocks;
+use crate::shape::TILE_ROWS;
+use crate::{COLUMN_GROUP, Extent, PANEL, Prefetch, Staging};
 
-/// Bytes or `i16` times `i8` or `i16`.
-#[derive(Debug)]
-pub struct Pairs;
+/// The rows of B in a block, which interleave to as many bytes as a block of `f32` has.
+const DEPTH: usize = 2 * PANEL;
 
-impl Arithmetic for Pairs {
-    type A = i16;
-    type Sum = i32;
-    const DEPTH: usize = 2 * PANEL;
+/// Two `T`, the first in the lower half.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Pair<T>(i32, PhantomData<T>);
 
-    fn pack(a: MatRef<'_>, packed: &mut [i16]) {
-        let depth = a.shape()[1];
-        copy(a, MatMut::rows(packed, a.shape(), Self::DEPTH));
-        if depth % 2 == 1 {
-            packed.chunks_exact_mut(Self::DEPTH).for_each(|row| row[depth] = 0);
-        }
+// SAFETY: it is a transparent `i32`.
+unsafe impl<T> Zeroable for Pair<T> {}
+// SAFETY: as above.
+unsafe impl<T: Copy + 'static> Pod for Pair<T> {}
+
+fn elements_of<T: Element>(rows: &mut [[Pair<T>; PANEL]]) -> &mut [T] {
+    cast_mut::<i32, T>(cast_slice_mut(rows))
+}
+
+/// Packs A, and completes an odd last element with a zero.
+fn pack<T: Element>(a: MatRef<'_>, packed: &mut [[Pair<T>; PANEL]], stride: usize) {
+    let ([rows, depth], packed) = (a.shape(), elements_of(packed));
+    copy_blocks(a, packed, DEPTH, stride);
+    if depth % 2 == 1 {
+        let last_block = packed[depth / DEPTH * stride * DEPTH..].chunks_exact_mut(DEPTH);
+        last_block.take(rows).for_each(|row| row[depth % DEPTH] = T::default());
     }
+}
 
-    fn multiply(
-        a: &[i16],
-        b: MatRef<'_>,
-        sums: &mut [i32],
-        accumulate: bool,
-        staging: &mut [f32],
-        ahead: &mut Lookahead,
-    ) {
+/// A block of B as the kernels take it.
+#[derive(Clone, Copy)]
+enum Block<'a> {
+    /// Whole pairs of contiguous rows, of whole column groups, in the unit's narrow format.
+    InPlace(MatRef<'a>),
+    /// With its depth in pairs, and its width.
+    Interleaved(&'a [[i32; PANEL]; PANEL], [usize; 2]),
+}
+
+impl<'a> Block<'a> {
+    /// For so many `rows` of A. A few would read a copy too seldom to repay it.
+    #[inline(always)]
+    fn new<U: PairUnit>(unit: U, b: MatRef<'a>, rows: usize, staging: &'a mut Staging) -> Self {
         let [depth, width] = b.shape();
-        let rows = sums.len() / PANEL;
-        let shape = [depth.div_ceil(2), width.next_multiple_of(COLUMN_GROUP)];
-        assert!(depth <= Self::DEPTH && width <= PANEL);
-        let extent = Extent::whole(rows, shape, accumulate);
-        let tiles = &mut Tiles::new(&extent, a.as_chunks().0, shape, sums, [PANEL; 2], ahead);
-
-        let is_whole = [2 * shape[0], shape[1]] == b.shape() && b.strides()[1] == 1;
-        // A single tile would read a copy only once.
-        if rows <= TILE_ROWS && b.format() == Format::I8 && is_whole {
-            // SAFETY: `b` has two contiguous rows of bytes for each row of the shape.
-            return unsafe { run_in_place(tiles, b, rows) };
+        assert!(depth <= DEPTH && width <= PANEL);
+        let has_rows = b.strides()[1] == 1;
+        let padded =
+            if U::InPlace::IS_FULL_WIDTH { PANEL } else { width.next_multiple_of(COLUMN_GROUP) };
+        let is_whole = depth % 2 == 0 && width == padded && has_rows;
+        if rows <= U::MOST_ROWS_IN_PLACE && b.format() == U::NARROW_FORMAT && is_whole {
+            return Self::InPlace(b);
         }
-        let (lanes, spare) = staging.split_at_mut(STAGING);
-        let lanes = cast_mut(lanes);
-        if b.format() == Format::I8 {
-            interleave::<i8>(b, lanes, cast_mut(spare));
-        } else {
-            interleave::<i16>(b, lanes, cast_mut(spare));
+        let (pairs, spare) = staging.split::<i32, u32>();
+        for first in (0..depth).step_by(PANEL) {
+            let mut half = b.part(first..depth.min(first + PANEL), 0..width);
+            if !has_rows {
+                let format = if b.format().is_float() { Format::F32 } else { b.format() };
+                let placement = Placement { offset: 0, shape: half.shape(), strides: [PANEL, 1] };
+                copy(half, MatMut::new(cast_slice_mut(spare), format, placement));
+                half = MatRef::new(cast_slice(spare), format, placement);
+            }
+            unit.interleave(half, &mut pairs[first / 2..]);
         }
-        with_dots!(|dots| {
-            let b = Interleaved { start: lanes.as_ptr(), dots };
-            // SAFETY: `lanes` is a whole block, and the assertion keeps the shape within one.
-            unsafe { run::<_, _, Cached>(dots, tiles, b, rows) }
-        });
+        Self::Interleaved(pairs, [depth.div_ceil(2), padded])
     }
 
-    /// Integer sums need no cuts, so one tile takes the whole depth. Streams gain nothing more.
-    fn multiply_row(a: &[i16], b: MatRef<'_>, sums: &mut [i32], _: &mut [f32]) -> bool {
-        if b.format() != Format::I8 || !row::suits(&b) {
-            return false;
-        }
-        let shape = [b.shape()[0] / 2, PANEL];
-        let extent = Extent::whole(1, shape, false);
-        let ahead = &mut Lookahead::new(Region::of(b).shifted(Fetching::best().lead()), 1);
-        let tiles = &mut Tiles::new(&extent, a.as_chunks().0, shape, sums, [PANEL; 2], ahead);
-        // SAFETY: `suits` found contiguous rows of the shape's width, and they are bytes.
-        unsafe { run_in_place(tiles, b, 1) };
-        true
-    }
-}
-
-/// # Safety
-///
-/// `tiles` has `rows` rows at strides of [`PANEL`], and `b` has two contiguous rows of bytes for
-/// each row of their block.
-unsafe fn run_in_place(tiles: &mut Tiles<'_, [i16; 2], i32>, b: MatRef<'_>, rows: usize) {
-    with_dots!(|dots| {
-        let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], dots };
-        // SAFETY: the caller vouches for all of it.
-        unsafe { run::<_, _, Streamed>(dots, tiles, b, rows) }
-    })
-}
-
-/// # Safety
-///
-/// `tiles` has `rows` rows at strides of [`PANEL`], and `b` is at the corner of their block.
-#[inline(always)]
-unsafe fn run<D: Dots, K: Kernel<D::Tier>, P: Policy>(
-    dots: D,
-    tiles: &mut Tiles<'_, K::A, K::Sum>,
-    b: K,
-    rows: usize,
-) {
-    for stack in Stack::covering(rows) {
-        if stack.tiles > 0 {
-            // SAFETY: the stacks add up to the rows, and the caller vouches for the rest.
-            unsafe {
-                dots.run(
-                    #[inline(always)]
-                    || tiles.stack::<_, K, P>(dots.tier(), b, stack),
-                )
-            };
-        }
-    }
-}
-
-/// Makes one row of `lanes` from each two of `b`.
-fn interleave<T: Element + Into<i16>>(b: MatRef<'_>, lanes: &mut [i32], spare: &mut [T]) {
-    let [depth, width] = b.shape();
-    let b = if width == PANEL && b.as_row::<T>(0).is_some() {
-        b
-    } else {
-        copy(b, MatMut::rows(spare, [depth, width], PANEL));
-        MatRef::rows(spare, [depth, PANEL], PANEL)
-    };
-    let row = |index: usize| -> [T; PANEL] {
-        *b.as_row(index).and_then(|row| row.first_chunk()).expect("rows are whole and contiguous")
-    };
-    let lanes = &mut lanes.as_chunks_mut::<PANEL>().0[..depth.div_ceil(2)];
-    dispatch!(|_s| {
-        for (index, lanes) in lanes.iter_mut().enumerate() {
-            let even = row(2 * index);
-            // An odd last row is paired with itself: A has a zero there.
-            let odd = row((2 * index + 1).min(depth - 1));
-            for column in 0..PANEL {
-                lanes[column] = lane_of(even[column].into(), odd[column].into());
+    /// The depth of `extent` grows to whole pairs.
+    #[inline(always)]
+    fn multiply<U: PairUnit, T: Element>(
+        self,
+        unit: U,
+        extent: &Extent,
+        a: &[[Pair<T>; PANEL]],
+        c: &mut [[U::Accumulator; PANEL]],
+        prefetch: &mut Prefetch,
+    ) {
+        let depth = extent.depth.start / 2..extent.depth.end.div_ceil(2);
+        let columns = if U::InPlace::IS_FULL_WIDTH { 0..PANEL } else { extent.columns.clone() };
+        let extent = &Extent { depth, columns, ..extent.clone() };
+        let (row, column) = (extent.depth.start, extent.columns.start);
+        let shape = match self {
+            Self::InPlace(b) => [b.shape()[0] / 2, b.shape()[1]],
+            Self::Interleaved(_, shape) => shape,
+        };
+        let is_tall = extent.rows.len() > ROWS_IN_L1 && prefetch.fits::<Tall>();
+        let tiles = &mut Tiles::new(
+            extent,
+            cast_slice(a),
+            shape,
+            c.as_flattened_mut(),
+            [PANEL; 2],
+            prefetch,
+        );
+        let (token, s) = (unit.token(), unit.tier());
+        // SAFETY: each `b` is at the extent's corner, in a block of `shape` that `new` checked.
+        unsafe {
+            match self {
+                Self::InPlace(b) => {
+                    assert!(b.format() == U::NARROW_FORMAT);
+                    let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], unit }
+                        .moved(row, column);
+                    for_each_stack!(U::Tier, extent.rows.len(), |ROWS, count| outline!(
+                        token,
+                        tiles.run::<_, _, U::InPlace, ROWS>(s, b, count)
+                    ));
+                }
+                Self::Interleaved(pairs, _) => {
+                    let b = Interleaved { start: pairs.as_ptr().cast(), unit }.moved(row, column);
+                    for_each_stack!(U::Tier, extent.rows.len(), |ROWS, count| {
+                        if const { U::HAS_TALL_TILE && ROWS == TILE_ROWS } && is_tall {
+                            outline!(token, tiles.run::<_, _, Tall, ROWS>(s, b, count))
+                        } else {
+                            outline!(token, tiles.run::<_, _, U::Interleaved, ROWS>(s, b, count))
+                        }
+                    });
+                }
             }
         }
-    });
+    }
+}
+
+/// Makes one row of `pairs` from each two of `b`, padded with zeros.
+///
+/// # Safety
+///
+/// `b` has contiguous rows of `T`.
+unsafe fn interleave<U: PairUnit, T: Lane>(unit: U, b: MatRef<'_>, pairs: &mut [[i32; PANEL]]) {
+    let (s, [depth, width], lanes) = (unit.tier(), b.shape(), <U::Tier>::LANES);
+    let row = move |index: usize| -> &[T] {
+        let start = b.as_ptr().cast::<T>().wrapping_add(index * b.strides()[0]);
+        // SAFETY: the matrix checked the bounds of its rows, and the caller their type and stride.
+        if index < depth { unsafe { slice::from_raw_parts(start, width) } } else { &[] }
+    };
+    outline!(unit.token(), {
+        for (index, pairs) in pairs[..depth.div_ceil(2)].iter_mut().enumerate() {
+            let (even, odd) = (row(2 * index), row(2 * index + 1));
+            if let (Some(even), Some(odd)) =
+                (even.first_chunk::<PANEL>(), odd.first_chunk::<PANEL>())
+            {
+                for lane in (0..PANEL).step_by(<U::Tier>::LANES) {
+                    let paired: Ints<U> = unit.pair(s.load(&even[lane..]), s.load(&odd[lane..]));
+                    s.store_int(&mut pairs[lane..], paired);
+                }
+                continue;
+            }
+            for lane in (0..width.next_multiple_of(COLUMN_GROUP)).step_by(lanes) {
+                let even = s.load(even.get(lane..).unwrap_or_default());
+                let odd = s.load(odd.get(lane..).unwrap_or_default());
+                s.store_int(&mut pairs[lane..], unit.pair(even, odd));
+            }
+        }
+    })
 }

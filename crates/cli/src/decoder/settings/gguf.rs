@@ -11,8 +11,8 @@ use super::{
     scaled_positions,
 };
 use crate::decoder::names;
-use crate::files::{Config, ModelFiles, Weights};
-use crate::linear::Biases;
+use crate::files::{Config, ModelFiles, Tensors};
+use crate::loader::Biases;
 
 const FREQUENCY_DIVISORS: &str = "rope_freqs.weight";
 
@@ -140,7 +140,7 @@ impl Model<'_> {
     /// The embeddings of global layers, and of local ones.
     fn rotaries(
         &self,
-        weights: &Weights,
+        weights: &Tensors,
         head_dim: usize,
         max_positions: usize,
     ) -> Result<[Rotary; 2]> {

@@ -12,7 +12,7 @@ use tilewise_primitives::{Norm, Rotary};
 
 use super::names::Names;
 use crate::files::{Config, ModelFiles};
-use crate::linear::Biases;
+use crate::loader::Biases;
 
 /// Far above any real model's heads, layers or experts, and small enough to list them before any
 /// tensor is checked.

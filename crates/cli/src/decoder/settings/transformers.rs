@@ -10,7 +10,7 @@ use super::{
 };
 use crate::decoder::names;
 use crate::files::{Config, ModelFiles};
-use crate::linear::Biases;
+use crate::loader::Biases;
 
 pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     let outer = &files.config("config.json")?;

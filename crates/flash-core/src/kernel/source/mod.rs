@@ -5,7 +5,7 @@ mod scattered;
 mod upcoming;
 
 pub(super) use cached::Cached;
-pub(super) use scattered::Scattered;
+pub(super) use scattered::{Gathered, Scattered};
 use tilewise_kv_pack::Storage;
 use tilewise_kv_pack::internal::Half;
 use tilewise_strided::{MatRef, Placement, Raw};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tilewise_kv_pack::internal::Half;
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
-use tilewise_tile::{COLUMN_GROUP, PANEL, STAGING, panel_range};
+use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
 
 use super::Branch;
 use super::upcoming::Upcoming;
@@ -14,6 +14,9 @@ use crate::paged::{PageList, Paged};
 
 /// The keys that are copied at once: the rows of one transposition.
 const RUN: usize = 16;
+
+/// Memory for one block that has been gathered.
+pub(in crate::kernel) type Gathered = [[f32; PANEL]; PANEL];
 
 pub(in crate::kernel) struct Scattered<'a> {
     halves: [Head<'a>; 2],
@@ -75,7 +78,7 @@ impl<'a> Scattered<'a> {
         Self { halves, pages: PageList::WHOLE, seen: rows.strip.keys.clone(), branch: Some(branch) }
     }
 
-    /// The share of a page that is fetched during one of the `panels` of the page before. It is
+    /// The share of a page that is prefetched during one of the `panels` of the page before. It is
     /// whole rows, which memory serves faster than pieces of them.
     #[inline]
     pub(in crate::kernel) fn upcoming(
@@ -91,20 +94,22 @@ impl<'a> Scattered<'a> {
         Upcoming::new(runs.map(|(_, run)| run), share.len())
     }
 
-    /// Widens a block into `staging`, shaped as [`InPlace::block`](super::InPlace::block) has it.
-    /// Before each run it tells `meanwhile` how many keys that has, and how many are left with it.
+    /// Widens a block into `gathered`, shaped as [`InPlace::block`](super::InPlace::block) has it.
+    /// Before it copies each run of keys, it calls `prefetch` with the run's share of what is left, as
+    /// a numerator and a denominator.
     pub(in crate::kernel) fn gather<'s>(
         &self,
         half: Half,
         [page, panel]: [usize; 2],
-        mut meanwhile: impl FnMut([usize; 2]),
-        staging: &'s mut [f32],
+        mut prefetch: impl FnMut([usize; 2]),
+        gathered: &'s mut Gathered,
     ) -> MatRef<'s> {
+        let staging = gathered.as_flattened_mut();
         let columns = panel_range(panel, self.halves[half as usize].dim);
         let dims = columns.len();
         let positions = self.positions(page);
         if positions.len() < PANEL || !dims.is_multiple_of(COLUMN_GROUP) {
-            staging[..STAGING].fill(0.0);
+            staging.fill(0.0);
         }
         let shape = match half {
             Half::Keys => [dims, PANEL],
@@ -115,7 +120,7 @@ impl<'a> Scattered<'a> {
 
         let mut left = positions.len();
         for (keys, run) in self.runs(half, positions, columns) {
-            meanwhile([keys.len(), left]);
+            prefetch([keys.len(), left]);
             left -= keys.len();
             copy(run, by_key.part(keys, 0..dims));
         }

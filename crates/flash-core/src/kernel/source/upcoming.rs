@@ -1,9 +1,9 @@
-//! Fetching gathered rows, which are too short and too far apart for the hardware to follow.
+//! Prefetching gathered rows, which are too short and too far apart for the hardware to follow.
 
-use tilewise_simd::{LINE, prefetch};
 use tilewise_strided::MatRef;
+use tilewise_tile::Region;
 
-/// Runs of rows that are still to be fetched. A burst of fetches stalls the core, so they are dealt
+/// Runs of rows that are still to be prefetched. A burst of prefetches stalls the core, so they are dealt
 /// out a few at a time.
 pub(in crate::kernel) struct Upcoming<'a, I> {
     runs: I,
@@ -19,20 +19,20 @@ impl<'a, I: Iterator<Item = MatRef<'a>>> Upcoming<'a, I> {
         Self { runs, begun: None, rows }
     }
 
-    /// Up to half of the rows, for someone else to fetch.
+    /// Up to half of the rows, for the tiles to prefetch.
     #[inline]
     pub(in crate::kernel) fn hand_over(&mut self) -> Option<MatRef<'a>> {
         self.take(self.rows / 2)
     }
 
-    /// Fetches `part` over `whole` of the rows that are left.
+    /// Prefetches `part` over `whole` of the rows that are left.
     #[inline]
-    pub(in crate::kernel) fn fetch(&mut self, [part, whole]: [usize; 2]) {
+    pub(in crate::kernel) fn prefetch(&mut self, [part, whole]: [usize; 2]) {
         let later = self.rows - self.rows * part / whole;
         while self.rows > later
             && let Some(run) = self.take(self.rows - later)
         {
-            fetch_rows(&run);
+            Region::of(run).prefetch_rows(run.shape()[0]);
         }
     }
 
@@ -44,18 +44,5 @@ impl<'a, I: Iterator<Item = MatRef<'a>>> Upcoming<'a, I> {
         self.begun = (count < rows).then(|| run.part(count..rows, 0..dim));
         self.rows -= count;
         Some(run.part(0..count, 0..dim))
-    }
-}
-
-#[inline]
-fn fetch_rows(run: &MatRef<'_>) {
-    let size = run.format().size();
-    let ([rows, dim], [stride, 1]) = (run.shape(), run.strides()) else { return };
-    let lines = (run.as_ptr().addr() % LINE + dim * size).div_ceil(LINE);
-    // A row has too few lines to make a cheap inner loop.
-    for line in 0..lines {
-        for row in 0..rows {
-            prefetch(run.as_ptr().wrapping_add(row * stride * size + line * LINE));
-        }
     }
 }

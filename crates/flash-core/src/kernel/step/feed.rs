@@ -1,15 +1,15 @@
-//! Handing out a step's blocks, and fetching those that follow.
+//! Handing out a step's blocks, and prefetching those that follow.
 
 use tilewise_kv_pack::internal::Half;
 use tilewise_strided::MatRef;
-use tilewise_tile::{Lookahead, PANEL, Region, STAGING};
+use tilewise_tile::nibbles::{NibbleBlock, Nibbles};
+use tilewise_tile::{PANEL, Prefetch, Product, Region};
 
-use super::operand::{Operand, Use};
-use crate::kernel::source::{Cached, InPlace, Scattered};
+use crate::kernel::source::{Cached, Gathered, InPlace, Scattered};
 
 /// A block, and the page that is read after its own. Pages count from the sequence's first.
 #[derive(Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct BlockId {
     pub(super) half: Half,
     pub(super) page: usize,
     pub(super) panel: usize,
@@ -18,7 +18,7 @@ pub(super) struct Turn {
     pub(super) dims: [usize; 2],
 }
 
-impl Turn {
+impl BlockId {
     /// The very next block, or the same panel of the next page.
     #[inline(always)]
     fn ahead(&self, by_a_page: bool) -> Option<(Half, usize, usize)> {
@@ -32,79 +32,82 @@ impl Turn {
     }
 }
 
-pub(super) trait Feed {
-    /// A turn's block, and the fetches that go with it. Turns come in order.
-    fn operand<'s>(
+/// A source of blocks in the form that the product `P` takes.
+pub(super) trait Feed<P: Product> {
+    /// A block, its depth, and what to prefetch while so many `tiles` multiply it. Blocks are asked
+    /// for in order.
+    fn block<'s>(
         &'s mut self,
-        turn: Turn,
-        how: Use,
-        staging: &'s mut [f32],
-    ) -> (Operand<'s>, Lookahead);
+        id: BlockId,
+        tiles: usize,
+        gathered: &'s mut Gathered,
+    ) -> (P::B<'s>, usize, Prefetch);
 }
 
-/// | When | Fetches | Because |
+/// | When | Prefetches | Because |
 /// |---|---|---|
 /// | One or two tiles | The very next block | Each block is then looked up only once |
-/// | More tiles | The same panel of the next page | There is time for a longer lead |
-/// | A ragged last panel | The same panel of the next page | A small panel has no time to fetch a whole one |
+/// | More tiles | The same panel of the next page | There is time for a longer distance |
+/// | A ragged last panel | The same panel of the next page | A narrow panel ends too soon to prefetch a full one |
 pub(super) struct InPlaceFeed<'a> {
     pub(super) source: &'a InPlace<'a>,
-    /// The next block, if it was looked up to be fetched.
+    /// The next block, if it was looked up to be prefetched.
     pub(super) upcoming: Option<MatRef<'a>>,
 }
 
-impl Feed for InPlaceFeed<'_> {
+impl<P: for<'s> Product<B<'s> = MatRef<'s>>> Feed<P> for InPlaceFeed<'_> {
     #[inline(always)]
-    fn operand<'s>(
+    fn block<'s>(
         &'s mut self,
-        turn: Turn,
-        how: Use,
-        staging: &'s mut [f32],
-    ) -> (Operand<'s>, Lookahead) {
+        id: BlockId,
+        tiles: usize,
+        _: &'s mut Gathered,
+    ) -> (MatRef<'s>, usize, Prefetch) {
         let block = match self.upcoming.take() {
             Some(block) => block,
-            None => self.source.block(turn.half, turn.page, turn.panel),
+            None => self.source.block(id.half, id.page, id.panel),
         };
-        let by_a_page = how.tiles > 2 || !turn.dims[turn.half as usize].is_multiple_of(PANEL);
+        let by_a_page = tiles > 2 || !id.dims[id.half as usize].is_multiple_of(PANEL);
         let mut region = Region::EMPTY;
-        if let Some((half, page, panel)) = turn.ahead(by_a_page) {
+        if let Some((half, page, panel)) = id.ahead(by_a_page) {
             let block = self.source.block(half, page, panel);
             region = Region::of(block);
             self.upcoming = (!by_a_page).then_some(block);
         }
-        (Operand::new(block, how, staging), Lookahead::new(region, how.tiles))
+        (block, block.shape()[0], Prefetch::new(region, tiles))
     }
 }
 
-impl Feed for &Cached<'_> {
-    /// Blocks of nibbles are so small that the very next one would come too late.
+impl Feed<Nibbles> for &Cached<'_> {
+    /// Blocks of nibbles are so small that prefetching the very next one would be too late.
     #[inline(always)]
-    fn operand<'s>(&'s mut self, turn: Turn, _: Use, _: &'s mut [f32]) -> (Operand<'s>, Lookahead) {
-        let block = |(half, page, panel)| self.record(page).nibbles(half, panel);
-        let ahead = turn.ahead(true).map_or(&[][..], |next| block(next).announce());
-        (Operand::Nibbles(block((turn.half, turn.page, turn.panel)), ahead), Lookahead::none())
-    }
-}
-
-impl Feed for &Scattered<'_> {
-    #[inline(always)]
-    fn operand<'s>(
+    fn block<'s>(
         &'s mut self,
-        turn: Turn,
-        how: Use,
-        staging: &'s mut [f32],
-    ) -> (Operand<'s>, Lookahead) {
-        let (gathered, staging) = staging.split_at_mut(STAGING);
-        let panels = turn.dims[turn.half as usize].div_ceil(PANEL);
-        let mut upcoming = self.upcoming(turn.next_page, [turn.panel, panels]);
-        let for_tile = upcoming.hand_over().map_or(Region::EMPTY, Region::of);
-        let block = self.gather(
-            turn.half,
-            [turn.page, turn.panel],
-            |share| upcoming.fetch(share),
-            gathered,
-        );
-        // It is wide already, so no number of bands makes another copy worth while.
-        (Operand::new(block, Use { bands: 1, ..how }, staging), Lookahead::new(for_tile, how.tiles))
+        id: BlockId,
+        tiles: usize,
+        _: &'s mut Gathered,
+    ) -> (NibbleBlock<'s>, usize, Prefetch) {
+        let block = |(half, page, panel)| self.record(page).nibbles(half, panel);
+        let region = id.ahead(true).map_or(Region::EMPTY, |next| block(next).start_prefetch());
+        let block = block((id.half, id.page, id.panel));
+        (block, block.shape()[0], Prefetch::new(region, tiles))
+    }
+}
+
+impl<P: for<'s> Product<B<'s> = MatRef<'s>>> Feed<P> for &Scattered<'_> {
+    /// The tiles prefetch half of the upcoming rows, and the gathering loop the rest.
+    #[inline(always)]
+    fn block<'s>(
+        &'s mut self,
+        id: BlockId,
+        tiles: usize,
+        gathered: &'s mut Gathered,
+    ) -> (MatRef<'s>, usize, Prefetch) {
+        let panels = id.dims[id.half as usize].div_ceil(PANEL);
+        let mut upcoming = self.upcoming(id.next_page, [id.panel, panels]);
+        let for_tiles = upcoming.hand_over().map_or(Region::EMPTY, Region::of);
+        let block =
+            self.gather(id.half, [id.page, id.panel], |share| upcoming.prefetch(share), gathered);
+        (block, block.shape()[0], Prefetch::new(for_tiles, tiles))
     }
 }

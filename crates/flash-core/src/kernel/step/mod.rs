@@ -1,40 +1,60 @@
 //! One softmax step of one strip: Q x K, the weights, and weights x V.
 
 mod feed;
-mod operand;
 mod products;
 mod redo;
 
 use products::Band;
-use tilewise_dtypes::internal::bytes;
 use tilewise_kv_pack::Storage;
 use tilewise_kv_pack::internal::Half;
-use tilewise_simd::{LINE, dispatch, prefetch};
-use tilewise_tile::{PANEL, TILE_ROWS, row_tiles};
+use tilewise_simd::{dispatch, prefetch_bytes};
+use tilewise_tile::{PANEL, RowSlot, Staging};
 
 use super::rows::StripRows;
 use super::softmax::{Scales, Softmax};
-use super::source::Source;
+use super::source::{Gathered, Source};
 use super::state::State;
 use super::visible::{self, Bits};
-use crate::schedule::{MAX_STRIP_ROWS, STEP_KEYS, STEP_PAGES};
+use crate::schedule::{BLOCKING, MAX_STRIP_ROWS, STEP_KEYS, STEP_PAGES};
+
+const MAX_TILES: usize = BLOCKING.tiles(MAX_STRIP_ROWS);
+
+/// A worker's memory for the products of a step.
+pub(super) struct Buffers<'a> {
+    /// As `[panel][row]`, packed for the product.
+    pub(super) queries: &'a mut [RowSlot],
+    /// As `[page][row]`. The softmax turns them into weights, and packs those for the product.
+    pub(super) scores: &'a mut [RowSlot],
+    pub(super) staging: &'a mut Staging,
+    pub(super) gathered: &'a mut Gathered,
+}
+
+impl Buffers<'_> {
+    #[inline]
+    pub(super) fn reborrow(&mut self) -> Buffers<'_> {
+        Buffers {
+            queries: self.queries,
+            scores: self.scores,
+            staging: self.staging,
+            gathered: self.gathered,
+        }
+    }
+}
 
 pub(super) struct Step<'a> {
     rows: &'a StripRows<'a>,
     source: &'a Source<'a>,
-    queries: &'a [f32],
-    scores: &'a mut [f32],
-    staging: &'a mut [f32],
+    buffers: Buffers<'a>,
 
     first_page: usize,
     /// What each row sees, what any row of each tile sees, and what any row at all sees.
     visible: &'a mut [Bits],
-    tiles: [Bits; MAX_STRIP_ROWS / TILE_ROWS],
+    tiles: [Bits; MAX_TILES],
     seen: Bits,
     /// Whether every row sees every key, as in most steps.
     whole: bool,
     /// The bands of the page at hand.
-    bands: [Band; MAX_STRIP_ROWS / TILE_ROWS],
+    bands: [Band; MAX_TILES],
 }
 
 impl<'a> Step<'a> {
@@ -43,14 +63,12 @@ impl<'a> Step<'a> {
         rows: &'a StripRows<'a>,
         source: &'a Source<'a>,
         visible: &'a mut [Bits],
-        [queries, scores, staging]: [&'a mut [f32]; 3],
+        buffers: Buffers<'a>,
     ) -> Self {
         Self {
             rows,
             source,
-            queries,
-            scores,
-            staging,
+            buffers,
             first_page: 0,
             visible,
             tiles: [[0; _]; _],
@@ -64,7 +82,7 @@ impl<'a> Step<'a> {
     pub(super) fn select(&mut self, step: usize) -> bool {
         self.first_page = step * STEP_PAGES;
         visible::find(self.rows, step * STEP_KEYS, self.visible);
-        let tiles = row_tiles(self.rows.len());
+        let tiles = BLOCKING.row_tiles(self.rows.len());
         self.whole = self.visible.iter().all(|bits| *bits == [u64::MAX; _]);
         if self.whole {
             self.seen = [u64::MAX; _];
@@ -84,15 +102,19 @@ impl<'a> Step<'a> {
         let mut state = State::new(state, self.rows.len());
         let scales = self.scales();
         if heads.dim == 0 {
-            self.scores.fill(0.0);
+            RowSlot::floats(self.buffers.scores).fill([0.0; PANEL]);
         }
         let first_seen = self.seen_from(0).map(|page| (Half::Values, page));
-        self.multiply_pages(Half::Keys, first_seen, state.values);
+        self.multiply_pages(Half::Keys, first_seen, state.values.as_chunks_mut().0);
         self.weigh(&mut state, scales);
-        self.multiply_pages(Half::Values, more.then_some((Half::Keys, STEP_PAGES)), state.values);
+        self.multiply_pages(
+            Half::Values,
+            more.then_some((Half::Keys, STEP_PAGES)),
+            state.values.as_chunks_mut().0,
+        );
         if !self.whole {
             self.clear_blind_tiles(state.values);
-            self.redo_rows_spoiled_by_hidden_values(state.values);
+            self.redo_rows_spoiled_by_hidden_values(state.values.as_chunks_mut().0);
         }
     }
 
@@ -105,8 +127,7 @@ impl<'a> Step<'a> {
         for page in (0..STEP_PAGES).filter(|&page| self.seen[page] != 0) {
             for half in [Half::Keys, Half::Values] {
                 let scales = self.source.scales(half, self.first_page + page);
-                let lines = bytes(scales.unwrap_or_default()).chunks(LINE);
-                lines.for_each(|line| prefetch(line.as_ptr()));
+                scales.inspect(|scales| prefetch_bytes(scales.as_ptr(), size_of_val(*scales)));
                 all[half as usize][page] = scales;
             }
         }
@@ -116,7 +137,8 @@ impl<'a> Step<'a> {
     fn weigh(&mut self, state: &mut State<'_>, [key_scales, value_scales]: [Scales<'_>; 2]) {
         let rows = self.rows;
         let first_key = self.first_page * PANEL;
-        let bias_buffer = &mut self.staging.as_chunks_mut().0[0];
+        let bias_buffer =
+            &mut self.buffers.staging.floats().as_flattened_mut().as_chunks_mut().0[0];
         let mut softmax = Softmax {
             rows,
             first_key,
@@ -125,9 +147,9 @@ impl<'a> Step<'a> {
             value_scales,
             bias_buffer,
         };
-        let scores = self.scores.as_chunks_mut().0;
+        let scores = &mut *self.buffers.scores;
         dispatch!(|s| {
-            for (tile, seen) in row_tiles(rows.len()).zip(&self.tiles) {
+            for (tile, seen) in BLOCKING.row_tiles(rows.len()).zip(&self.tiles) {
                 softmax.tile(s, tile, seen, scores, state);
             }
         });
@@ -135,7 +157,9 @@ impl<'a> Step<'a> {
 
     fn clear_blind_tiles(&self, out: &mut [f32]) {
         let height = self.rows.len();
-        for (rows, _) in row_tiles(height).zip(&self.tiles).filter(|(_, seen)| **seen == [0; _]) {
+        for (rows, _) in
+            BLOCKING.row_tiles(height).zip(&self.tiles).filter(|(_, seen)| **seen == [0; _])
+        {
             for panel in out.chunks_exact_mut(height * PANEL) {
                 panel[rows.start * PANEL..rows.end * PANEL].fill(0.0);
             }

@@ -4,15 +4,14 @@ use std::ops::Range;
 
 use tilewise_dtypes::internal::Format;
 use tilewise_kv_pack::internal::Half;
-use tilewise_tile::floats::{Along, Stretches};
-use tilewise_tile::{COLUMN_GROUP, Extent, PANEL, TILE_ROWS, panel_range, row_tiles};
+use tilewise_tile::floats::{Along, Floats, Stretches};
+use tilewise_tile::{COLUMN_GROUP, Choice, Extent, PANEL, PacksInPlace, RowSlot, panel_range};
 
-use super::Step;
-use super::feed::{Feed, InPlaceFeed, Turn};
-use super::operand::Use;
+use super::feed::{BlockId, Feed, InPlaceFeed};
+use super::{Buffers, Step};
 use crate::kernel::source::{Cached, InPlace, Source};
 use crate::kernel::visible::extent;
-use crate::schedule::STEP_PAGES;
+use crate::schedule::{BLOCKING, STEP_PAGES};
 
 /// Neighbouring tiles that take the same keys of a page, and so go to the kernel together.
 #[derive(Clone, Default)]
@@ -37,22 +36,34 @@ impl Step<'_> {
         &mut self,
         half: Half,
         then: Option<(Half, usize)>,
-        out: &mut [f32],
+        out: &mut [[f32; PANEL]],
     ) {
         if self.whole
-            && self.rows.len() <= TILE_ROWS
-            && !self.rows.job.scoring.is_rounded
+            && self.rows.len() <= BLOCKING.tile_rows
+            && let Choice::Floats(Floats::EXACT) = self.rows.job.product
             && let Source::InPlace(InPlace::Cached(cached)) = self.source
             && let Some(format) = cached.pages.format_of_stretches()
         {
             return self.multiply_at_once(cached, format, half, then, out);
         }
-        match self.source {
-            Source::InPlace(source) => {
-                self.multiply_fed(InPlaceFeed { source, upcoming: None }, half, then, out);
+        let in_place = |source| InPlaceFeed { source, upcoming: None };
+        match (self.rows.job.product, self.source) {
+            (Choice::Floats(p), Source::InPlace(source)) => {
+                self.multiply_fed(p, in_place(source), half, then, out)
             }
-            Source::Nibbles(cached) => self.multiply_apart(cached, half, then, out),
-            Source::Scattered(scattered) => self.multiply_apart(scattered, half, then, out),
+            (Choice::Floats(p), Source::Scattered(source)) => {
+                self.multiply_fed(p, source, half, then, out)
+            }
+            (Choice::Bf16Pairs(p), Source::InPlace(source)) => {
+                self.multiply_fed(p, in_place(source), half, then, out)
+            }
+            (Choice::Bf16Pairs(p), Source::Scattered(source)) => {
+                self.multiply_fed(p, source, half, then, out)
+            }
+            (Choice::Nibbles(p), Source::Nibbles(source)) => {
+                self.multiply_fed(p, source, half, then, out)
+            }
+            (other, _) => unreachable!("{other:?} was not chosen for this source"),
         }
     }
 
@@ -64,7 +75,7 @@ impl Step<'_> {
         format: Format,
         half: Half,
         then: Option<(Half, usize)>,
-        out: &mut [f32],
+        out: &mut [[f32; PANEL]],
     ) {
         let each = &mut [&[][..]; STEP_PAGES];
         for (page, stretch) in each.iter_mut().enumerate() {
@@ -72,35 +83,29 @@ impl Step<'_> {
         }
         let then = then.map(|(half, page)| cached.record(self.first_page + page).stretch(half));
         let heads = self.rows.job.schedule.heads;
+        let [queries, scores] =
+            [&mut *self.buffers.queries, self.buffers.scores].map(RowSlot::floats);
         let (along, len, a, c) = match half {
-            Half::Keys => (Along::Depth, heads.dim, self.queries, &mut *self.scores),
-            Half::Values => (Along::Width, heads.value_dim, &*self.scores, out),
+            Half::Keys => (Along::Depth, heads.dim, queries, scores),
+            Half::Values => (Along::Width, heads.value_dim, scores, out),
         };
-        Stretches { format, each, along, len, then }.multiply(self.rows.len(), a, c);
+        Stretches { format, each, along, len, then }.multiply(
+            self.rows.len(),
+            a.as_flattened(),
+            c.as_flattened_mut(),
+        );
     }
 
-    /// Keeps the rarer feeds out of the common one's code.
     #[inline(never)]
-    fn multiply_apart(
+    fn multiply_fed<P: PacksInPlace>(
         &mut self,
-        feed: impl Feed,
+        product: P,
+        mut feed: impl Feed<P>,
         half: Half,
         then: Option<(Half, usize)>,
-        out: &mut [f32],
-    ) {
-        self.multiply_fed(feed, half, then, out);
-    }
-
-    #[inline(always)]
-    fn multiply_fed(
-        &mut self,
-        mut feed: impl Feed,
-        half: Half,
-        then: Option<(Half, usize)>,
-        out: &mut [f32],
+        out: &mut [[f32; PANEL]],
     ) {
         let height = self.rows.len();
-        let is_rounded = self.rows.job.scoring.is_rounded;
         let heads = self.rows.job.schedule.heads;
         let dims = [heads.dim, heads.value_dim];
         for page in 0..STEP_PAGES {
@@ -108,27 +113,33 @@ impl Step<'_> {
                 continue;
             }
             let (bands, tiles) = self.find_bands(half, page);
-            let how = Use { rows: height, bands, tiles, is_rounded };
             let next_page = self.seen_from(page + 1).map(|page| (half, page)).or(then);
             let next_page = next_page.map(|(half, page)| (half, self.first_page + page));
+            let Buffers { queries, scores, staging, gathered } = &mut self.buffers;
+            let scores = &mut scores[page * height..][..height];
             for panel in 0..dims[half as usize].div_ceil(PANEL) {
-                let turn = Turn { half, page: self.first_page + page, panel, next_page, dims };
-                let (b, ahead) = &mut feed.operand(turn, how, self.staging);
-                let depth = b.shape()[0];
+                let id = BlockId { half, page: self.first_page + page, panel, next_page, dims };
+                let (b, depth, mut prefetch) = feed.block(id, tiles, gathered);
                 let width = panel_range(panel, dims[half as usize]).len();
-                let scores = &mut self.scores[page * height * PANEL..];
-                let panel_start = panel * height * PANEL;
-                for Band { rows, keys, started } in self.bands[..bands].iter().cloned() {
-                    if half == Half::Keys {
-                        let extent =
-                            Extent { rows, depth: 0..depth, columns: keys, accumulate: panel > 0 };
-                        b.multiply(&extent, &self.queries[panel_start..], scores, ahead);
-                    } else {
-                        let extent =
-                            Extent { rows, depth: keys, columns: 0..width, accumulate: started };
-                        b.multiply(&extent, scores, &mut out[panel_start..], ahead);
-                    }
-                }
+                let parts =
+                    self.bands[..bands].iter().cloned().map(|Band { rows, keys, started }| {
+                        match half {
+                            Half::Keys => Extent {
+                                rows,
+                                depth: 0..depth,
+                                columns: keys,
+                                accumulate: panel > 0,
+                            },
+                            Half::Values => {
+                                Extent { rows, depth: keys, columns: 0..width, accumulate: started }
+                            }
+                        }
+                    });
+                let (a, c) = match half {
+                    Half::Keys => (&queries[panel * height..], RowSlot::floats(scores)),
+                    Half::Values => (&*scores, &mut out[panel * height..][..height]),
+                };
+                product.multiply(parts, RowSlot::packed::<P>(a), b, c, staging, &mut prefetch);
             }
         }
     }
@@ -138,11 +149,11 @@ impl Step<'_> {
     fn find_bands(&mut self, half: Half, page: usize) -> (usize, usize) {
         if self.whole {
             self.bands[0] = Band { rows: 0..self.rows.len(), keys: 0..PANEL, started: page > 0 };
-            return (1, self.rows.len().div_ceil(TILE_ROWS));
+            return (1, BLOCKING.tiles(self.rows.len()));
         }
         let mut bands = 0;
         let mut tiles = 0;
-        for (rows, seen) in row_tiles(self.rows.len()).zip(&self.tiles) {
+        for (rows, seen) in BLOCKING.row_tiles(self.rows.len()).zip(&self.tiles) {
             if seen[page] == 0 {
                 continue;
             }

@@ -1,41 +1,43 @@
 //! Keeping hidden values out of the result.
 
+use std::iter::once;
+
 use tilewise_kv_pack::internal::Half;
-use tilewise_strided::{MatRef, largest_magnitude};
-use tilewise_tile::floats::Block;
-use tilewise_tile::{Extent, Lookahead, PANEL, STAGING, bf16, panel_range, row_tiles};
+use tilewise_strided::{MatMut, MatRef, copy, largest_magnitude};
+use tilewise_tile::{
+    COLUMN_GROUP, Choice, Extent, PANEL, PacksInPlace, Prefetch, RowSlot, Staging, panel_range,
+};
 
 use super::Step;
-use super::operand::{Operand, Use};
-use crate::kernel::source::Source;
+use crate::job::with_product;
+use crate::kernel::source::{Gathered, Source};
+use crate::kernel::visible::Bits;
+use crate::schedule::BLOCKING;
 
 impl Step<'_> {
     /// A hidden value that is NaN or infinite survives its zero weight. That is rare, so the tiles
     /// ignore it, and a row that came out non-finite is redone here, in the same order.
-    pub(super) fn redo_rows_spoiled_by_hidden_values(&mut self, out: &mut [f32]) {
+    pub(super) fn redo_rows_spoiled_by_hidden_values(&mut self, out: &mut [[f32; PANEL]]) {
         let height = self.rows.len();
         let dim = self.rows.job.schedule.heads.value_dim;
-        for (rows, seen) in row_tiles(height).zip(self.tiles) {
-            let multiplied = seen.map(|bits| {
-                if bits == 0 {
-                    0
-                } else {
-                    (u64::MAX << bits.trailing_zeros()) & (u64::MAX >> bits.leading_zeros())
-                }
+        // Pairs of bf16, and words of nibbles, may take in more keys at each end.
+        let is_exact =
+            with_product!(self.rows.job.product, |product| product.depth_multiple()) == 1;
+        for (rows, seen) in BLOCKING.row_tiles(height).zip(self.tiles) {
+            let multiplied: Bits = seen.map(|bits| match bits {
+                0 => 0,
+                _ => (u64::MAX << bits.trailing_zeros()) & (u64::MAX >> bits.leading_zeros()),
             });
-            // Pairs of bf16, and words of nibbles, may take in more keys at each end.
-            let overreaches = self.rows.job.scoring.is_rounded || self.rows.job.has_nibbles();
-            if !overreaches && self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
+            if is_exact && self.visible[rows.clone()].iter().all(|bits| *bits == multiplied) {
                 continue;
             }
             for panel in 0..dim.div_ceil(PANEL) {
-                let results =
-                    &mut out[(panel * height + rows.start) * PANEL..][..rows.len() * PANEL];
-                if all_finite(results) {
+                let results = &mut out[panel * height..][rows.clone()];
+                if all_finite(results.as_flattened()) {
                     continue;
                 }
-                for (row, result) in rows.clone().zip(results.chunks_exact_mut(PANEL)) {
-                    if !all_finite(&result[..panel_range(panel, dim).len()]) {
+                for (row, result) in rows.clone().zip(results.chunks_mut(1)) {
+                    if !all_finite(&result[0][..panel_range(panel, dim).len()]) {
                         self.redo(row, panel, result);
                     }
                 }
@@ -44,50 +46,75 @@ impl Step<'_> {
     }
 
     #[cold]
-    fn redo(&mut self, row: usize, panel: usize, result: &mut [f32]) {
-        let is_rounded = self.rows.job.scoring.is_rounded;
-        let is_paired = is_rounded && !self.rows.job.has_nibbles();
-        let how = Use { rows: 1, bands: 1, tiles: 1, is_rounded };
-        let (values, staging) = self.staging.split_at_mut(STAGING);
-        result.fill(0.0);
+    fn redo(&mut self, row: usize, panel: usize, result: &mut [[f32; PANEL]]) {
+        result.fill([0.0; PANEL]);
         for (page, bits) in self.visible[row].into_iter().enumerate().filter(|&(_, bits)| bits != 0)
         {
-            let hidden = (0..PANEL).filter(|key| bits >> key & 1 == 0);
-            let weights = &mut self.scores[(page * self.rows.len() + row) * PANEL..][..PANEL];
-            for key in hidden.clone() {
-                if is_paired {
-                    bf16::zero_in_row(weights, key);
-                } else {
-                    weights[key] = 0.0;
-                }
-            }
-            let page = self.first_page + page;
-            let width = match self.source {
-                Source::InPlace(source) => {
-                    Block::copied(source.block(Half::Values, page, panel), values).shape()[1]
-                }
-                Source::Scattered(source) => {
-                    source.gather(Half::Values, [page, panel], |_| (), values).shape()[1]
-                }
+            let weights = &mut self.buffers.scores[page * self.rows.len() + row];
+            let term = Term { weights, visible: bits, result, staging: self.buffers.staging };
+            let (page, gathered) = (self.first_page + page, &mut *self.buffers.gathered);
+            match (self.rows.job.product, self.source) {
                 // Nibbles are finite. Only their scales are not, and those were in the weights.
-                Source::Nibbles(cached) => {
-                    let block = cached.record(page).nibbles(Half::Values, panel);
-                    block.multiply(
-                        &Extent::whole(1, block.shape(), true),
-                        weights,
-                        result,
-                        &mut &[][..],
-                    );
-                    continue;
+                (Choice::Nibbles(product), Source::Nibbles(cached)) => {
+                    let values = cached.record(page).nibbles(Half::Values, panel);
+                    term.add(product, values, values.shape());
                 }
-            };
-            hidden.for_each(|key| values[key * PANEL..][..PANEL].fill(0.0));
-            let extent = Extent::whole(1, [PANEL, width], true);
-            let values =
-                &mut Operand::new(MatRef::rows(values, [PANEL, width], PANEL), how, staging);
-            values.multiply(&extent, weights, result, &mut Lookahead::none());
+                (Choice::Floats(product), source) => {
+                    let values = visible_values(source, [page, panel], bits, gathered);
+                    term.add(product, values, values.shape());
+                }
+                (Choice::Bf16Pairs(product), source) => {
+                    let values = visible_values(source, [page, panel], bits, gathered);
+                    term.add(product, values, values.shape());
+                }
+                (other, _) => unreachable!("{other:?} was not chosen for this source"),
+            }
         }
     }
+}
+
+/// One page's share of one row's result.
+struct Term<'a> {
+    weights: &'a mut RowSlot,
+    visible: u64,
+    result: &'a mut [[f32; PANEL]],
+    staging: &'a mut Staging,
+}
+
+impl Term<'_> {
+    fn add<P: PacksInPlace>(self, product: P, values: P::B<'_>, shape: [usize; 2]) {
+        hidden(self.visible).for_each(|key| product.zero(self.weights, key));
+        let weights = RowSlot::packed::<P>(std::slice::from_ref(self.weights));
+        let whole = once(Extent::whole(1, shape, true));
+        product.multiply(whole, weights, values, self.result, self.staging, &mut Prefetch::none());
+    }
+}
+
+/// A copy of a block of values, with zeros for the keys that are not `visible`.
+fn visible_values<'a>(
+    source: &Source<'_>,
+    [page, panel]: [usize; 2],
+    visible: u64,
+    gathered: &'a mut Gathered,
+) -> MatRef<'a> {
+    let width = match source {
+        Source::InPlace(source) => {
+            let block = source.block(Half::Values, page, panel);
+            gathered.fill([0.0; PANEL]);
+            copy(block, MatMut::rows(gathered.as_flattened_mut(), block.shape(), PANEL));
+            block.shape()[1].next_multiple_of(COLUMN_GROUP)
+        }
+        Source::Scattered(source) => {
+            source.gather(Half::Values, [page, panel], |_| (), gathered).shape()[1]
+        }
+        Source::Nibbles(_) => unreachable!("nibbles have a product of their own"),
+    };
+    hidden(visible).for_each(|key| gathered[key].fill(0.0));
+    MatRef::rows(gathered.as_flattened(), [PANEL, width], PANEL)
+}
+
+fn hidden(visible: u64) -> impl Iterator<Item = usize> {
+    (0..PANEL).filter(move |key| visible >> key & 1 == 0)
 }
 
 fn all_finite(values: &[f32]) -> bool {

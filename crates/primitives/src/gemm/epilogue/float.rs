@@ -1,18 +1,14 @@
 //! Finishing sums as floats.
 
-use std::ops::Range;
-
-use tilewise_dtypes::Result;
-use tilewise_dtypes::internal::{cast_mut, same_len};
-use tilewise_simd::{LINE, dispatch, prefetch};
+use tilewise_simd::{dispatch, prefetch_bytes};
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
-use tilewise_tile::PANEL;
+use tilewise_tile::{PANEL, Staging};
 
-use super::Epilogue;
+use super::{Epilogue, Origin};
 use crate::Function;
 use crate::rows::InOut;
 
-type Row = [f32; PANEL];
+type PanelRow = [f32; PANEL];
 
 /// `activation(alpha * column_scales * sums + beta * c + bias) + residual`.
 #[derive(Clone, Copy, Debug)]
@@ -36,31 +32,6 @@ impl FloatEpilogue<'_> {
         residual: None,
     };
 
-    /// Checks the bias and the residual against the shape of C.
-    #[inline]
-    pub(crate) fn fitted_to(self, c: &[usize]) -> Result<Self> {
-        self.with_columns(c[c.len() - 1], c)
-    }
-
-    /// The same, where B has `n` columns, of which each row of C meets only some.
-    #[inline]
-    pub(crate) fn with_columns(mut self, n: usize, c: &[usize]) -> Result<Self> {
-        same_len("bias", self.bias.map_or(n, |bias| bias.shape()[1]), n)?;
-        if let Some(residual) = &mut self.residual {
-            residual.layout = residual.layout.broadcast("residual", c)?;
-        }
-        Ok(self)
-    }
-
-    /// For a product with only these columns of B.
-    pub(crate) fn of_columns(&self, columns: Range<usize>) -> Self {
-        Self {
-            column_scales: self.column_scales.map(|scales| &scales[columns.clone()]),
-            bias: self.bias.map(|bias| bias.part(0..1, columns)),
-            ..*self
-        }
-    }
-
     pub(crate) fn is_a_copy(&self) -> bool {
         !self.is_affine()
             && self.beta == 0.0
@@ -71,94 +42,99 @@ impl FloatEpilogue<'_> {
     fn is_affine(&self) -> bool {
         self.alpha != 1.0 || self.column_scales.is_some() || self.bias.is_some()
     }
-}
 
-impl Epilogue<f32> for FloatEpilogue<'_> {
-    fn prefetch(&self, column: usize) {
-        if let Some(scales) = self.column_scales {
-            for offset in (0..=PANEL).step_by(LINE / size_of::<f32>()) {
-                prefetch(scales.as_ptr().wrapping_add(column + offset));
-            }
-        }
-    }
-
-    fn finish_block(
+    fn finish_rows(
         &self,
-        sums: &mut [f32],
+        rows: &mut [PanelRow],
         c: MatMut<'_>,
-        batch: usize,
-        [row, column]: [usize; 2],
-        staging: &mut [f32],
+        at: Origin,
+        spare: &mut [PanelRow],
     ) {
         let [height, width] = c.as_ref().shape();
-        let rows: &mut [Row] = sums.as_chunks_mut().0;
+        let of_b = at.column_of_b..at.column_of_b + width;
         if self.is_affine() {
             let mut factors = [self.alpha; PANEL];
             let mut bias = [0.0; PANEL];
             if let Some(scales) = self.column_scales {
-                for (factor, scale) in factors.iter_mut().zip(&scales[column..][..width]) {
+                for (factor, scale) in factors.iter_mut().zip(&scales[of_b.clone()]) {
                     *factor *= scale;
                 }
             }
             if let Some(all) = self.bias {
-                copy(all.part(0..1, column..column + width), MatMut::row(&mut bias[..width]));
+                copy(all.part(0..1, of_b), MatMut::row(&mut bias[..width]));
             }
             scale_and_shift(rows, &factors, &bias);
         }
         if self.beta != 0.0 {
-            add_multiple(rows, self.beta, c.as_ref(), staging);
+            add_multiple(rows, self.beta, c.as_ref(), spare);
         }
         if let Some(function) = self.activation {
             rows.iter_mut().for_each(|row| row[width..].fill(0.0));
             function.apply(InOut::new(None, rows.as_flattened_mut()));
         }
         if let Some(residual) = &self.residual {
-            let placement = Placement::matrix_of(&residual.layout, batch)
-                .part(row..row + height, column..column + width);
-            add_multiple(rows, 1.0, residual.matrix(placement), staging);
+            let placement = Placement::matrix_of(&residual.layout, at.matrix)
+                .part(at.row..at.row + height, at.column..at.column + width);
+            add_multiple(rows, 1.0, residual.matrix(placement), spare);
         }
-        copy(MatRef::rows(sums, [height, width], PANEL), c);
+        copy(MatRef::rows(rows.as_flattened(), [height, width], PANEL), c);
+    }
+}
+
+impl Epilogue<f32> for FloatEpilogue<'_> {
+    fn prefetch(&self, column_of_b: usize) {
+        if let Some(scales) = self.column_scales {
+            prefetch_bytes(scales.as_ptr().wrapping_add(column_of_b), size_of::<PanelRow>() + 1);
+        }
+    }
+
+    fn finish_block(
+        &self,
+        sums: &mut [PanelRow],
+        c: MatMut<'_>,
+        at: Origin,
+        staging: &mut Staging,
+    ) {
+        self.finish_rows(sums, c, at, staging.floats());
     }
 }
 
 /// Turns integer sums into floats, by a scale for each row of A, and then finishes those.
 pub(crate) struct RowScaled<'a> {
     pub(crate) scales: &'a [f32],
-    pub(crate) rows_per_batch: usize,
+    /// The row of A for each row of C, if those are not the same.
+    pub(crate) sources: Option<&'a [usize]>,
     pub(crate) then: &'a FloatEpilogue<'a>,
 }
 
 impl Epilogue<i32> for RowScaled<'_> {
-    fn prefetch(&self, column: usize) {
-        self.then.prefetch(column);
+    fn prefetch(&self, column_of_b: usize) {
+        self.then.prefetch(column_of_b);
     }
 
     fn finish_block(
         &self,
-        sums: &mut [i32],
+        sums: &mut [[i32; PANEL]],
         c: MatMut<'_>,
-        batch: usize,
-        corner: [usize; 2],
-        staging: &mut [f32],
+        at: Origin,
+        staging: &mut Staging,
     ) {
-        let scales = &self.scales[batch * self.rows_per_batch + corner[0]..];
-        scale_rows(sums, scales.iter().copied());
-        self.then.finish_block(cast_mut(sums), c, batch, corner, staging);
+        let (floats, spare) = staging.split::<f32, f32>();
+        let floats = &mut floats[..sums.len()];
+        dispatch!(|_s| {
+            for (row, (floats, sums)) in (at.row_among_all..).zip(floats.iter_mut().zip(&*sums)) {
+                let (scale, sums) =
+                    (self.scales[self.sources.map_or(row, |sources| sources[row])], *sums);
+                for column in 0..PANEL {
+                    floats[column] = sums[column] as f32 * scale;
+                }
+            }
+        });
+        self.then.finish_rows(floats, c, at, spare);
     }
 }
 
-/// Scales each row of integers. The bits of each float take the place of its integer.
-pub(crate) fn scale_rows(sums: &mut [i32], scales: impl Iterator<Item = f32>) {
-    dispatch!(|_s| {
-        for (row, scale) in sums.as_chunks_mut::<PANEL>().0.iter_mut().zip(scales) {
-            for sum in row {
-                *sum = (*sum as f32 * scale).to_bits().cast_signed();
-            }
-        }
-    });
-}
-
-fn scale_and_shift(sums: &mut [Row], &factors: &Row, &bias: &Row) {
+fn scale_and_shift(sums: &mut [PanelRow], &factors: &PanelRow, &bias: &PanelRow) {
     dispatch!(|_s| {
         for row in sums {
             for column in 0..PANEL {
@@ -168,7 +144,8 @@ fn scale_and_shift(sums: &mut [Row], &factors: &Row, &bias: &Row) {
     });
 }
 
-fn add_multiple(sums: &mut [Row], factor: f32, other: MatRef<'_>, staging: &mut [f32]) {
+fn add_multiple(sums: &mut [PanelRow], factor: f32, other: MatRef<'_>, spare: &mut [PanelRow]) {
+    let staging = spare.as_flattened_mut();
     copy(other, MatMut::rows(staging, other.shape(), PANEL));
     dispatch!(|_s| {
         for (sum, x) in sums.as_flattened_mut().iter_mut().zip(&*staging) {

@@ -1,11 +1,10 @@
 //! Finishing sums that stay integers.
 
-use tilewise_dtypes::internal::cast_mut;
 use tilewise_simd::dispatch;
 use tilewise_strided::{MatMut, MatRef, copy};
-use tilewise_tile::PANEL;
+use tilewise_tile::{PANEL, Staging};
 
-use super::Epilogue;
+use super::{Epilogue, Origin};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IntegerEpilogue<'a> {
@@ -23,14 +22,13 @@ impl Default for IntegerEpilogue<'_> {
 impl Epilogue<i32> for IntegerEpilogue<'_> {
     fn finish_block(
         &self,
-        sums: &mut [i32],
+        sums: &mut [[i32; PANEL]],
         c: MatMut<'_>,
-        _batch: usize,
-        [_, column]: [usize; 2],
-        staging: &mut [f32],
+        at: Origin,
+        staging: &mut Staging,
     ) {
-        let shape = c.as_ref().shape();
-        let earlier: &mut [i32] = cast_mut(staging);
+        let (sums, shape) = (sums.as_flattened_mut(), c.as_ref().shape());
+        let earlier = staging.split::<i32, i32>().0.as_flattened_mut();
         if self.beta != 0.0 {
             copy(c.as_ref(), MatMut::rows(earlier, shape, PANEL));
         }
@@ -40,7 +38,8 @@ impl Epilogue<i32> for IntegerEpilogue<'_> {
             factors => add_multiples(sums, earlier, factors.map(f64::from)),
         }
         if let Some(compensation) = self.compensation {
-            sums.chunks_exact_mut(PANEL).for_each(|row| add_wrapping(row, &compensation[column..]));
+            sums.chunks_exact_mut(PANEL)
+                .for_each(|row| add_wrapping(row, &compensation[at.column_of_b..]));
         }
         copy(MatRef::rows(sums, shape, PANEL), c);
     }

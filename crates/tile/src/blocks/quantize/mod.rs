@@ -6,7 +6,7 @@
 mod centred;
 mod q4_k;
 
-use tilewise_dtypes::{BlockFormat, f16};
+use tilewise_dtypes::f16;
 use tilewise_simd::dispatch;
 
 use super::{CHUNK, GROUP, GROUPS};
@@ -16,38 +16,36 @@ type PerGroup = [f32; GROUPS];
 /// A chunk as `[weight][group]`.
 type SideBySide = [PerGroup; GROUP];
 
-/// A format that weights can be quantised to.
+/// The way to quantise weights to one format.
 #[derive(Clone, Copy, Debug)]
-pub struct Quantizer(BlockFormat);
+pub struct Quantizer {
+    /// The largest magnitude whose scale is still an `f16`.
+    pub limit: f32,
+    search: fn(&SideBySide, &mut [u8]),
+}
+
+const LARGEST_SCALE: f32 = f16::MAX.to_f32_const();
+pub(super) const Q8_0: Quantizer = Quantizer {
+    limit: 127.0 * LARGEST_SCALE,
+    search: |x, out| dispatch!(|_s| centred::q8_0(x, out)),
+};
+pub(super) const Q4_0: Quantizer = Quantizer {
+    limit: 8.0 * LARGEST_SCALE,
+    search: |x, out| dispatch!(|_s| centred::q4_0(x, out)),
+};
+pub(super) const Q4_K: Quantizer = Quantizer {
+    limit: 63.0 * LARGEST_SCALE,
+    search: |x, out| dispatch!(|_s| q4_k::quantize(x, out)),
+};
 
 impl Quantizer {
-    /// `None` unless the format is Q8_0, Q4_0 or Q4_K.
-    pub fn new(format: BlockFormat) -> Option<Self> {
-        matches!(format, BlockFormat::Q8_0 | BlockFormat::Q4_0 | BlockFormat::Q4_K)
-            .then_some(Self(format))
-    }
-
-    /// The largest magnitude whose scale is still an `f16`.
-    pub fn limit(self) -> f32 {
-        let steps = match self.0 {
-            BlockFormat::Q8_0 => 127.0,
-            BlockFormat::Q4_0 => 8.0,
-            _ => 63.0,
-        };
-        f16::MAX.to_f32() * steps
-    }
-
     /// Quantises whole blocks of at most one chunk, with magnitudes within the limit.
     pub fn quantize(self, weights: &[f32], blocks: &mut [u8]) {
         let mut x = [[0.0; GROUPS]; GROUP];
         for (index, &weight) in weights.iter().take(CHUNK).enumerate() {
             x[index % GROUP][index / GROUP] = weight;
         }
-        match self.0 {
-            BlockFormat::Q8_0 => dispatch!(|_s| centred::q8_0(&x, blocks)),
-            BlockFormat::Q4_0 => dispatch!(|_s| centred::q4_0(&x, blocks)),
-            _ => dispatch!(|_s| q4_k::quantize(&x, blocks)),
-        }
+        (self.search)(&x, blocks);
     }
 }
 

@@ -1,0 +1,219 @@
+//! Packing the rows of A: all of them at once, or one task's strip.
+
+use std::ops::Range;
+
+use tilewise_simd::{LINE, prefetch_bytes};
+use tilewise_strided::{MatRef, Placement, Raw};
+use tilewise_tile::Product;
+
+use super::plan::{PackedSize, Plan, Task};
+use super::problem::Problem;
+use crate::work::Batches;
+
+/// Where the rows of A come from. `T` is a micro-kernel's packed row.
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a, T> {
+    /// The caller's rows, with a scale for each if they are to be rounded to `i16`.
+    Unpacked(&'a Raw<'a>, &'a [f32]),
+    /// So many rows, as `[block][row]`.
+    Packed(&'a [T], usize),
+}
+
+impl<'a, T: Copy> Source<'a, T> {
+    #[inline]
+    pub(super) fn size(&self, blocks: usize) -> PackedSize {
+        let (rows, is_packed_already) = match *self {
+            Self::Unpacked(a, _) => (a.shape().iter().rev().skip(1).product(), false),
+            Self::Packed(_, rows) => (rows, true),
+        };
+        PackedSize { rows, blocks, bytes: size_of::<T>(), is_packed_already }
+    }
+}
+
+/// The first of `rows`, and as many of the others as lie in its matrix.
+#[inline]
+fn adjacent_rows<'a>(a: &Raw<'a>, rows: Range<usize>) -> MatRef<'a> {
+    let [.., height, k] = *a.shape() else { unreachable!("A is a matrix") };
+    let (matrix, first) = if rows.start < height {
+        (0, rows.start)
+    } else {
+        (rows.start / height, rows.start % height)
+    };
+    a.matrix(Placement::matrix_of(&a.layout, matrix))
+        .part(first..height.min(first + rows.len()), 0..k)
+}
+
+/// Packs some `rows` and columns of `a` as [`Product::pack_a`] does, across the matrices of a batch.
+#[inline]
+fn pack_rows<P: Product>(
+    product: P,
+    (a, scales): (&Raw<'_>, &[f32]),
+    [rows, depth]: [Range<usize>; 2],
+    packed: &mut [P::PackedA],
+    stride: usize,
+) {
+    let mut row = rows.start;
+    while row < rows.end {
+        let matrix = adjacent_rows(a, row..rows.end);
+        let (count, scales) = (matrix.shape()[0], scales.get(row..).unwrap_or_default());
+        product.pack_a(
+            matrix.part(0..count, depth.clone()),
+            scales,
+            &mut packed[row - rows.start..],
+            stride,
+        );
+        row += count;
+    }
+}
+
+/// Fills `packed` with all the `rows` of A, as `[block][row]`, on every thread.
+pub(super) fn pack_all<P: Product>(
+    product: P,
+    a: (&Raw<'_>, &[f32]),
+    rows: usize,
+    packed: &mut [P::PackedA],
+) {
+    /// Packing an element, and perhaps rounding it, takes about as long as copying this many.
+    const COST: usize = 4;
+    let (depth, k) = (P::BLOCKING.depth, a.0.shape()[a.0.shape().len() - 1]);
+    let batches = Batches::new(packed.len(), COST * depth);
+    if batches.workers == 1 && !packed.is_empty() {
+        return pack_rows(product, a, [0..rows, 0..k], packed, rows);
+    }
+    batches.fill(packed, &|mut index, mut packed| {
+        while !packed.is_empty() {
+            let (first_column, row) = (index / rows * depth, index % rows);
+            let count = packed.len().min(rows - row);
+            pack_rows(
+                product,
+                a,
+                [row..row + count, first_column..k.min(first_column + depth)],
+                packed,
+                count,
+            );
+            (index, packed) = (index + count, &mut packed[count..]);
+        }
+    });
+}
+
+/// One task's rows of A, packed as `[block][row]`.
+pub(super) struct Strip<'a, P: Product> {
+    product: P,
+    problem: &'a Problem<'a>,
+    source: Source<'a, P::PackedA>,
+    /// The worker's own copy. There is none if the rows are read from the source.
+    own: Option<&'a mut [P::PackedA]>,
+    rows: Range<usize>,
+    /// The columns of A that are multiplied by all the task's panels before the next ones.
+    pub(super) slab_depth: usize,
+    /// Whether `own` has room for every slab, and not just two.
+    pub(super) is_kept: bool,
+}
+
+impl<'a, P: Product> Strip<'a, P> {
+    /// The packed rows that a worker needs for its own copy.
+    #[inline]
+    pub(super) fn own_len(problem: &Problem<'_>, plan: &Plan) -> usize {
+        match (plan.shares_a && problem.sources.is_none(), plan.keeps_a) {
+            (true, _) => 0,
+            (false, true) => plan.rows.saturating_mul(problem.k.div_ceil(P::BLOCKING.depth)),
+            (false, false) => 2 * P::BLOCKING.slab_size.max(plan.rows),
+        }
+    }
+
+    #[inline]
+    pub(super) fn new(
+        product: P,
+        problem: &'a Problem<'a>,
+        source: Source<'a, P::PackedA>,
+        task: &Task,
+        own: &'a mut [P::PackedA],
+    ) -> Self {
+        let (height, blocks) = (task.rows.len(), problem.k.div_ceil(P::BLOCKING.depth));
+        let slab_blocks = if height * blocks <= P::BLOCKING.slab_size {
+            blocks
+        } else {
+            P::BLOCKING.slab_size / height
+        };
+        let is_borrowed = matches!(source, Source::Packed(..)) && problem.sources.is_none();
+        Self {
+            product,
+            problem,
+            source,
+            is_kept: is_borrowed || height * blocks <= own.len(),
+            own: (!is_borrowed).then_some(own),
+            rows: task.rows.clone(),
+            slab_depth: slab_blocks.max(1) * P::BLOCKING.depth,
+        }
+    }
+
+    /// The rows before packing, if they are one matrix.
+    #[inline]
+    pub(super) fn unpacked(&self) -> Option<MatRef<'a>> {
+        let (Source::Unpacked(a, _), None) = (self.source, self.problem.sources) else {
+            return None;
+        };
+        Some(adjacent_rows(a, self.rows.clone())).filter(|rows| rows.shape()[0] == self.rows.len())
+    }
+
+    /// The block that starts at this column. If there is one row, later blocks follow it.
+    #[inline]
+    pub(super) fn block(&self, column: usize) -> &[P::PackedA] {
+        match (&self.own, self.source) {
+            (None, Source::Packed(all, rows)) => {
+                &all[column / P::BLOCKING.depth * rows + self.rows.start..]
+            }
+            (own, _) => &own.as_deref().unwrap_or_default()[self.own_start(column)..],
+        }
+    }
+
+    /// Whether this is a single row whose blocks lie end to end.
+    #[inline]
+    pub(super) fn is_one_row(&self) -> bool {
+        self.rows.len() == 1 && (self.own.is_some() || matches!(self.source, Source::Packed(_, 1)))
+    }
+
+    /// Packs some of the strip's `rows`, for one slab or for all of a strip that is kept.
+    pub(super) fn pack(&mut self, rows: Range<usize>, depth: Range<usize>) {
+        let (start, height) = (self.own_start(depth.start) + rows.start, self.rows.len());
+        let Some(own) = self.own.as_mut().filter(|_| !depth.is_empty()) else { return };
+        let (own, rows) =
+            (&mut own[start..], self.rows.start + rows.start..self.rows.start + rows.end);
+        match (self.source, self.problem.sources) {
+            (Source::Unpacked(a, scales), None) => {
+                pack_rows(self.product, (a, scales), [rows, depth], own, height)
+            }
+            (Source::Unpacked(a, scales), Some(sources)) => {
+                for (index, &row) in sources[rows].iter().enumerate() {
+                    pack_rows(
+                        self.product,
+                        (a, scales),
+                        [row..row + 1, depth.clone()],
+                        &mut own[index..],
+                        height,
+                    );
+                }
+            }
+            (Source::Packed(all, all_rows), _) => {
+                let blocks = depth.start / P::BLOCKING.depth..depth.end.div_ceil(P::BLOCKING.depth);
+                for (block, own) in blocks.zip(own.chunks_mut(height)) {
+                    for (own, row) in own.iter_mut().zip(rows.clone()) {
+                        let packed = &all[block * all_rows + self.problem.source(row)];
+                        // The rows are scattered, so each prefetches its own next block.
+                        prefetch_bytes(
+                            std::ptr::from_ref(packed).wrapping_add(all_rows),
+                            size_of_val(packed) + LINE,
+                        );
+                        *own = *packed;
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn own_start(&self, column: usize) -> usize {
+        let column = if self.is_kept { column } else { column % (2 * self.slab_depth) };
+        column / P::BLOCKING.depth * self.rows.len()
+    }
+}

@@ -1,0 +1,265 @@
+//! Cutting a product into tasks. No size here affects the bits of a result.
+
+use std::ops::Range;
+
+use tilewise_tile::{Blocking, PANEL};
+
+use super::problem::{Groups, Problem};
+use crate::routing::Expert;
+
+/// Rows of C times panels that one task accumulates. A row of a panel is 64 `f32`, so 1032 of them
+/// are 258 KiB: half of Zen 3's L2. A slab of A takes the other half.
+const MAX_AREA: usize = 1032;
+/// The most packed A that a worker keeps from one task to the next: 258 rows at a depth of 4,096.
+const KEPT_BYTES: usize = 258 * 4096 * size_of::<f32>();
+/// The most of A that is packed once for all workers: as much as they would keep, within these bounds.
+pub(super) const SHARED_BYTES: Range<usize> = 8 << 20..64 << 20;
+/// What staging a block of B costs, in rows of A packed: as it lies, and if it is transposed.
+const BLOCK_COST: usize = 16;
+const TRANSPOSED_BLOCK_COST: usize = 64;
+/// Enough tasks that a slow core holds nobody up. Fewer are better if each must pack its own rows.
+const TASKS_PER_WORKER: usize = 16;
+const PACKING_TASKS_PER_WORKER: usize = 4;
+/// If more workers than this would each pack the same strip, A is packed once for all.
+const MOST_PACKERS: usize = 2;
+/// Reading a weight from memory takes about as long as multiplying this many rows by it.
+const READ_ROWS: usize = 8;
+
+/// What a product costs, in multiply-adds.
+#[inline]
+pub(super) fn work(problem: &Problem<'_>) -> usize {
+    let rows = match problem.groups {
+        Groups::Matrices { count, rows } => count.saturating_mul(rows + READ_ROWS),
+        Groups::Experts(experts) => problem.c.shape()[0] + experts.len() * READ_ROWS,
+    };
+    rows.saturating_mul(problem.n).saturating_mul(problem.k.max(1))
+}
+
+/// The sizes of A, in the form that a micro-kernel packs it.
+#[derive(Clone, Copy)]
+pub(super) struct PackedSize {
+    pub(super) rows: usize,
+    pub(super) blocks: usize,
+    /// Of one row of one block.
+    pub(super) bytes: usize,
+    pub(super) is_packed_already: bool,
+}
+
+pub(super) struct Plan {
+    pub(super) tasks: usize,
+    /// The most rows in a task, and the most panels whose accumulators it holds at once.
+    pub(super) rows: usize,
+    pub(super) open_panels: usize,
+    /// Whether all of A is packed before any task runs.
+    pub(super) shares_a: bool,
+    /// Whether a worker holds all blocks of its strip. If not, it alternates between two slabs.
+    pub(super) keeps_a: bool,
+    /// The most rows in any strip, as whole tiles.
+    strip_rows: usize,
+    tile_rows: usize,
+    tasks_per_strip: usize,
+    /// The most panels that one group reaches into.
+    panels: usize,
+}
+
+/// One strip of a group's rows, times some panels.
+pub(super) struct Task {
+    /// The matrix of the batch, and its first row among all.
+    pub(super) matrix: usize,
+    pub(super) first_row: usize,
+    pub(super) rows: Range<usize>,
+    /// The group's columns of B, and the task's share of their panels.
+    pub(super) columns: Range<usize>,
+    pub(super) panels: Range<usize>,
+}
+
+impl Plan {
+    /// The product has at least one result.
+    #[inline]
+    pub(super) fn new(
+        problem: &Problem<'_>,
+        blocking: &Blocking,
+        a: PackedSize,
+        workers: usize,
+    ) -> Self {
+        let panels = problem.n.div_ceil(PANEL);
+        // The divisions in `cut` would show in a product this small.
+        if let Groups::Matrices { count, rows } = problem.groups
+            && workers == 1
+            && rows.saturating_mul(panels.max(a.blocks)) <= MAX_AREA / 2
+        {
+            let (strip_rows, tile_rows) = (rows, blocking.tile_rows);
+            return Self {
+                tasks: count,
+                rows,
+                open_panels: 1,
+                shares_a: a.is_packed_already,
+                keeps_a: true,
+                strip_rows,
+                tile_rows,
+                tasks_per_strip: 1,
+                panels,
+            };
+        }
+        Self::cut(problem, blocking, a, workers)
+    }
+
+    fn cut(problem: &Problem<'_>, blocking: &Blocking, a: PackedSize, workers: usize) -> Self {
+        let Problem { n, k, .. } = *problem;
+        let tile_rows = blocking.tile_rows;
+        let row_bytes = a.blocks.max(1).saturating_mul(a.bytes);
+        let budget = (workers * KEPT_BYTES).clamp(SHARED_BYTES.start, SHARED_BYTES.end);
+        let can_share = a.rows.saturating_mul(row_bytes) <= budget;
+        let mut shares_a = a.is_packed_already || (blocking.packs_once && can_share);
+        let mut most_rows = blocking.strip_rows;
+        if blocking.packs_once && (!shares_a || problem.sources.is_some()) {
+            most_rows = (KEPT_BYTES / row_bytes / tile_rows * tile_rows)
+                .clamp(blocking.streaming_rows(), most_rows);
+        }
+
+        let mut panels = n.div_ceil(PANEL);
+        let (strip_rows, rows, strips) = match problem.groups {
+            Groups::Matrices { count, rows: m } => {
+                let mut rows = cheapest_height(
+                    m,
+                    panels,
+                    workers.div_ceil(count),
+                    most_rows,
+                    problem,
+                    blocking,
+                );
+                shares_a |= can_share && m > 1 && workers > MOST_PACKERS * count * m.div_ceil(rows);
+                // A transposed B keeps its strips, since more of them would transpose it more often.
+                if shares_a && !problem.b.is_transposed() {
+                    rows = quickest_height(m, count * panels, workers, blocking);
+                }
+                (rows, rows, count * m.div_ceil(rows))
+            }
+            Groups::Experts(experts) => {
+                // An expert that starts within a panel may reach into one more.
+                panels += usize::from(!n.is_multiple_of(PANEL));
+                let tallest = experts.iter().map(|expert| expert.slots.len()).max().unwrap_or(0);
+                (
+                    most_rows,
+                    tallest.min(most_rows),
+                    experts.len() + problem.c.shape()[0] / most_rows,
+                )
+            }
+        };
+
+        let is_one_slab = blocking.slab_size / rows >= a.blocks;
+        let keeps_a = shares_a || is_one_slab || rows.saturating_mul(row_bytes) <= KEPT_BYTES;
+        let (max_area, per_worker) = if keeps_a {
+            (MAX_AREA, TASKS_PER_WORKER)
+        } else {
+            (2 * MAX_AREA, PACKING_TASKS_PER_WORKER)
+        };
+        let for_balance = if workers == 1 { 1 } else { (workers * per_worker).div_ceil(strips) };
+        // The panels of a task share its slabs of A. With only one slab they gain nothing from that,
+        // and a task need only be long enough to be worth drawing.
+        let most_panels = match is_one_slab {
+            true => {
+                blocking.grain / (rows + READ_ROWS).saturating_mul(k.max(1)).saturating_mul(PANEL)
+            }
+            false => max_area / rows,
+        };
+        let tasks_per_strip = panels.div_ceil(most_panels.max(1)).max(for_balance).min(panels);
+        let open_panels = if is_one_slab { 1 } else { panels.div_ceil(tasks_per_strip) };
+        let tasks = strips * tasks_per_strip;
+        Self {
+            tasks,
+            rows,
+            open_panels,
+            shares_a,
+            keeps_a,
+            strip_rows,
+            tile_rows,
+            tasks_per_strip,
+            panels,
+        }
+    }
+
+    /// Tasks that follow each other share their rows of A, or go on to the next ones. An expert may
+    /// leave a few tasks with nothing to do.
+    #[inline]
+    pub(super) fn task(&self, problem: &Problem<'_>, index: usize) -> Option<Task> {
+        let (strip, panels) = match self.tasks_per_strip {
+            1 => (index, 0..self.panels),
+            parts => {
+                let start = |part: usize| (part * self.panels).div_ceil(parts);
+                (index / parts, start(index % parts)..start(index % parts + 1))
+            }
+        };
+        let experts = match problem.groups {
+            Groups::Experts(experts) => experts,
+            Groups::Matrices { rows: m, .. } => {
+                let strips = if self.rows == m { 1 } else { m.div_ceil(self.rows) };
+                let (matrix, start) = if strips == 1 {
+                    (strip, 0)
+                } else {
+                    (strip / strips, strip % strips * self.rows)
+                };
+                let first_row = matrix * m;
+                let rows = first_row + start..first_row + m.min(start + self.rows);
+                return Some(Task { matrix, first_row, rows, columns: 0..problem.n, panels });
+            }
+        };
+        // Numbering each expert's strips from here leaves room for them all, and needs no table.
+        let first_strip = |expert: &Expert| expert.rank + expert.slots.start / self.strip_rows;
+        let expert = &experts[experts.partition_point(|expert| first_strip(expert) <= strip) - 1];
+        let height = even_height(expert.slots.len(), self.strip_rows, self.tile_rows);
+        let start = expert.slots.start + (strip - first_strip(expert)) * height;
+        let rows = start..expert.slots.end.min(start + height);
+        let columns = expert.id * problem.n..(expert.id + 1) * problem.n;
+        let first_panel = columns.start / PANEL;
+        let panels =
+            first_panel + panels.start..columns.end.div_ceil(PANEL).min(first_panel + panels.end);
+        (!rows.is_empty() && !panels.is_empty()).then_some(Task {
+            matrix: 0,
+            first_row: 0,
+            rows,
+            columns,
+            panels,
+        })
+    }
+}
+
+/// The height of the fewest strips of at most `most` rows that cover `rows`, as whole tiles.
+fn even_height(rows: usize, most: usize, tile_rows: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(most)).next_multiple_of(tile_rows).min(rows)
+}
+
+/// The strip height for `workers` that share one matrix, and each pack their own rows.
+///
+/// A worker packs each of its rows and stages each of its panels. For a given area of C, the sum of
+/// those two costs is least when they are equal.
+fn cheapest_height(
+    m: usize,
+    panels: usize,
+    workers: usize,
+    most: usize,
+    problem: &Problem<'_>,
+    blocking: &Blocking,
+) -> usize {
+    let (block_cost, most) = if problem.b.is_transposed() {
+        (TRANSPOSED_BLOCK_COST, 2 * most)
+    } else {
+        (BLOCK_COST, most)
+    };
+    let ideal = (m * panels).div_ceil(workers).saturating_mul(block_cost).isqrt();
+    even_height(m, ideal.max(2 * blocking.streaming_rows()).min(most), blocking.tile_rows)
+}
+
+/// The strip height with which `workers` finish soonest, if A is packed already and a task is one
+/// strip times one of `panels`. Shorter strips balance better, but each reads B again.
+fn quickest_height(m: usize, panels: usize, workers: usize, blocking: &Blocking) -> usize {
+    let fewest = m.div_ceil(blocking.strip_rows);
+    let height = |strips: usize| m.div_ceil(strips).next_multiple_of(blocking.tile_rows).min(m);
+    // Four times the cost of the busiest worker's tasks, plus a quarter of a task in case it starts late.
+    let time = |&height: &usize| {
+        let rounds = (m.div_ceil(height) * panels).div_ceil(workers);
+        rounds.saturating_mul(4 * (height + READ_ROWS)).saturating_add(height)
+    };
+    let most = fewest + 4 * (workers - 1) / panels;
+    (fewest..=most).map(height).min_by_key(time).unwrap_or(m)
+}

@@ -1,0 +1,95 @@
+//! The table of block formats. To add one, write its reader in `ggml.rs` and give it a row here.
+
+use tilewise_dtypes::BlockFormat;
+use tilewise_simd::Extended;
+
+use super::coding::*;
+use super::fields::Fields;
+use super::product::BlockPanel;
+use super::quantize::{self, Quantizer};
+use super::{PanelRow, RoundedChunk, floats, ggml, integers};
+use crate::{PANEL, Staging};
+
+/// How the scale of each span, and its minimum if the codes have one, are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Scales {
+    /// As an `f16` each.
+    Halves,
+    /// As the exponent of a power of two, in a byte.
+    Exponents,
+    /// As one `f16` for the chunk, times an integer of so many `bits` less the `offset`.
+    Multiples { bits: usize, offset: i32 },
+}
+
+/// All that is known of one format, with its kernels. A program that never asks for one links none.
+#[derive(Debug)]
+pub struct BlockSpec {
+    /// The format's public name and sizes.
+    pub format: BlockFormat,
+    pub(super) codes: Codes,
+    pub(super) scales: Scales,
+    /// Reads the blocks of at most one chunk, into fields that are zero.
+    pub(super) read: fn(&[u8], &mut Fields),
+    /// Set if floats can be quantised to this format.
+    pub quantizer: Option<Quantizer>,
+    pub(super) kernels: Kernels,
+}
+
+/// The code that is compiled for one [`Coding`].
+#[derive(Debug)]
+pub(super) struct Kernels {
+    pub(super) write_groups: fn(&Fields, &mut [u8]),
+    pub(super) multiply_rounded:
+        fn(Extended, &[RoundedChunk], &BlockPanel<'_>, &mut [PanelRow], &mut Staging),
+    pub(super) dequantize_block: fn(&BlockPanel<'_>, &mut Staging),
+    pub(super) multiply_row: fn(&[[f32; PANEL]], &BlockPanel<'_>, &mut PanelRow, &mut Staging),
+}
+
+macro_rules! table {
+    ($format:expr; $($name:ident: $coding:ty, $scales:expr, $read:expr, $quantizer:expr;)*) => {
+        match $format {
+            $(BlockFormat::$name => Some(&const {
+                let kernels = Kernels {
+                    write_groups: Fields::write_groups::<$coding>,
+                    multiply_rounded: integers::multiply::<$coding>,
+                    dequantize_block: floats::dequantize_block::<$coding>,
+                    multiply_row: floats::multiply_row::<$coding>,
+                };
+                let (format, codes) = (BlockFormat::$name, <$coding>::CODES);
+                Self { format, codes, scales: $scales, read: $read, quantizer: $quantizer, kernels }
+            }),)*
+            _ => None,
+        }
+    };
+}
+
+impl BlockSpec {
+    /// `None` for a format that only a later `tilewise-dtypes` has.
+    // Inlined, it would make the calling crate compile the kernels.
+    #[inline(never)]
+    pub fn of(format: BlockFormat) -> Option<&'static Self> {
+        use Scales::*;
+        table! { format;
+            //      codes            scales                             reader                     quantiser
+            Q8_0:   Eight,           Halves,                            ggml::q8_0,                Some(quantize::Q8_0);
+            Q4_0:   Four,            Halves,                            ggml::nibbles::<18, 1>,    Some(quantize::Q4_0);
+            Q4_1:   FourFromMinimum, Halves,                            ggml::nibbles::<20, 2>,    None;
+            Q5_0:   Five,            Halves,                            ggml::nibbles::<22, 1>,    None;
+            Q5_1:   FiveFromMinimum, Halves,                            ggml::nibbles::<24, 2>,    None;
+            Q2_K:   TwoFromMinimum,  Multiples { bits: 4, offset: 0 },   ggml::q2_k,                None;
+            Q3_K:   Three,           Multiples { bits: 6, offset: 32 },  ggml::q3_k,                None;
+            Q4_K:   FourFromMinimum, Multiples { bits: 6, offset: 0 },   ggml::q4_k_or_q5_k::<144>, Some(quantize::Q4_K);
+            Q5_K:   FiveFromMinimum, Multiples { bits: 6, offset: 0 },   ggml::q4_k_or_q5_k::<176>, None;
+            Q6_K:   Six,             Multiples { bits: 8, offset: 128 }, ggml::q6_k,                None;
+            IQ4_NL: NonLinear,       Halves,                            ggml::nibbles::<18, 1>,    None;
+            IQ4_XS: NonLinear,       Multiples { bits: 8, offset: 32 },  ggml::iq4_xs,              None;
+            MXFP4:  Fp4,             Exponents,                         ggml::mxfp4,               None;
+        }
+    }
+
+    /// The size in a file of some `weights`, which are known to be whole blocks.
+    #[inline]
+    pub fn file_bytes(&self, weights: usize) -> usize {
+        weights / self.format.block_len() * self.format.block_bytes()
+    }
+}

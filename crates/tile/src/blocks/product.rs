@@ -1,0 +1,217 @@
+//! A panel of block weights, and the two products that multiply it.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+use tilewise_simd::{Cpu, Extended, dispatch, prefetch_bytes};
+use tilewise_strided::{MatRef, widened};
+
+use super::layout::ChunkLayout;
+use super::scales::{self, DecodedChunk};
+use super::{BlockSpec, CHUNK, GROUP, PanelRow, RoundedChunk, integers};
+use crate::floats::{self, Block, Floats};
+use crate::prefetch::Stream;
+use crate::{Blocking, Extent, PANEL, Panel, Prefetch, Product, Region, Staging};
+
+/// Some rows of up to 64 columns, as [`BlockSpec::pack_panel`] leaves them.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockPanel<'a> {
+    /// That of the chunk in which the rows start, whose bytes come first in `bytes`.
+    pub(super) layout: ChunkLayout,
+    bytes: &'a [u8],
+    /// The first row within that chunk, and the number of rows.
+    pub(super) first: usize,
+    pub(super) depth: usize,
+    width: usize,
+    /// The size of a full chunk.
+    chunk_bytes: usize,
+}
+
+impl<'a> BlockPanel<'a> {
+    /// A whole panel of `[depth, width]`. One of full width starts on a cache line.
+    #[inline]
+    pub fn new(spec: &'static BlockSpec, bytes: &'a [u8], [depth, width]: [usize; 2]) -> Self {
+        let chunk_bytes = width * ChunkLayout::new(spec, CHUNK).column_bytes();
+        Self { layout: ChunkLayout::new(spec, depth), bytes, first: 0, depth, width, chunk_bytes }
+    }
+
+    /// Dequantises one column of a whole panel.
+    pub fn column(&self, column: usize, out: &mut [f32]) {
+        for (chunk, out) in self.chunks().zip(out.chunks_mut(CHUNK)) {
+            chunk.layout.unpack_column(chunk.chunk(), column).dequantize(&chunk.layout, out);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn chunks(self) -> impl Iterator<Item = Self> {
+        (0..self.depth)
+            .step_by(CHUNK)
+            .map(move |first| self.block(first..self.depth.min(first + CHUNK)))
+    }
+
+    #[inline(always)]
+    fn chunk(&self) -> &'a [u8] {
+        &self.bytes[..self.bytes.len().min(self.chunk_bytes)]
+    }
+
+    /// Where the codes of a row start within the chunk.
+    #[inline(always)]
+    fn codes_offset(&self, row: usize) -> usize {
+        let later_words = (self.layout.depth - row) / GROUP * self.layout.spec.codes.bits;
+        self.chunk().len() - later_words * 4 * self.width
+    }
+
+    /// Prefetches as many codes as the chunk has, in the course of so many `advances`.
+    #[inline(always)]
+    pub(super) fn stream(&self, advances: usize) -> Stream {
+        Stream::beyond(self.chunk(), &self.chunk()[self.codes_offset(0)..], advances)
+    }
+
+    /// Works out the scales of the rows, which lie in one chunk. The kernels know only panels of
+    /// full width, so a narrower chunk is padded here.
+    pub(super) fn decode(&self, spare: &'a mut [PanelRow]) -> DecodedChunk<'a> {
+        let (layout, mut chunk) = (&self.layout, self.chunk());
+        let (coefficients, spare) = spare.split_first_chunk_mut().expect("staging has the rows");
+        if self.width < PANEL {
+            let padded = &mut cast_slice_mut(spare)[..PANEL * layout.column_bytes()];
+            padded.fill(0);
+            layout.copy_columns(chunk, padded);
+            chunk = padded;
+        }
+        let rows = self.first..self.first + self.depth;
+        let codes = dispatch!(|s| scales::decode(s, layout, chunk, rows, coefficients));
+        DecodedChunk { codes, coefficients }
+    }
+}
+
+impl Panel for BlockPanel<'_> {
+    #[inline(always)]
+    fn shape(&self) -> [usize; 2] {
+        [self.depth, self.width]
+    }
+
+    #[inline(always)]
+    fn block(self, rows: Range<usize>) -> Self {
+        let (chunk, first) = (rows.start / CHUNK, rows.start % CHUNK);
+        let layout = ChunkLayout::new(self.layout.spec, self.depth - chunk * CHUNK);
+        let bytes = &self.bytes[self.bytes.len().min(chunk * self.chunk_bytes)..];
+        Self { layout, bytes, first, depth: rows.len(), ..self }
+    }
+
+    /// A chunk's scales go with its first rows.
+    #[inline(always)]
+    fn region(&self) -> Region {
+        let start = if self.first == 0 { 0 } else { self.codes_offset(self.first) };
+        let end = self.codes_offset(self.layout.depth.min(self.first + self.depth));
+        Region::of_bytes(&self.chunk()[start..end])
+    }
+
+    /// A block is too small a distance, so this prefetches the same rows of the next chunk.
+    #[inline(always)]
+    fn prefetch_beyond(&self, _: usize, tiles: usize) -> Prefetch {
+        Prefetch::new(self.region().shifted(self.chunk_bytes), tiles)
+    }
+}
+
+/// Activations that are rounded to bytes, times the codes of block weights, in integers.
+#[derive(Clone, Copy, Debug)]
+pub struct IntegerBlocks(pub(crate) Extended);
+
+impl Default for IntegerBlocks {
+    fn default() -> Self {
+        Self(Cpu::current().dots)
+    }
+}
+
+impl Product for IntegerBlocks {
+    type PackedA = RoundedChunk;
+    type Accumulator = f32;
+    type B<'a> = BlockPanel<'a>;
+    /// A is not cut into slabs, so each panel is read from end to end and needs no `Prefetch`.
+    const BLOCKING: Blocking = Blocking {
+        depth: CHUNK,
+        tile_rows: integers::STAGED_ROWS,
+        strip_rows: 44 * integers::STAGED_ROWS,
+        slab_size: usize::MAX,
+        packs_once: true,
+        grain: 1_000_000,
+    };
+
+    fn pack_a(self, a: MatRef<'_>, _: &[f32], packed: &mut [RoundedChunk], stride: usize) {
+        let ([rows, depth], size) = (a.shape(), a.format().size());
+        let wide = &mut [0.0; CHUNK];
+        for (chunk, first) in (0..depth).step_by(CHUNK).enumerate() {
+            for (row, packed) in packed[chunk * stride..][..rows].iter_mut().enumerate() {
+                let piece = a.part(row..row + 1, first..depth.min(first + CHUNK));
+                // The pieces are too short, and too far apart, for the hardware to follow.
+                let two_rows_down =
+                    piece.as_ptr().wrapping_add(a.strides()[0].wrapping_mul(2 * size));
+                prefetch_bytes(two_rows_down, if rows > 1 { CHUNK * size } else { 0 });
+                packed.round(widened(piece, wide));
+            }
+        }
+    }
+
+    /// Each part has all of the block's depth.
+    #[inline(always)]
+    fn multiply(
+        self,
+        parts: impl ExactSizeIterator<Item = Extent>,
+        a: &[RoundedChunk],
+        b: BlockPanel<'_>,
+        c: &mut [PanelRow],
+        staging: &mut Staging,
+        _: &mut Prefetch,
+    ) {
+        for Extent { rows, depth, accumulate, .. } in parts {
+            assert!(depth == (0..b.layout.depth));
+            let c = &mut c[rows.clone()];
+            if !accumulate {
+                c.fill([0.0; PANEL]);
+            }
+            (b.layout.spec.kernels.multiply_rounded)(self.0, &a[rows], &b, c, staging);
+        }
+    }
+}
+
+/// Floats times block weights, which are dequantised exactly. The bits are those of [`Floats`] on
+/// the dequantised matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct DequantizedBlocks(pub(crate) Floats);
+
+impl Product for DequantizedBlocks {
+    type PackedA = [f32; PANEL];
+    type Accumulator = f32;
+    type B<'a> = BlockPanel<'a>;
+    const BLOCKING: Blocking = Floats::BLOCKING;
+
+    fn pack_a(self, a: MatRef<'_>, scales: &[f32], packed: &mut [[f32; PANEL]], stride: usize) {
+        self.0.pack_a(a, scales, packed, stride);
+    }
+
+    #[inline(always)]
+    fn multiply(
+        self,
+        parts: impl ExactSizeIterator<Item = Extent>,
+        a: &[[f32; PANEL]],
+        b: BlockPanel<'_>,
+        c: &mut [PanelRow],
+        staging: &mut Staging,
+        prefetch: &mut Prefetch,
+    ) {
+        (b.layout.spec.kernels.dequantize_block)(&b, staging);
+        let block = &mut Block::staged(staging.floats(), [b.depth, PANEL]);
+        parts.for_each(|extent| floats::multiply(&extent, a, block, c, prefetch));
+    }
+
+    fn multiply_row(
+        self,
+        a: &[[f32; PANEL]],
+        b: BlockPanel<'_>,
+        c: &mut PanelRow,
+        staging: &mut Staging,
+    ) -> bool {
+        (b.layout.spec.kernels.multiply_row)(a, &b, c, staging);
+        true
+    }
+}

@@ -1,0 +1,77 @@
+//! The one table from weights, activations and CPU to a micro-kernel.
+
+use tilewise_dtypes::internal::Format;
+use tilewise_simd::Cpu;
+
+#[cfg(feature = "integers")]
+use crate::blocks::{DequantizedBlocks, IntegerBlocks};
+use crate::floats::Floats;
+use crate::nibbles::Nibbles;
+use crate::pairs::Bf16Pairs;
+#[cfg(feature = "integers")]
+use crate::pairs::Int16Pairs;
+
+/// What B holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightKind {
+    /// One number for each element.
+    Elements(Format),
+    /// ggml's blocks.
+    Blocks,
+    /// The keys or values of a 4-bit cache.
+    Nibbles,
+}
+
+/// The type in which A is multiplied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Activations {
+    /// As `f32`, with no rounding.
+    #[default]
+    F32,
+    /// Rounded to bf16.
+    Bf16,
+    /// Rounded to bf16, and so is B.
+    BothBf16,
+    /// As `i16`: integers as they are, and floats rounded with a scale for each row.
+    Int16,
+    /// Rounded to `i8`, with a scale for every 32.
+    Int8,
+}
+
+/// A [`Product`](crate::Product) of any type.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant holds the product of that name")]
+pub enum Choice {
+    Floats(Floats),
+    Bf16Pairs(Bf16Pairs),
+    Nibbles(Nibbles),
+    #[cfg(feature = "integers")]
+    Int16Pairs(Int16Pairs),
+    #[cfg(feature = "integers")]
+    DequantizedBlocks(DequantizedBlocks),
+    #[cfg(feature = "integers")]
+    IntegerBlocks(IntegerBlocks),
+}
+
+/// The fastest product of these operands, or `None` if no kernel multiplies them.
+#[inline]
+pub fn choose(weights: WeightKind, activations: Activations, cpu: Cpu) -> Option<Choice> {
+    use Activations::*;
+    use WeightKind::Elements;
+    let floats = Floats(activations);
+    Some(match (weights, activations, cpu.bf16) {
+        (Elements(Format::Bf16), Bf16, Some(unit)) | (Elements(_), BothBf16, Some(unit)) => {
+            Choice::Bf16Pairs(Bf16Pairs(unit))
+        }
+        (Elements(_), F32 | Bf16 | BothBf16, _) => Choice::Floats(floats),
+        (WeightKind::Nibbles, F32 | Bf16 | BothBf16, _) => Choice::Nibbles(Nibbles(floats)),
+        #[cfg(feature = "integers")]
+        (Elements(Format::I8 | Format::I16), Int16, _) => Choice::Int16Pairs(Int16Pairs(cpu.dots)),
+        #[cfg(feature = "integers")]
+        (WeightKind::Blocks, F32 | Bf16, _) => Choice::DequantizedBlocks(DequantizedBlocks(floats)),
+        #[cfg(feature = "integers")]
+        (WeightKind::Blocks, Int8, _) => Choice::IntegerBlocks(IntegerBlocks(cpu.dots)),
+        _ => return None,
+    })
+}

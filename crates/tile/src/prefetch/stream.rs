@@ -1,0 +1,62 @@
+//! Prefetching at a fixed distance, in memory that is read in order, as block weights are.
+//!
+//! The lines go to L2. On Zen 4, one row then reads at nine tenths of the bandwidth, whereas
+//! prefetching into L1, or only every other line, gives two thirds.
+
+use std::ops::Range;
+
+use tilewise_simd::{Cpu, LINE, prefetch_l2};
+
+/// The least prefetch distance.
+const DISTANCE: usize = 8 << 10;
+/// The lines in a round of prefetches: four neighbours, or one from each of four chunks.
+const ROUND: usize = 4;
+
+/// The memory that is prefetched next, and the rate at which it moves.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stream {
+    next: *const u8,
+    /// The bytes between the lines of a round, and between rounds.
+    per_line: usize,
+    per_round: usize,
+    per_advance: usize,
+}
+
+impl Stream {
+    /// Prefetches as much as `part`, from the same part of the chunks that follow `chunk`, in the
+    /// course of so many calls to `advance`.
+    #[inline]
+    pub(crate) fn beyond(chunk: &[u8], part: &[u8], advances: usize) -> Self {
+        let share = |bytes: usize| (bytes as u32).div_ceil(advances as u32) as usize;
+        if !Cpu::current().core.interleaves_prefetches() {
+            // The first of several tiles needs a whole chunk, so the distance is at least that.
+            let next = part.as_ptr().wrapping_add(DISTANCE.max(chunk.len()));
+            return Self {
+                next,
+                per_line: LINE,
+                per_round: ROUND * LINE,
+                per_advance: share(part.len()),
+            };
+        }
+        // To keep four memory streams open, chunk i prefetches quarter i % 4 of each of the next four
+        // chunks. Chunks lie end to end, so an address gives i.
+        let number = (chunk.as_ptr().addr() as u32 / chunk.len() as u32) as usize % ROUND;
+        let quarter = part.len() / ROUND;
+        let next = part.as_ptr().wrapping_add((ROUND - number) * chunk.len() + number * quarter);
+        Self { next, per_line: chunk.len(), per_round: LINE, per_advance: share(quarter) }
+    }
+
+    /// Prefetches some lines, counted from the next.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, lines: Range<usize>) {
+        for line in lines {
+            let round = self.next.wrapping_add(line / ROUND * self.per_round);
+            prefetch_l2(round.wrapping_add(line % ROUND * self.per_line));
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn advance(&mut self) {
+        self.next = self.next.wrapping_add(self.per_advance);
+    }
+}
