@@ -154,8 +154,19 @@ mod tests {
     fn naive(weights: &HashMap<&str, Vec<f32>>, ids: &[u32]) -> Vec<f64> {
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         let of = |name: &str| Vec::from_iter(weights[name].iter().copied().map(f64::from));
-        let times =
-            |name: &str, x: &[f64]| Vec::from_iter(of(name).chunks(x.len()).map(|row| dot(row, x)));
+        // Activations are rounded to 8 bits for every matrix but V's, which holds f32.
+        let rounded = |group: &[f64]| {
+            let scale = group.iter().fold(0.0, |largest, x| x.abs().max(largest)) / 127.0;
+            Vec::from_iter(group.iter().map(|x| (x / scale).round() * scale))
+        };
+        let times = |name: &str, x: &[f64]| {
+            let x = if name == "attn_v" {
+                x.to_vec()
+            } else {
+                x.chunks(32).flat_map(rounded).collect()
+            };
+            Vec::from_iter(of(name).chunks(x.len()).map(|row| dot(row, &x)))
+        };
         let norm = |name: &str, x: &[f64]| {
             let factor = (dot(x, x) / HIDDEN as f64 + 1e-5).sqrt().recip();
             Vec::from_iter(x.iter().zip(of(name)).map(|(x, weight)| x * factor * weight))
@@ -237,7 +248,7 @@ mod tests {
         std::fs::write(&path, file.finish())?;
         let (file, ids) = (&mut Gguf::open(&path)?, [3, 1, 4, 1, 5, 8]);
         let at_once = first_layer(file, &ids, ids.len())?;
-        // Activations are rounded to 8 bits, and the outputs are about 1.
+        // The cache's f16 can move an activation to the next 8-bit code.
         assert_close(&at_once, &naive(&weights, &ids), 0.03);
         assert_same_bits(&first_layer(file, &ids, 1)?, &at_once);
         Ok(())

@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 
 use tilewise_dtypes::internal::{Layout, parts_mut, reserve};
 use tilewise_dtypes::{Element, Result, View, ViewMut, ensure};
+use tilewise_strided::Raw;
 
 use crate::Reduction;
 use crate::accumulators::{Accumulator, Operation};
 use crate::loops::tile_totals;
 use crate::plan::{GRAIN, MIN_TASKS, Plan};
-use tilewise_strided::Raw;
 
 pub(crate) fn reduce<A: Accumulator>(
     how: &Reduction<'_>,
@@ -18,23 +18,18 @@ pub(crate) fn reduce<A: Accumulator>(
 ) -> Result<()> {
     let (out, layout) = parts_mut(out);
     let out = Shared::new(out);
-    run(
-        &const { Operation::of::<A>() },
-        how,
-        &Raw::new(x),
-        [&layout; 2],
-        &|[spaced, _], totals, finish| {
-            // Outputs side by side are one line, whose loop vectorises.
-            let line_len = if spaced.stride == 1 { totals.len().max(1) } else { 1 };
-            for (index, totals) in totals.chunks(line_len).enumerate() {
-                // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-                let cells = unsafe { out.line(spaced.offset(index), totals.len()) };
-                for (cell, &total) in cells.iter_mut().zip(totals) {
-                    *cell = finish.apply::<A>(total, *cell);
-                }
+    let operation = &const { Operation::of::<A>() };
+    run(operation, how, &Raw::new(x), [&layout; 2], &|[spaced, _], totals, finish| {
+        // Outputs side by side are one line, whose loop vectorises.
+        let line_len = if spaced.stride == 1 { totals.len().max(1) } else { 1 };
+        for (index, totals) in totals.chunks(line_len).enumerate() {
+            // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+            let cells = unsafe { out.line(spaced.offset(index), totals.len()) };
+            for (cell, &total) in cells.iter_mut().zip(totals) {
+                *cell = finish.apply::<A>(total, *cell);
             }
-        },
-    )
+        }
+    })
 }
 
 pub(crate) fn reduce_to_pair<A, T>(
@@ -51,22 +46,16 @@ where
     let (second, second_layout) = parts_mut(second);
     let first = Shared::new(first);
     let second = Shared::new(second);
-    run(
-        &const { Operation::of::<A>() },
-        how,
-        &Raw::new(x),
-        [&first_layout, &second_layout],
-        &|sides, totals, finish| {
-            for (index, &total) in totals.iter().enumerate() {
-                let offsets = sides.map(|side| side.offset(index));
-                // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
-                let (first, second) = unsafe {
-                    (&mut first.line(offsets[0], 1)[0], &mut second.line(offsets[1], 1)[0])
-                };
-                (*first, *second) = finish.apply::<A>(total, (*first, *second));
-            }
-        },
-    )
+    let (operation, layouts) = (&const { Operation::of::<A>() }, [&first_layout, &second_layout]);
+    run(operation, how, &Raw::new(x), layouts, &|sides, totals, finish| {
+        for (index, &total) in totals.iter().enumerate() {
+            let offsets = sides.map(|side| side.offset(index));
+            // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
+            let (first, second) =
+                unsafe { (&mut first.line(offsets[0], 1)[0], &mut second.line(offsets[1], 1)[0]) };
+            (*first, *second) = finish.apply::<A>(total, (*first, *second));
+        }
+    })
 }
 
 /// Where some evenly spaced outputs lie.
@@ -155,17 +144,11 @@ fn run<T: Copy + Send + Sync>(
     let partials = if width > 1 { &mut many[..] } else { &mut few[..tasks] };
     let shared = Shared::new(partials);
     tilewise_tasks::run(workers, tasks, &|task| {
-        tile_totals(
-            operation,
-            &plan,
-            data,
-            task / plan.parts,
-            plan.part(task % plan.parts),
-            &|first, totals| {
-                // SAFETY: each task has `width` totals of its own, and a tile has no more outputs.
-                unsafe { shared.line(task * width + first, totals.len()) }.copy_from_slice(totals);
-            },
-        );
+        let (tile, chunks) = (task / plan.parts, plan.part(task % plan.parts));
+        tile_totals(operation, &plan, data, tile, chunks, &|first, totals| {
+            // SAFETY: each task has `width` totals of its own, and a tile has no more outputs.
+            unsafe { shared.line(task * width + first, totals.len()) }.copy_from_slice(totals);
+        });
     });
     for (tile, parts) in partials.chunks_exact_mut(plan.parts * width).enumerate() {
         let (totals, later) = parts.split_at_mut(width);

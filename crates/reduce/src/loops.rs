@@ -10,7 +10,7 @@ use tilewise_dtypes::internal::bytes_mut;
 use tilewise_simd::Cpu;
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
-use crate::accumulators::{Indices, Operation, Rows, SIDE_BY_SIDE};
+use crate::accumulators::{Access, Indices, Operation, Rows, SIDE_BY_SIDE};
 use crate::plan::{Plan, ROW_CHUNK, STREAM_ROWS, TOTALS_BYTES};
 
 /// An input of up to this size may lie in L2.
@@ -104,12 +104,14 @@ impl<T: Copy> Tile<'_, T> {
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let from = self.bytes_from(start + first_output * across + offset);
                 let rows = self.gathered(from, [totals.len(), len], [across, along], &mut buffer);
-                let kernel = if distant && len >= DISTANT_ROW {
-                    self.operation.distant_rows
-                } else {
-                    self.operation.rows
-                };
-                kernel(rows, len, Indices { first, step }, totals);
+                let is_prefetched = distant && len >= DISTANT_ROW;
+                let access = if is_prefetched { Access::Prefetched } else { Access::Sequential };
+                (self.operation.rows)(
+                    Rows { access, ..rows },
+                    len,
+                    Indices { first, step },
+                    totals,
+                );
             }
             (self.emit)(first_output, totals);
         }
@@ -132,8 +134,8 @@ impl<T: Copy> Tile<'_, T> {
             let totals = &mut [self.operation.identity; SIDE_BY_SIDE][..count];
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let data = self.bytes_from(start + first_output * across + offset);
-                let rows = Rows { data, stride: run * across, count };
-                (self.operation.rows_side_by_side)(rows, len, Indices { first, step }, totals);
+                let rows = Rows { data, stride: run * across, count, access: Access::Interleaved };
+                (self.operation.rows)(rows, len, Indices { first, step }, totals);
             }
             for (index, &total) in totals.iter().enumerate() {
                 (self.emit)(first_output + index * run, &[total]);
@@ -155,14 +157,12 @@ impl<T: Copy> Tile<'_, T> {
         strides: [usize; 2],
         buffer: &'a mut Option<&mut [u8]>,
     ) -> Rows<'a, u8> {
-        let (format, [count, len]) = (self.operation.format, shape);
-        let Some(buffer) = buffer else { return Rows { data, stride: strides[0], count } };
+        let (format, [count, len], access) = (self.operation.format, shape, Access::Sequential);
+        let Some(buffer) = buffer else { return Rows { data, stride: strides[0], count, access } };
         let placement = |strides| Placement { offset: 0, shape, strides };
-        copy(
-            MatRef::new(data, format, placement(strides)),
-            MatMut::new(buffer, format, placement([len, 1])),
-        );
-        Rows { data: buffer, stride: len, count }
+        let to = MatMut::new(buffer, format, placement([len, 1]));
+        copy(MatRef::new(data, format, placement(strides)), to);
+        Rows { data: buffer, stride: len, count, access }
     }
 }
 

@@ -14,5 +14,5 @@ mod shape;
 
 pub use choice::{Activations, Choice, WeightKind, choose};
 pub use prefetch::{Prefetch, Region};
-pub use product::{PacksInPlace, Panel, Product, RowSlot, Staging};
+pub use product::{Operands, PacksInPlace, Panel, Product, RowSlot, Staging};
 pub use shape::{Blocking, COLUMN_GROUP, Extent, PANEL, packed_panel, panel_range};

@@ -26,28 +26,29 @@ pub trait Product: Copy + Sync {
     /// `scales` has one for each row if the activations are [`Int16`](crate::Activations::Int16).
     fn pack_a(self, a: MatRef<'_>, scales: &[f32], packed: &mut [Self::PackedA], stride: usize);
 
-    /// Computes some `parts` of `c = a * b` for one block, and spreads `prefetch` over its loops.
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[Self::PackedA],
-        b: Self::B<'_>,
-        c: &mut [[Self::Accumulator; PANEL]],
-        staging: &mut Staging,
-        prefetch: &mut Prefetch,
-    );
+    /// Computes some `parts` of `c = a * b` for one block.
+    fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>);
 
     /// Multiplies all the blocks of one row by a whole panel, if that is faster than block by block,
     /// and says whether it did. The bits are the same either way.
-    fn multiply_row(
-        self,
-        _a: &[Self::PackedA],
-        _b: Self::B<'_>,
-        _c: &mut [Self::Accumulator; PANEL],
-        _staging: &mut Staging,
-    ) -> bool {
+    fn multiply_row(self, _operands: Operands<'_, '_, Self>) -> bool {
         false
     }
+}
+
+/// What a micro-kernel reads and writes.
+#[expect(missing_debug_implementations, reason = "the operands are too large to print")]
+pub struct Operands<'a, 'b, P: Product> {
+    /// The packed rows of A.
+    pub a: &'a [P::PackedA],
+    /// A block of B, or a whole panel.
+    pub b: P::B<'b>,
+    /// The accumulators of each row.
+    pub c: &'a mut [[P::Accumulator; PANEL]],
+    /// Scratch for a converted copy of `b`.
+    pub staging: &'a mut Staging,
+    /// The memory to prefetch during the inner loops.
+    pub prefetch: &'a mut Prefetch,
 }
 
 /// A product whose A can be packed where it was computed, as attention's softmax weights are.

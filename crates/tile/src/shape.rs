@@ -91,7 +91,7 @@ impl Stack {
 }
 
 /// The part of a block's product to compute.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Extent {
     /// Rows of A and C.
     pub rows: Range<usize>,
@@ -108,6 +108,13 @@ impl Extent {
     #[inline]
     pub fn whole(rows: usize, [depth, width]: [usize; 2], accumulate: bool) -> Self {
         Self { rows: 0..rows, depth: 0..depth, columns: 0..width, accumulate }
+    }
+
+    /// Whether `next` is the same work on the rows that follow.
+    #[inline]
+    pub fn is_continued_by(&self, next: &Self) -> bool {
+        (self.rows.end, &self.depth, &self.columns, self.accumulate)
+            == (next.rows.start, &next.depth, &next.columns, next.accumulate)
     }
 }
 

@@ -90,9 +90,8 @@ fn write_through(
 #[inline(always)]
 fn divide<S: Simd>(s: S, block: &mut [Row], scales: &[f32]) {
     for (row, &scale) in block.iter_mut().zip(scales) {
-        let inverse = s.splat(1.0 / scale);
         for lanes in row.chunks_exact_mut(S::LANES) {
-            s.store_whole(lanes, s.load_whole(lanes) * inverse);
+            s.store_whole(lanes, s.load_whole(lanes) / s.splat(scale));
         }
     }
 }

@@ -3,16 +3,15 @@
 //! Each element's sum is cut at fixed multiples of depth and added up in order, on every path, so
 //! a row's bits do not depend on the other rows, on the threads, or on whether B is packed.
 
-use std::iter::once;
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
 use tilewise_strided::{Placement, Scratch};
-use tilewise_tile::{Extent, PANEL, Panel, Product, Staging};
+use tilewise_tile::{Extent, Operands, PANEL, Panel, Prefetch, Product, Staging};
 
 use super::epilogue::{Epilogue, Origin};
 use super::matrix::PanelOfB;
-use super::packed_a::{Source, Strip, pack_all};
+use super::packed_a::{Source, Strip};
 use super::plan::{Plan, Task, work};
 use super::prefetch::{UpcomingRows, prefetch_for};
 use super::problem::Problem;
@@ -45,8 +44,8 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
 
         let shared = memory.take(shared_len);
         let a = match a {
-            Source::Unpacked(view, scales) if plan.shares_a => {
-                pack_all(product, (view, scales), size.rows, shared);
+            Source::Unpacked(a) if plan.shares_a => {
+                a.pack_all(product, size.rows, shared);
                 Source::Packed(shared, size.rows)
             }
             as_given => as_given,
@@ -67,6 +66,9 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
     })
 }
 
+/// The accumulators of one panel.
+type Sums<P> = [[<P as Product>::Accumulator; PANEL]];
+
 struct Worker<'w, 'a, P: Product> {
     product: P,
     problem: &'w Problem<'a>,
@@ -80,7 +82,7 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
     /// # Safety
     ///
     /// Nothing else touches the task's part of C meanwhile.
-    unsafe fn run(&mut self, mut is_packed: bool, accumulators: &mut [[P::Accumulator; PANEL]]) {
+    unsafe fn run(&mut self, mut is_packed: bool, accumulators: &mut Sums<P>) {
         let (task, k, slab_depth) = (self.task, self.problem.k, self.a.slab_depth);
         let height = task.rows.len();
         let slab_from = |start: usize| start..k.min(start + slab_depth);
@@ -95,11 +97,9 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
             let blocks = slab.len().div_ceil(P::BLOCKING.depth);
             let next_slab = slab_from(slab.end);
             let next_rows = unpacked.map(|a| a.part(0..height, next_slab.clone()));
-            let next_rows = &mut UpcomingRows::new(
-                next_rows,
-                if is_packed { 0 } else { height },
-                blocks * task.panels.len(),
-            );
+            let rows_to_pack = if is_packed { 0 } else { height };
+            let next_rows =
+                &mut UpcomingRows::new(next_rows, rows_to_pack, blocks * task.panels.len());
             for (index, panel) in task.panels.clone().enumerate() {
                 let c =
                     &mut accumulators[if k <= slab_depth { 0 } else { index * height }..][..height];
@@ -119,12 +119,7 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
     ///
     /// As [`run`](Self::run).
     #[inline(always)]
-    unsafe fn finish_panel(
-        &mut self,
-        slab: &Range<usize>,
-        panel: usize,
-        accumulators: &mut [[P::Accumulator; PANEL]],
-    ) {
+    unsafe fn finish_panel(&mut self, slab: &Range<usize>, panel: usize, sums: &mut Sums<P>) {
         let Task { matrix, first_row, ref rows, ref columns, .. } = *self.task;
         let of_b = columns.start.max(panel * PANEL)..columns.end.min((panel + 1) * PANEL);
         let at = Origin {
@@ -140,21 +135,17 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
         let c = unsafe { self.problem.c.matrix(placement) };
         self.epilogue.prefetch(of_b.start);
         if slab.is_empty() {
-            accumulators.fill([Default::default(); PANEL]);
+            sums.fill([Default::default(); PANEL]);
         }
         let blocks = slab.len().div_ceil(P::BLOCKING.depth);
         let prefetched = if rows.len() > P::BLOCKING.streaming_rows() { rows.len() } else { 0 };
-        self.add_slab(
-            slab,
-            panel,
-            accumulators,
-            &mut UpcomingRows::new(Some(c.as_ref()), prefetched, blocks),
-        );
+        let rows_of_c = &mut UpcomingRows::new(Some(c.as_ref()), prefetched, blocks);
+        self.add_slab(slab, panel, sums, rows_of_c);
         // An expert's columns may start within a panel.
         if !of_b.start.is_multiple_of(PANEL) {
-            accumulators.as_flattened_mut().copy_within(of_b.start % PANEL.., 0);
+            sums.as_flattened_mut().copy_within(of_b.start % PANEL.., 0);
         }
-        self.epilogue.finish(accumulators, c, at, self.staging);
+        self.epilogue.finish(sums, c, at, self.staging);
     }
 
     /// Adds one slab's products to the accumulators of one panel. `upcoming` is the next slab of A,
@@ -164,30 +155,25 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
         &mut self,
         slab: &Range<usize>,
         panel: usize,
-        c: &mut [[P::Accumulator; PANEL]],
+        c: &mut Sums<P>,
         upcoming: &mut UpcomingRows<'_>,
     ) {
         let (product, problem, k) = (self.product, self.problem, self.problem.k);
         let b = P::B::of(&problem.b, self.task.matrix, panel);
-        if self.a.is_one_row()
-            && slab.len() == k
-            && product.multiply_row(self.a.block(0), b, &mut c[0], self.staging)
-        {
-            return;
+        if self.a.is_one_row() && slab.len() == k {
+            let (a, staging, prefetch) =
+                (self.a.block(0), &mut *self.staging, &mut Prefetch::none());
+            if product.multiply_row(Operands { a, b, c, staging, prefetch }) {
+                return;
+            }
         }
         for depth in pieces(slab.clone(), P::BLOCKING.depth) {
-            let block = b.block(depth.clone());
+            let (a, b, done) =
+                (self.a.block(depth.start), b.block(depth.clone()), [depth.end, panel]);
             let (rows, arriving) = upcoming.next();
-            let prefetch = &mut prefetch_for::<P>(
-                problem,
-                self.task,
-                slab,
-                [depth.end, panel],
-                &block,
-                arriving,
-            );
-            let whole = once(Extent::whole(c.len(), block.shape(), depth.start > 0));
-            product.multiply(whole, self.a.block(depth.start), block, c, self.staging, prefetch);
+            let prefetch = &mut prefetch_for::<P>(problem, self.task, slab, done, &b, arriving);
+            let whole = Extent::whole(c.len(), b.shape(), depth.start > 0);
+            product.multiply(&[whole], Operands { a, b, c, staging: self.staging, prefetch });
             if slab.end < k && !rows.is_empty() {
                 self.a.pack(rows, slab.end..k.min(slab.end + self.a.slab_depth));
             }

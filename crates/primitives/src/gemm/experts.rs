@@ -68,11 +68,7 @@ impl Gemm<'_> {
         let groups = Groups::Experts(&routing.chosen);
         let problem = Problem { b: b.as_b(), c, groups, sources, n, k };
         let epilogue = self.epilogue_for(&problem)?;
-        multiply(
-            self.rounding.unwrap_or_default().product_with(&problem.b)?,
-            &a,
-            problem,
-            &epilogue,
-        )
+        let choice = self.rounding.unwrap_or_default().product_with(&problem.b)?;
+        multiply(choice, &a, problem, &epilogue)
     }
 }

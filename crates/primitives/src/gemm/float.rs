@@ -9,7 +9,7 @@ use tilewise_tile::floats::Floats;
 use super::batch::RowOrder;
 use super::epilogue::{FloatEpilogue, RowScaled};
 use super::matrix::{Matrix, MatrixB};
-use super::packed_a::Source;
+use super::packed_a::{Source, Unpacked};
 use super::problem::{Problem, broadcast};
 use super::rounding::with_scales;
 use super::{PackedMatrix, RoundedRows, Rounding, driver, small};
@@ -182,7 +182,7 @@ impl<'a> Gemm<'a> {
         same_len("a_scales", scales.len(), a.shape().iter().rev().skip(1).product())?;
         problem.fold_batch(Some(&mut a), then.residual.as_mut(), RowOrder::Fixed);
         let epilogue = &RowScaled { scales, sources: None, then: &then };
-        driver::run(product, Source::Unpacked(&a, &[]), problem, epilogue)
+        driver::run(product, (&a).into(), problem, epilogue)
     }
 
     #[inline]
@@ -222,21 +222,13 @@ pub(super) fn multiply(
         Choice::Floats(Floats::EXACT) if epilogue.is_a_copy() && small::suits(a, &problem) => {
             small::run(a, problem)
         }
-        Choice::Floats(product) => {
-            driver::run(product, Source::Unpacked(a, &[]), problem, epilogue)
-        }
-        Choice::Bf16Pairs(product) => {
-            driver::run(product, Source::Unpacked(a, &[]), problem, epilogue)
-        }
-        Choice::DequantizedBlocks(product) => {
-            driver::run(product, Source::Unpacked(a, &[]), problem, epilogue)
-        }
-        Choice::IntegerBlocks(product) => {
-            driver::run(product, Source::Unpacked(a, &[]), problem, epilogue)
-        }
+        Choice::Floats(product) => driver::run(product, a.into(), problem, epilogue),
+        Choice::Bf16Pairs(product) => driver::run(product, a.into(), problem, epilogue),
+        Choice::DequantizedBlocks(product) => driver::run(product, a.into(), problem, epilogue),
+        Choice::IntegerBlocks(product) => driver::run(product, a.into(), problem, epilogue),
         Choice::Int16Pairs(product) => with_scales(a, problem.b, |scales| {
             let epilogue = &RowScaled { scales, sources: problem.sources, then: epilogue };
-            driver::run(product, Source::Unpacked(a, scales), problem, epilogue)
+            driver::run(product, Source::Unpacked(Unpacked { a, scales }), problem, epilogue)
         }),
         other => unreachable!("{other:?} takes no matrix"),
     }

@@ -12,7 +12,6 @@ use super::driver;
 use super::epilogue::{IntegerEpilogue, round_wrapping};
 use super::matrix::{Matrix, MatrixB};
 use super::overflow::{check_depth, largest_magnitude};
-use super::packed_a::Source;
 use super::problem::{Problem, broadcast};
 use crate::copy::matrix_shape;
 
@@ -88,7 +87,7 @@ impl<'a> IntegerGemm<'a> {
             unreachable!("`check_range` found integers")
         };
         problem.fold_batch(Some(&mut a), None, RowOrder::Any);
-        driver::run(product, Source::Unpacked(&a, &[]), problem, &self.epilogue)
+        driver::run(product, (&a).into(), problem, &self.epilogue)
     }
 }
 

@@ -13,8 +13,7 @@ use crate::work::Batches;
 /// Where the rows of A come from. `T` is a micro-kernel's packed row.
 #[derive(Clone, Copy)]
 pub(super) enum Source<'a, T> {
-    /// The caller's rows, with a scale for each if they are to be rounded to `i16`.
-    Unpacked(&'a Raw<'a>, &'a [f32]),
+    Unpacked(Unpacked<'a>),
     /// So many rows, as `[block][row]`.
     Packed(&'a [T], usize),
 }
@@ -23,77 +22,80 @@ impl<'a, T: Copy> Source<'a, T> {
     #[inline]
     pub(super) fn size(&self, blocks: usize) -> PackedSize {
         let (rows, is_packed_already) = match *self {
-            Self::Unpacked(a, _) => (a.shape().iter().rev().skip(1).product(), false),
+            Self::Unpacked(Unpacked { a, .. }) => (a.shape().iter().rev().skip(1).product(), false),
             Self::Packed(_, rows) => (rows, true),
         };
         PackedSize { rows, blocks, bytes: size_of::<T>(), is_packed_already }
     }
 }
 
-/// The first of `rows`, and as many of the others as lie in its matrix.
-#[inline]
-fn adjacent_rows<'a>(a: &Raw<'a>, rows: Range<usize>) -> MatRef<'a> {
-    let [.., height, k] = *a.shape() else { unreachable!("A is a matrix") };
-    let (matrix, first) = if rows.start < height {
-        (0, rows.start)
-    } else {
-        (rows.start / height, rows.start % height)
-    };
-    a.matrix(Placement::matrix_of(&a.layout, matrix))
-        .part(first..height.min(first + rows.len()), 0..k)
-}
-
-/// Packs some `rows` and columns of `a` as [`Product::pack_a`] does, across the matrices of a batch.
-#[inline]
-fn pack_rows<P: Product>(
-    product: P,
-    (a, scales): (&Raw<'_>, &[f32]),
-    [rows, depth]: [Range<usize>; 2],
-    packed: &mut [P::PackedA],
-    stride: usize,
-) {
-    let mut row = rows.start;
-    while row < rows.end {
-        let matrix = adjacent_rows(a, row..rows.end);
-        let (count, scales) = (matrix.shape()[0], scales.get(row..).unwrap_or_default());
-        product.pack_a(
-            matrix.part(0..count, depth.clone()),
-            scales,
-            &mut packed[row - rows.start..],
-            stride,
-        );
-        row += count;
+impl<'a, T> From<&'a Raw<'a>> for Source<'a, T> {
+    fn from(a: &'a Raw<'a>) -> Self {
+        Self::Unpacked(Unpacked { a, scales: &[] })
     }
 }
 
-/// Fills `packed` with all the `rows` of A, as `[block][row]`, on every thread.
-pub(super) fn pack_all<P: Product>(
-    product: P,
-    a: (&Raw<'_>, &[f32]),
-    rows: usize,
-    packed: &mut [P::PackedA],
-) {
-    /// Packing an element, and perhaps rounding it, takes about as long as copying this many.
-    const COST: usize = 4;
-    let (depth, k) = (P::BLOCKING.depth, a.0.shape()[a.0.shape().len() - 1]);
-    let batches = Batches::new(packed.len(), COST * depth);
-    if batches.workers == 1 && !packed.is_empty() {
-        return pack_rows(product, a, [0..rows, 0..k], packed, rows);
+/// The caller's rows, with a scale for each if they are to be rounded to `i16`.
+#[derive(Clone, Copy)]
+pub(super) struct Unpacked<'a> {
+    pub(super) a: &'a Raw<'a>,
+    pub(super) scales: &'a [f32],
+}
+
+impl<'a> Unpacked<'a> {
+    /// The first of `rows`, and as many of the others as lie in its matrix.
+    #[inline]
+    fn adjacent_rows(self, Range { start, end }: Range<usize>) -> MatRef<'a> {
+        let [.., height, k] = *self.a.shape() else { unreachable!("A is a matrix") };
+        let [matrix, first] =
+            if start < height { [0, start] } else { [start / height, start % height] };
+        let whole = self.a.matrix(Placement::matrix_of(&self.a.layout, matrix));
+        whole.part(first..height.min(first + end - start), 0..k)
     }
-    batches.fill(packed, &|mut index, mut packed| {
-        while !packed.is_empty() {
-            let (first_column, row) = (index / rows * depth, index % rows);
-            let count = packed.len().min(rows - row);
-            pack_rows(
-                product,
-                a,
-                [row..row + count, first_column..k.min(first_column + depth)],
-                packed,
-                count,
-            );
-            (index, packed) = (index + count, &mut packed[count..]);
+
+    /// Packs some rows and columns as [`Product::pack_a`] does, across the matrices of a batch.
+    #[inline]
+    fn pack<P: Product>(
+        self,
+        product: P,
+        part: [Range<usize>; 2],
+        out: &mut [P::PackedA],
+        stride: usize,
+    ) {
+        let [rows, depth] = part;
+        let mut row = rows.start;
+        while row < rows.end {
+            let matrix = self.adjacent_rows(row..rows.end);
+            let (count, scales) = (matrix.shape()[0], self.scales.get(row..).unwrap_or_default());
+            let out = &mut out[row - rows.start..];
+            product.pack_a(matrix.part(0..count, depth.clone()), scales, out, stride);
+            row += count;
         }
-    });
+    }
+
+    /// Fills `packed` with all the `rows` of A, as `[block][row]`, on every thread.
+    pub(super) fn pack_all<P: Product>(self, product: P, rows: usize, packed: &mut [P::PackedA]) {
+        /// Packing an element, and perhaps rounding it, takes about as long as copying this many.
+        const COST: usize = 4;
+        let (depth, k) = (P::BLOCKING.depth, self.a.shape()[self.a.shape().len() - 1]);
+        let batches = Batches::new(packed.len(), COST * depth);
+        if batches.workers == 1 && !packed.is_empty() {
+            return self.pack(product, [0..rows, 0..k], packed, rows);
+        }
+        batches.fill(packed, &|mut index, mut packed| {
+            while !packed.is_empty() {
+                let (column, row) = (index / rows * depth, index % rows);
+                let count = packed.len().min(rows - row);
+                self.pack(
+                    product,
+                    [row..row + count, column..k.min(column + depth)],
+                    packed,
+                    count,
+                );
+                (index, packed) = (index + count, &mut packed[count..]);
+            }
+        });
+    }
 }
 
 /// One task's rows of A, packed as `[block][row]`.
@@ -130,11 +132,8 @@ impl<'a, P: Product> Strip<'a, P> {
         own: &'a mut [P::PackedA],
     ) -> Self {
         let (height, blocks) = (task.rows.len(), problem.k.div_ceil(P::BLOCKING.depth));
-        let slab_blocks = if height * blocks <= P::BLOCKING.slab_size {
-            blocks
-        } else {
-            P::BLOCKING.slab_size / height
-        };
+        let most = P::BLOCKING.slab_size;
+        let slab_blocks = if height * blocks <= most { blocks } else { most / height };
         let is_borrowed = matches!(source, Source::Packed(..)) && problem.sources.is_none();
         Self {
             product,
@@ -150,10 +149,8 @@ impl<'a, P: Product> Strip<'a, P> {
     /// The rows before packing, if they are one matrix.
     #[inline]
     pub(super) fn unpacked(&self) -> Option<MatRef<'a>> {
-        let (Source::Unpacked(a, _), None) = (self.source, self.problem.sources) else {
-            return None;
-        };
-        Some(adjacent_rows(a, self.rows.clone())).filter(|rows| rows.shape()[0] == self.rows.len())
+        let (Source::Unpacked(a), None) = (self.source, self.problem.sources) else { return None };
+        Some(a.adjacent_rows(self.rows.clone())).filter(|rows| rows.shape()[0] == self.rows.len())
     }
 
     /// The block that starts at this column. If there is one row, later blocks follow it.
@@ -180,18 +177,10 @@ impl<'a, P: Product> Strip<'a, P> {
         let (own, rows) =
             (&mut own[start..], self.rows.start + rows.start..self.rows.start + rows.end);
         match (self.source, self.problem.sources) {
-            (Source::Unpacked(a, scales), None) => {
-                pack_rows(self.product, (a, scales), [rows, depth], own, height)
-            }
-            (Source::Unpacked(a, scales), Some(sources)) => {
+            (Source::Unpacked(a), None) => a.pack(self.product, [rows, depth], own, height),
+            (Source::Unpacked(a), Some(sources)) => {
                 for (index, &row) in sources[rows].iter().enumerate() {
-                    pack_rows(
-                        self.product,
-                        (a, scales),
-                        [row..row + 1, depth.clone()],
-                        &mut own[index..],
-                        height,
-                    );
+                    a.pack(self.product, [row..row + 1, depth.clone()], &mut own[index..], height);
                 }
             }
             (Source::Packed(all, all_rows), _) => {
@@ -200,10 +189,8 @@ impl<'a, P: Product> Strip<'a, P> {
                     for (own, row) in own.iter_mut().zip(rows.clone()) {
                         let packed = &all[block * all_rows + self.problem.source(row)];
                         // The rows are scattered, so each prefetches its own next block.
-                        prefetch_bytes(
-                            std::ptr::from_ref(packed).wrapping_add(all_rows),
-                            size_of_val(packed) + LINE,
-                        );
+                        let next = std::ptr::from_ref(packed).wrapping_add(all_rows);
+                        prefetch_bytes(next, size_of_val(packed) + LINE);
                         *own = *packed;
                     }
                 }

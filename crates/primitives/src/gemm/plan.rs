@@ -54,6 +54,11 @@ pub(super) struct Plan {
     pub(super) shares_a: bool,
     /// Whether a worker holds all blocks of its strip. If not, it alternates between two slabs.
     pub(super) keeps_a: bool,
+    grid: Grid,
+}
+
+/// How a task's index maps to its rows and panels.
+struct Grid {
     /// The most rows in any strip, as whole tiles.
     strip_rows: usize,
     tile_rows: usize,
@@ -88,18 +93,9 @@ impl Plan {
             && workers == 1
             && rows.saturating_mul(panels.max(a.blocks)) <= MAX_AREA / 2
         {
-            let (strip_rows, tile_rows) = (rows, blocking.tile_rows);
-            return Self {
-                tasks: count,
-                rows,
-                open_panels: 1,
-                shares_a: a.is_packed_already,
-                keeps_a: true,
-                strip_rows,
-                tile_rows,
-                tasks_per_strip: 1,
-                panels,
-            };
+            let grid = Grid { strip_rows: rows, tile_rows: 1, tasks_per_strip: 1, panels };
+            let shares_a = a.is_packed_already;
+            return Self { tasks: count, rows, open_panels: 1, shares_a, keeps_a: true, grid };
         }
         Self::cut(problem, blocking, a, workers)
     }
@@ -120,14 +116,9 @@ impl Plan {
         let mut panels = n.div_ceil(PANEL);
         let (strip_rows, rows, strips) = match problem.groups {
             Groups::Matrices { count, rows: m } => {
-                let mut rows = cheapest_height(
-                    m,
-                    panels,
-                    workers.div_ceil(count),
-                    most_rows,
-                    problem,
-                    blocking,
-                );
+                let share = (m * panels).div_ceil(workers.div_ceil(count));
+                let most = cheapest_height(share, most_rows, problem.b.is_transposed(), blocking);
+                let mut rows = even_height(m, most, tile_rows);
                 shares_a |= can_share && m > 1 && workers > MOST_PACKERS * count * m.div_ceil(rows);
                 // A transposed B keeps its strips, since more of them would transpose it more often.
                 if shares_a && !problem.b.is_transposed() {
@@ -139,11 +130,8 @@ impl Plan {
                 // An expert that starts within a panel may reach into one more.
                 panels += usize::from(!n.is_multiple_of(PANEL));
                 let tallest = experts.iter().map(|expert| expert.slots.len()).max().unwrap_or(0);
-                (
-                    most_rows,
-                    tallest.min(most_rows),
-                    experts.len() + problem.c.shape()[0] / most_rows,
-                )
+                let strips = experts.len() + problem.c.shape()[0] / most_rows;
+                (most_rows, tallest.min(most_rows), strips)
             }
         };
 
@@ -157,36 +145,23 @@ impl Plan {
         let for_balance = if workers == 1 { 1 } else { (workers * per_worker).div_ceil(strips) };
         // The panels of a task share its slabs of A. With only one slab they gain nothing from that,
         // and a task need only be long enough to be worth drawing.
-        let most_panels = match is_one_slab {
-            true => {
-                blocking.grain / (rows + READ_ROWS).saturating_mul(k.max(1)).saturating_mul(PANEL)
-            }
-            false => max_area / rows,
-        };
+        let panel_work = (rows + READ_ROWS).saturating_mul(k.max(1)).saturating_mul(PANEL);
+        let most_panels = if is_one_slab { blocking.grain / panel_work } else { max_area / rows };
         let tasks_per_strip = panels.div_ceil(most_panels.max(1)).max(for_balance).min(panels);
         let open_panels = if is_one_slab { 1 } else { panels.div_ceil(tasks_per_strip) };
-        let tasks = strips * tasks_per_strip;
-        Self {
-            tasks,
-            rows,
-            open_panels,
-            shares_a,
-            keeps_a,
-            strip_rows,
-            tile_rows,
-            tasks_per_strip,
-            panels,
-        }
+        let grid = Grid { strip_rows, tile_rows, tasks_per_strip, panels };
+        Self { tasks: strips * tasks_per_strip, rows, open_panels, shares_a, keeps_a, grid }
     }
 
     /// Tasks that follow each other share their rows of A, or go on to the next ones. An expert may
     /// leave a few tasks with nothing to do.
     #[inline]
     pub(super) fn task(&self, problem: &Problem<'_>, index: usize) -> Option<Task> {
-        let (strip, panels) = match self.tasks_per_strip {
-            1 => (index, 0..self.panels),
+        let Grid { strip_rows, tile_rows, tasks_per_strip, panels } = self.grid;
+        let (strip, panels) = match tasks_per_strip {
+            1 => (index, 0..panels),
             parts => {
-                let start = |part: usize| (part * self.panels).div_ceil(parts);
+                let start = |part: usize| (part * panels).div_ceil(parts);
                 (index / parts, start(index % parts)..start(index % parts + 1))
             }
         };
@@ -205,22 +180,17 @@ impl Plan {
             }
         };
         // Numbering each expert's strips from here leaves room for them all, and needs no table.
-        let first_strip = |expert: &Expert| expert.rank + expert.slots.start / self.strip_rows;
+        let first_strip = |expert: &Expert| expert.rank + expert.slots.start / strip_rows;
         let expert = &experts[experts.partition_point(|expert| first_strip(expert) <= strip) - 1];
-        let height = even_height(expert.slots.len(), self.strip_rows, self.tile_rows);
+        let height = even_height(expert.slots.len(), strip_rows, tile_rows);
         let start = expert.slots.start + (strip - first_strip(expert)) * height;
         let rows = start..expert.slots.end.min(start + height);
         let columns = expert.id * problem.n..(expert.id + 1) * problem.n;
         let first_panel = columns.start / PANEL;
         let panels =
             first_panel + panels.start..columns.end.div_ceil(PANEL).min(first_panel + panels.end);
-        (!rows.is_empty() && !panels.is_empty()).then_some(Task {
-            matrix: 0,
-            first_row: 0,
-            rows,
-            columns,
-            panels,
-        })
+        let has_work = !rows.is_empty() && !panels.is_empty();
+        has_work.then_some(Task { matrix: 0, first_row: 0, rows, columns, panels })
     }
 }
 
@@ -229,25 +199,14 @@ fn even_height(rows: usize, most: usize, tile_rows: usize) -> usize {
     rows.div_ceil(rows.div_ceil(most)).next_multiple_of(tile_rows).min(rows)
 }
 
-/// The strip height for `workers` that share one matrix, and each pack their own rows.
+/// The strip height for a worker that packs its own rows, and whose share of C is `area` rows times panels.
 ///
-/// A worker packs each of its rows and stages each of its panels. For a given area of C, the sum of
-/// those two costs is least when they are equal.
-fn cheapest_height(
-    m: usize,
-    panels: usize,
-    workers: usize,
-    most: usize,
-    problem: &Problem<'_>,
-    blocking: &Blocking,
-) -> usize {
-    let (block_cost, most) = if problem.b.is_transposed() {
-        (TRANSPOSED_BLOCK_COST, 2 * most)
-    } else {
-        (BLOCK_COST, most)
-    };
-    let ideal = (m * panels).div_ceil(workers).saturating_mul(block_cost).isqrt();
-    even_height(m, ideal.max(2 * blocking.streaming_rows()).min(most), blocking.tile_rows)
+/// A worker packs each of its rows and stages each of its panels. For a given area, the sum of those
+/// two costs is least when they are equal.
+fn cheapest_height(area: usize, most: usize, is_transposed: bool, blocking: &Blocking) -> usize {
+    let (cost, most) =
+        if is_transposed { (TRANSPOSED_BLOCK_COST, 2 * most) } else { (BLOCK_COST, most) };
+    area.saturating_mul(cost).isqrt().max(2 * blocking.streaming_rows()).min(most)
 }
 
 /// The strip height with which `workers` finish soonest, if A is packed already and a task is one

@@ -44,11 +44,8 @@ pub(super) fn prefetch_for<'a, P: Product<B<'a>: PanelOfB<'a>>>(
         true => Region::EMPTY,
         false => P::B::of(&problem.b, task.matrix, panel).block(depth).region(),
     };
-    Prefetch::of_both(
-        next_block,
-        upcoming.filter(|_| !is_streaming).map_or(Region::EMPTY, Region::of),
-        tiles,
-    )
+    let rows = upcoming.filter(|_| !is_streaming).map_or(Region::EMPTY, Region::of);
+    Prefetch::of_both(next_block, rows, tiles)
 }
 
 /// Rows that are prefetched a few with each block. All at once, rows that are a power of two apart

@@ -7,7 +7,7 @@ use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_strided::Raw;
 use tilewise_tile::blocks::{CHUNK, GROUP, IntegerBlocks, RoundedChunk};
 
-use super::packed_a::{Source, pack_all};
+use super::packed_a::{Source, Unpacked};
 use crate::rows::RowShape;
 
 /// Activations rounded as [`Rounding::I8`](crate::Rounding::I8) says, for several products to share.
@@ -65,8 +65,8 @@ impl RoundedRows {
         }
         // If the executor panics, no mixture of old and new rows is left to multiply.
         self.layout = None;
-        let matrices = &Raw { layout: matrices, ..*a };
-        pack_all(IntegerBlocks::default(), (matrices, &[]), rows, &mut self.chunks[..count]);
+        let matrices = Unpacked { a: &Raw { layout: matrices, ..*a }, scales: &[] };
+        matrices.pack_all(IntegerBlocks::default(), rows, &mut self.chunks[..count]);
         self.layout = Some(a.layout);
         Ok(())
     }

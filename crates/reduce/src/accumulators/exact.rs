@@ -4,7 +4,7 @@
 use tilewise_dtypes::Element;
 use tilewise_simd::{Cpu, LINE, Simd, dispatch, outline, prefetch_ahead, with_tier};
 
-use super::{Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
+use super::{Access, Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
 
 /// The bytes in a row that repay a few scalar steps.
 const WORTH_ALIGNING: usize = 16 << 10;
@@ -52,32 +52,16 @@ impl<M: Monoid> Accumulator for Exact<M> {
     }
 
     fn rows(rows: Rows<'_, M::Input>, len: usize, _: Indices, totals: &mut [M::Total]) {
-        dispatch!(|s| along::<_, M>(s, rows, len, totals));
-    }
-
-    fn distant_rows(
-        rows: Rows<'_, M::Input>,
-        len: usize,
-        indices: Indices,
-        totals: &mut [M::Total],
-    ) {
-        let mut done = 0;
-        // With wider totals, the plain loop is as fast or faster.
-        if const { size_of::<M::Total>() <= 2 } {
-            done = len - len % PREFETCHING_GROUP;
-            dispatch!(|_s| along_prefetching::<M>(rows, done, totals));
-        }
-        Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
-    }
-
-    fn rows_side_by_side(
-        rows: Rows<'_, M::Input>,
-        len: usize,
-        indices: Indices,
-        totals: &mut [M::Total],
-    ) {
-        let done = with_tier!(|s| side_by_side_on::<_, M>(s, rows, len, totals));
-        Self::rows(Rows { data: &rows.data[done..], ..rows }, len - done, indices, totals);
+        let done = match rows.access {
+            // With wider totals, the plain loop is as fast or faster.
+            Access::Prefetched if const { size_of::<M::Total>() <= 2 } => {
+                dispatch!(|_s| along_prefetching::<M>(rows, len, totals))
+            }
+            Access::Interleaved => with_tier!(|s| side_by_side_on::<_, M>(s, rows, len, totals)),
+            _ => 0,
+        };
+        let rest = Rows { data: &rows.data[done..], ..rows };
+        dispatch!(|s| along::<_, M>(s, rest, len - done, totals));
     }
 
     fn columns(rows: Rows<'_, M::Input>, _: Indices, totals: &mut [M::Total]) {
@@ -106,11 +90,15 @@ fn along<S: Simd, M: Monoid>(_: S, rows: Rows<'_, M::Input>, len: usize, totals:
     }
 }
 
-/// For a `len` in whole groups. A prefetch would stop the compiler from vectorising [`along`]'s loop.
+/// Takes the whole groups of each row, and returns their length. A prefetch would stop the compiler from vectorising [`along`]'s loop.
 #[inline(always)]
-fn along_prefetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) {
+fn along_prefetching<M: Monoid>(
+    rows: Rows<'_, M::Input>,
+    len: usize,
+    out: &mut [M::Total],
+) -> usize {
     let distance = Cpu::current().core.prefetch_distance();
-    for (row, total) in totals.iter_mut().enumerate() {
+    for (row, total) in out.iter_mut().enumerate() {
         let mut lanes = [M::IDENTITY; PREFETCHING_LANES];
         for group in rows.run(row, 0, len).as_chunks::<PREFETCHING_GROUP>().0 {
             prefetch_ahead(group, distance);
@@ -124,6 +112,7 @@ fn along_prefetching<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &m
             *total = M::merge(*total, lane);
         }
     }
+    len - len % PREFETCHING_GROUP
 }
 
 /// The cores that gain from this have AVX2, so it is compiled for no other tier.

@@ -10,7 +10,7 @@ use tilewise_dtypes::internal::bytes;
 use tilewise_simd::{Cpu, Lane, Simd, dispatch, lanes_of, prefetch_ahead};
 use tilewise_strided::with_float;
 
-use super::{Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
+use super::{Access, Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
 
 const LANES: usize = 64;
 const BLOCK: usize = 16 * LANES;
@@ -37,10 +37,6 @@ impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T
         with_float!(T::FORMAT, |L| rows::<L, SQUARED>(as_lanes(input), len, totals));
     }
 
-    fn rows_side_by_side(input: Rows<'_, T>, len: usize, _: Indices, totals: &mut [f64]) {
-        with_float!(T::FORMAT, |L| side_by_side::<L, SQUARED>(as_lanes(input), len, totals));
-    }
-
     fn columns(input: Rows<'_, T>, _: Indices, totals: &mut [f64]) {
         with_float!(T::FORMAT, |L| columns::<L, SQUARED>(as_lanes(input), totals));
     }
@@ -51,20 +47,19 @@ impl<T: Float, const SQUARED: bool, const MEAN: bool> Accumulator for FloatSum<T
 }
 
 #[inline]
-fn as_lanes<T: Float, L: Lane>(Rows { data, stride, count }: Rows<'_, T>) -> Rows<'_, L> {
-    Rows { data: lanes_of(bytes(data)), stride, count }
+fn as_lanes<T: Float, L: Lane>(Rows { data, stride, count, access }: Rows<'_, T>) -> Rows<'_, L> {
+    Rows { data: lanes_of(bytes(data)), stride, count, access }
 }
 
 fn rows<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mut [f64]) {
+    if rows.access == Access::Interleaved {
+        return dispatch!(|s| side_by_side_on::<_, T, SQUARED>(s, rows, len, totals));
+    }
     dispatch!(|s| {
         for (row, total) in totals.iter_mut().enumerate() {
             *total = row_on::<_, T, SQUARED>(s, *total, rows.run(row, 0, len));
         }
     });
-}
-
-fn side_by_side<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mut [f64]) {
-    dispatch!(|s| side_by_side_on::<_, T, SQUARED>(s, rows, len, totals));
 }
 
 fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) {
@@ -185,7 +180,7 @@ mod tests {
         for len in (0..200).chain([1023, 1025, 4096]) {
             let on = |tier: Tier| {
                 let row = &values[..len];
-                let rows = Rows { data: &values, stride: 7, count: 16 };
+                let rows = Rows { data: &values, stride: 7, count: 16, access: Access::Sequential };
                 let mut totals = vec![0.0; len];
                 dispatch!(tier, |s| {
                     columns_on::<_, f32, true>(s, rows, &mut totals);

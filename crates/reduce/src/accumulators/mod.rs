@@ -34,31 +34,10 @@ pub(crate) trait Accumulator {
     fn merge(a: Self::Total, b: Self::Total) -> Self::Total;
     /// The tiled loop: lanes hold parts of one output. Each of `totals` takes a row of `len`.
     fn rows(rows: Rows<'_, Self::Input>, len: usize, indices: Indices, totals: &mut [Self::Total]);
-    /// Like [`rows`](Self::rows), for long rows that no cache holds.
-    fn distant_rows(
-        rows: Rows<'_, Self::Input>,
-        len: usize,
-        indices: Indices,
-        totals: &mut [Self::Total],
-    ) {
-        Self::rows(rows, len, indices, totals);
-    }
-    /// Like [`distant_rows`](Self::distant_rows), for a few rows that should be read side by side.
-    fn rows_side_by_side(
-        rows: Rows<'_, Self::Input>,
-        len: usize,
-        indices: Indices,
-        totals: &mut [Self::Total],
-    ) {
-        Self::rows(rows, len, indices, totals);
-    }
     /// The streaming loop: lanes hold different outputs, one for each of `totals`.
     fn columns(rows: Rows<'_, Self::Input>, indices: Indices, totals: &mut [Self::Total]);
     fn finish(total: Self::Total, count: usize) -> Self::Output;
 }
-
-/// Takes rows as bytes, with their stride in elements.
-type RowKernel<T> = fn(Rows<'_, u8>, usize, Indices, &mut [T]);
 
 /// An [`Accumulator`] as a value. The loops round the kernels are then compiled once for each type of
 /// total, and not for each of the seventy reductions.
@@ -69,9 +48,8 @@ pub(crate) struct Operation<T> {
     pub(crate) can_resume: bool,
     /// Merges each of the later totals into the earlier.
     pub(crate) merge: fn(&mut [T], &[T]),
-    pub(crate) rows: RowKernel<T>,
-    pub(crate) distant_rows: RowKernel<T>,
-    pub(crate) rows_side_by_side: RowKernel<T>,
+    /// These take rows as bytes, with their stride in elements.
+    pub(crate) rows: fn(Rows<'_, u8>, usize, Indices, &mut [T]),
     pub(crate) columns: fn(Rows<'_, u8>, Indices, &mut [T]),
 }
 
@@ -86,10 +64,6 @@ impl<T: Copy> Operation<T> {
                 earlier.iter_mut().zip(later).for_each(|(a, &b)| *a = A::merge(*a, b))
             },
             rows: |rows, len, at, totals| A::rows(rows.typed(), len, at, totals),
-            distant_rows: |rows, len, at, totals| A::distant_rows(rows.typed(), len, at, totals),
-            rows_side_by_side: |rows, len, at, totals| {
-                A::rows_side_by_side(rows.typed(), len, at, totals)
-            },
             columns: |rows, at, totals| A::columns(rows.typed(), at, totals),
         }
     }
@@ -112,18 +86,30 @@ pub(crate) struct Rows<'a, T> {
     pub(crate) data: &'a [T],
     pub(crate) stride: usize,
     pub(crate) count: usize,
+    pub(crate) access: Access,
+}
+
+/// The fastest way to read some rows. It is a hint, and never affects a result.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// One row after another, with no software prefetch.
+    Sequential,
+    /// The same with software prefetches, for long rows that no cache holds.
+    Prefetched,
+    /// A few cache lines of each row alternately, so that the hardware prefetches several streams.
+    Interleaved,
 }
 
 impl<'a> Rows<'a, u8> {
     #[inline]
     fn typed<T: Element>(self) -> Rows<'a, T> {
-        Rows { data: cast(self.data), stride: self.stride, count: self.count }
+        Rows { data: cast(self.data), stride: self.stride, count: self.count, access: self.access }
     }
 }
 
 impl<'a, T> Rows<'a, T> {
     pub(crate) fn one(data: &'a [T]) -> Self {
-        Self { data, stride: 0, count: 1 }
+        Self { data, stride: 0, count: 1, access: Access::Sequential }
     }
 
     #[inline(always)]
@@ -147,12 +133,12 @@ mod tests {
         let indices = Indices { first: 0, step: 1 };
         for len in [0, 63, 64, 257, 1024, 1025, 2499] {
             for count in 1..=SIDE_BY_SIDE {
-                let rows = Rows { data: &data, stride, count };
+                let rows = Rows { data: &data, stride, count, access: Access::Sequential };
                 let mut got = vec![A::IDENTITY; count];
                 let mut want = got.clone();
                 // The second chunk continues the totals.
                 for _chunk in 0..2 {
-                    A::rows_side_by_side(rows, len, indices, &mut got);
+                    A::rows(Rows { access: Access::Interleaved, ..rows }, len, indices, &mut got);
                     A::rows(rows, len, indices, &mut want);
                 }
                 assert_eq!(got, want, "{count} rows of {len}");
@@ -160,7 +146,7 @@ mod tests {
         }
     }
 
-    /// Only some CPUs choose this kernel, so it is called by name.
+    /// Only some CPUs choose this access, so the test asks for it.
     #[test]
     fn rows_side_by_side_have_the_totals_of_rows_in_order() {
         side_by_side_agrees::<FloatSum<f32, false>>();

@@ -11,7 +11,7 @@ use super::scales::{self, DecodedChunk};
 use super::{BlockSpec, CHUNK, GROUP, PanelRow, RoundedChunk, integers};
 use crate::floats::{self, Block, Floats};
 use crate::prefetch::Stream;
-use crate::{Blocking, Extent, PANEL, Panel, Prefetch, Product, Region, Staging};
+use crate::{Blocking, Extent, Operands, PANEL, Panel, Prefetch, Product, Region};
 
 /// Some rows of up to 64 columns, as [`BlockSpec::pack_panel`] leaves them.
 #[derive(Clone, Copy, Debug)]
@@ -153,17 +153,8 @@ impl Product for IntegerBlocks {
     }
 
     /// Each part has all of the block's depth.
-    #[inline(always)]
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[RoundedChunk],
-        b: BlockPanel<'_>,
-        c: &mut [PanelRow],
-        staging: &mut Staging,
-        _: &mut Prefetch,
-    ) {
-        for Extent { rows, depth, accumulate, .. } in parts {
+    fn multiply(self, parts: &[Extent], Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) {
+        for Extent { rows, depth, accumulate, .. } in parts.iter().cloned() {
             assert!(depth == (0..b.layout.depth));
             let c = &mut c[rows.clone()];
             if !accumulate {
@@ -189,29 +180,15 @@ impl Product for DequantizedBlocks {
         self.0.pack_a(a, scales, packed, stride);
     }
 
-    #[inline(always)]
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[[f32; PANEL]],
-        b: BlockPanel<'_>,
-        c: &mut [PanelRow],
-        staging: &mut Staging,
-        prefetch: &mut Prefetch,
-    ) {
+    fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
+        let Operands { a, b, c, staging, prefetch } = operands;
         (b.layout.spec.kernels.dequantize_block)(&b, staging);
         let block = &mut Block::staged(staging.floats(), [b.depth, PANEL]);
-        parts.for_each(|extent| floats::multiply(&extent, a, block, c, prefetch));
+        parts.iter().for_each(|extent| floats::multiply(extent, a, block, c, prefetch));
     }
 
-    fn multiply_row(
-        self,
-        a: &[[f32; PANEL]],
-        b: BlockPanel<'_>,
-        c: &mut PanelRow,
-        staging: &mut Staging,
-    ) -> bool {
-        (b.layout.spec.kernels.multiply_row)(a, &b, c, staging);
+    fn multiply_row(self, Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) -> bool {
+        (b.layout.spec.kernels.multiply_row)(a, &b, &mut c[0], staging);
         true
     }
 }

@@ -9,15 +9,16 @@ use kernels::{Keeping, Staged, Widening};
 pub use stretches::{Along, Stretches};
 use tilewise_dtypes::internal::Format;
 use tilewise_simd::math::round_to_bf16;
-use tilewise_simd::{Lane, Simd, dispatch, outline, with_tier};
+use tilewise_simd::{Simd, dispatch, outline, with_tier};
 use tilewise_strided::{MatRef, with_float};
 
-use crate::loops::{Position, Tiles, for_each_stack, row};
-use crate::prefetch::policy::{Cached, Small, Streamed, Tall};
+use crate::loops::{Kernel, Position, Tiles, for_each_stack, row};
+use crate::prefetch::policy::{Cached, Policy, Small, Streamed, Tall};
 use crate::product::copy_blocks;
 use crate::shape::TILE_ROWS;
 use crate::{
-    Activations, Blocking, Extent, PANEL, PacksInPlace, Prefetch, Product, RowSlot, Staging,
+    Activations, Blocking, Extent, Operands, PANEL, PacksInPlace, Prefetch, Product, RowSlot,
+    Staging,
 };
 
 /// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
@@ -63,15 +64,8 @@ impl Product for Floats {
     }
 
     #[inline(always)]
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[[f32; PANEL]],
-        b: MatRef<'_>,
-        c: &mut [[f32; PANEL]],
-        staging: &mut Staging,
-        prefetch: &mut Prefetch,
-    ) {
+    fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
+        let Operands { a, b, c, staging, prefetch } = operands;
         let staging = staging.floats();
         let b = &mut if self.0 == Activations::BothBf16
             && matches!(b.format(), Format::F32 | Format::F16)
@@ -86,22 +80,16 @@ impl Product for Floats {
             Block::new(b, staging, parts.len() > 2 || is_narrow)
         };
         for extent in parts {
-            multiply(&extent, a, b, c, prefetch);
+            multiply(extent, a, b, c, prefetch);
         }
     }
 
-    fn multiply_row(
-        self,
-        a: &[[f32; PANEL]],
-        b: MatRef<'_>,
-        c: &mut [f32; PANEL],
-        staging: &mut Staging,
-    ) -> bool {
+    fn multiply_row(self, Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) -> bool {
         // Widening bytes takes as long as reading them, so they gain nothing.
         if !b.format().is_float() || self.0 == Activations::BothBf16 || !row::suits(&b) {
             return false;
         }
-        let (a, scratch) = (&a.as_flattened()[..b.shape()[0]], staging.floats());
+        let (a, c, scratch) = (&a.as_flattened()[..b.shape()[0]], &mut c[0], staging.floats());
         with_float!(b.format(), |T| {
             let start = b.as_ptr().cast::<T>();
             // SAFETY: `suits` found a whole panel, `a` is cut to its depth, and `T` is its type.
@@ -147,14 +135,8 @@ pub(crate) fn multiply(
     c: &mut [[f32; PANEL]],
     prefetch: &mut Prefetch,
 ) {
-    let tiles = &mut Tiles::new(
-        extent,
-        a.as_flattened(),
-        b.shape(),
-        c.as_flattened_mut(),
-        [PANEL; 2],
-        prefetch,
-    );
+    let (a, c) = (a.as_flattened(), c.as_flattened_mut());
+    let tiles = &mut Tiles::new(extent, a, b.shape(), c, [PANEL; 2], prefetch);
     let mut rows = extent.rows.len();
     if rows > WORTH_KEEPING
         && [extent.depth.len(), extent.columns.len()] == [b.shape()[0], PANEL]
@@ -180,10 +162,11 @@ pub fn multiply_unpacked(
     staging: &mut Staging,
 ) {
     let (b, prefetch) = (Block::copied(b, staging.floats()), &mut Prefetch::none());
-    let mut tiles = Tiles::new(extent, a, b.shape(), c, strides, prefetch);
+    let (tiles, rows) =
+        (&mut Tiles::new(extent, a, b.shape(), c, strides, prefetch), extent.rows.len());
     let b = b.as_staged().expect("b is a copy").moved(extent.depth.start, extent.columns.start);
     // SAFETY: `b` is at the extent's corner.
-    unsafe { with_tier!(|s| multiply_small(s, &mut tiles, b, extent.rows.len())) }
+    unsafe { with_tier!(|s| multiply_with_policy::<_, _, Small>(s, tiles, b, rows)) }
 }
 
 /// Picks the way to load B, and the prefetch policy, for the `rows` that are left.
@@ -207,7 +190,7 @@ unsafe fn multiply_rows(
             }
             _ => with_widened!(b.format(), |T| {
                 let b = b.as_widening::<T>().moved(row, column);
-                with_tier!(|s| multiply_streamed(s, tiles, b, rows))
+                with_tier!(|s| multiply_with_policy::<_, _, Streamed>(s, tiles, b, rows))
             }),
         }
     }
@@ -239,33 +222,14 @@ unsafe fn multiply_staged<S: Simd>(
 ///
 /// As [`Tiles::run`].
 #[inline(always)]
-unsafe fn multiply_streamed<S: Simd, T: Lane>(
+unsafe fn multiply_with_policy<S: Simd, K: Kernel<S, A = f32, Accumulator = f32>, P: Policy>(
     s: S,
     tiles: &mut Tiles<'_, f32, f32>,
-    b: Widening<T>,
+    b: K,
     rows: usize,
 ) {
-    // SAFETY: this function has the same condition.
-    unsafe {
-        for_each_stack!(S, rows, |ROWS, count| outline!(
-            s,
-            tiles.run::<_, _, Streamed, ROWS>(s, b, count)
-        ));
-    }
-}
-
-/// # Safety
-///
-/// As [`Tiles::run`].
-#[inline(always)]
-unsafe fn multiply_small<S: Simd>(s: S, tiles: &mut Tiles<'_, f32, f32>, b: Staged, rows: usize) {
-    // SAFETY: this function has the same condition.
-    unsafe {
-        for_each_stack!(S, rows, |ROWS, count| outline!(
-            s,
-            tiles.run::<_, _, Small, ROWS>(s, b, count)
-        ));
-    }
+    // SAFETY: `b` is at the extent's corner, as this function requires.
+    unsafe { for_each_stack!(S, rows, |ROWS, n| outline!(s, tiles.run::<_, _, P, ROWS>(s, b, n))) }
 }
 
 /// Computes the next full tile, and leaves `b` in `copy` as `f32`.

@@ -6,7 +6,7 @@ use tilewise_dtypes::internal::Format;
 use tilewise_simd::{Lane, Simd, outline, with_tier};
 
 use super::kernels::Widening;
-use super::{multiply_streamed, with_widened};
+use super::{multiply_with_policy, with_widened};
 use crate::loops::{Tiles, for_each_stack};
 use crate::prefetch::policy::Streamed;
 use crate::shape::TILE_ROWS;
@@ -136,7 +136,7 @@ impl<'a> Term<'a> {
         let prefetch = &mut Prefetch::none();
         let (mut tiles, b) = self.checked::<T>(rows, shape, prefetch);
         // SAFETY: `checked` found a block of that shape.
-        unsafe { multiply_streamed(s, &mut tiles, b, rows) };
+        unsafe { multiply_with_policy::<_, _, Streamed>(s, &mut tiles, b, rows) };
     }
 
     /// Also aims `prefetch` at the next block.

@@ -41,8 +41,9 @@ pub(crate) mod row;
 /// constant `ROWS` set to their height. A minimal tier has only heights of 1 and 2.
 macro_rules! for_each_stack {
     ($S:ty, $rows:expr, |$ROWS:ident, $count:ident| $body:expr) => {
-        let tallest = if <$S>::IS_MINIMAL { 2 } else { $crate::shape::TILE_ROWS };
-        for $crate::shape::Stack { height, tiles: $count } in $crate::shape::Stack::covering($rows, tallest) {
+        for $crate::shape::Stack { height, tiles: $count } in
+            $crate::shape::Stack::covering($rows, if <$S>::IS_MINIMAL { 2 } else { $crate::shape::TILE_ROWS })
+        {
             $crate::loops::for_each_stack!($S, height, $count, $ROWS, $body; 1 2 3 4 5 6)
         }
     };

@@ -10,7 +10,7 @@ use tilewise_strided::MatRef;
 use super::{PER_SCALE, PER_WORD};
 use crate::floats::Floats;
 use crate::loops::for_each_stack;
-use crate::{Blocking, Extent, PANEL, PacksInPlace, Prefetch, Product, Region, RowSlot, Staging};
+use crate::{Blocking, Extent, Operands, PANEL, PacksInPlace, Prefetch, Product, Region, RowSlot};
 
 /// A nibble is widened where it stands at the top of its word, which saves shifting it back down.
 const TOP: i32 = 0xF << 28;
@@ -52,33 +52,6 @@ impl<'a> NibbleBlock<'a> {
         prefetch_bytes(self.scales.as_ptr(), size_of_val(self.scales));
         Region::of_bytes(bytes(self.words))
     }
-
-    fn multiply(
-        &self,
-        extent: &Extent,
-        a: &[[f32; PANEL]],
-        c: &mut [[f32; PANEL]],
-        prefetch: &mut Prefetch,
-    ) {
-        with_tier!(|s| self.multiply_on(s, extent, a, c, prefetch));
-    }
-
-    fn multiply_on<S: Simd>(
-        &self,
-        s: S,
-        extent: &Extent,
-        a: &[[f32; PANEL]],
-        c: &mut [[f32; PANEL]],
-        prefetch: &mut Prefetch,
-    ) {
-        let mut first = extent.rows.start;
-        for_each_stack!(S, extent.rows.len(), |ROWS, count| for _ in 0..count {
-            let (a, c) = (bytemuck::cast_slice(&a[first..][..ROWS]), &mut c[first..][..ROWS]);
-            let tile = &mut Tile { a, b: self, c, extent, prefetch };
-            outline!(s, tile.run::<_, ROWS>(s));
-            first += ROWS;
-        });
-    }
 }
 
 /// Floats times nibbles. A is packed as for [`Floats`].
@@ -95,18 +68,20 @@ impl Product for Nibbles {
         self.0.pack_a(a, scales, packed, stride);
     }
 
-    #[inline(always)]
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[[f32; PANEL]],
-        b: NibbleBlock<'_>,
-        c: &mut [[f32; PANEL]],
-        _: &mut Staging,
-        prefetch: &mut Prefetch,
-    ) {
-        parts.for_each(|extent| b.multiply(&extent, a, c, prefetch));
+    fn multiply(self, parts: &[Extent], mut operands: Operands<'_, '_, Self>) {
+        parts.iter().for_each(|extent| with_tier!(|s| multiply_part(s, extent, &mut operands)));
     }
+}
+
+fn multiply_part<S: Simd>(s: S, extent: &Extent, operands: &mut Operands<'_, '_, Nibbles>) {
+    let Operands { a, b, c, prefetch, .. } = operands;
+    let mut first = extent.rows.start;
+    for_each_stack!(S, extent.rows.len(), |ROWS, count| for _ in 0..count {
+        let (a, c) = (bytemuck::cast_slice(&a[first..][..ROWS]), &mut c[first..][..ROWS]);
+        let tile = &mut Tile { a, b, c, extent, prefetch };
+        outline!(s, tile.run::<_, ROWS>(s));
+        first += ROWS;
+    });
 }
 
 impl PacksInPlace for Nibbles {

@@ -6,10 +6,10 @@ use tilewise_simd::{Bf16Dots, Bf16Unit, Lanewise, MAX_LANES, Simd, outline, with
 use tilewise_strided::MatRef;
 
 use super::kernels::{Floats, Ints, PairUnit};
-use super::{Block, DEPTH, Pair, elements_of, interleave, pack};
+use super::{DEPTH, Pair, elements_of, interleave, multiply, pack};
 use crate::floats::{WORTH_KEEPING, with_widened};
 use crate::prefetch::policy::Streamed;
-use crate::{Blocking, Extent, PANEL, PacksInPlace, Prefetch, Product, RowSlot, Staging};
+use crate::{Blocking, Extent, Operands, PANEL, PacksInPlace, Product, RowSlot};
 
 /// Floats times floats or `i8`, both rounded to bf16, on an instruction for them.
 #[derive(Clone, Copy, Debug)]
@@ -25,36 +25,8 @@ impl Product for Bf16Pairs {
         pack(a, packed, stride);
     }
 
-    #[inline(always)]
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[Self::PackedA],
-        b: MatRef<'_>,
-        c: &mut [[f32; PANEL]],
-        staging: &mut Staging,
-        prefetch: &mut Prefetch,
-    ) {
-        let b = self.stage(b, c.len(), staging);
-        parts.for_each(|extent| self.multiply_part(&extent, a, &b, c, prefetch));
-    }
-}
-
-// These are not generic, so that the kernels are compiled in this crate.
-impl Bf16Pairs {
-    fn stage<'a>(self, b: MatRef<'a>, rows: usize, staging: &'a mut Staging) -> Block<'a> {
-        with_bf16_dots!(self.0, |d| Block::new(Unit(d), b, rows, staging))
-    }
-
-    fn multiply_part(
-        self,
-        extent: &Extent,
-        a: &[[Pair<bf16>; PANEL]],
-        b: &Block<'_>,
-        c: &mut [[f32; PANEL]],
-        prefetch: &mut Prefetch,
-    ) {
-        with_bf16_dots!(self.0, |d| b.multiply(Unit(d), extent, a, c, prefetch));
+    fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
+        with_bf16_dots!(self.0, |d| multiply(Unit(d), parts, operands));
     }
 }
 

@@ -8,9 +8,9 @@ use tilewise_simd::{
 use tilewise_strided::{MatRef, widened};
 
 use super::kernels::{Floats, Ints, PairUnit};
-use super::{Block, DEPTH, Pair, elements_of, interleave, pack};
+use super::{Block, DEPTH, Pair, elements_of, interleave, multiply, pack};
 use crate::prefetch::policy::{Cached, Streamed};
-use crate::{Blocking, Extent, PANEL, Prefetch, Product, Region, Staging};
+use crate::{Blocking, Extent, Operands, PANEL, Prefetch, Product, Region};
 
 /// Bytes, `i16` or rounded floats, times `i8` or `i16`.
 #[derive(Clone, Copy, Debug)]
@@ -30,56 +30,21 @@ impl Product for Int16Pairs {
         }
     }
 
-    #[inline(always)]
-    fn multiply(
-        self,
-        parts: impl ExactSizeIterator<Item = Extent>,
-        a: &[Self::PackedA],
-        b: MatRef<'_>,
-        c: &mut [[i32; PANEL]],
-        staging: &mut Staging,
-        prefetch: &mut Prefetch,
-    ) {
-        let b = self.stage(b, c.len(), staging);
-        parts.for_each(|extent| self.multiply_part(&extent, a, &b, c, prefetch));
+    fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
+        with_dots!(self.0, |d| multiply(Unit(d), parts, operands));
     }
 
     /// Integer sums are exact in any order, so one tile takes the whole depth.
-    fn multiply_row(
-        self,
-        a: &[Self::PackedA],
-        b: MatRef<'_>,
-        c: &mut [i32; PANEL],
-        _: &mut Staging,
-    ) -> bool {
-        let suits = b.format() == Format::I8
-            && b.strides() == [PANEL, 1]
-            && b.shape()[1] == PANEL
+    fn multiply_row(self, Operands { a, b, c, .. }: Operands<'_, '_, Self>) -> bool {
+        let suits = (b.format(), b.strides(), b.shape()[1]) == (Format::I8, [PANEL, 1], PANEL)
             && b.shape()[0].is_multiple_of(2);
         if suits {
             let ahead = Region::of(b).shifted(Cpu::current().core.prefetch_distance());
-            let (extent, c) = (Extent::whole(1, b.shape(), false), std::slice::from_mut(c));
-            self.multiply_part(&extent, a, &Block::InPlace(b), c, &mut Prefetch::new(ahead, 1));
+            let (whole, ahead) =
+                (&Extent::whole(1, b.shape(), false), &mut Prefetch::new(ahead, 1));
+            with_dots!(self.0, |d| Block::InPlace(b).multiply(Unit(d), whole, a, c, ahead));
         }
         suits
-    }
-}
-
-// These are not generic, so that the kernels are compiled in this crate.
-impl Int16Pairs {
-    fn stage<'a>(self, b: MatRef<'a>, rows: usize, staging: &'a mut Staging) -> Block<'a> {
-        with_dots!(self.0, |d| Block::new(Unit(d), b, rows, staging))
-    }
-
-    fn multiply_part(
-        self,
-        extent: &Extent,
-        a: &[[Pair<i16>; PANEL]],
-        b: &Block<'_>,
-        c: &mut [[i32; PANEL]],
-        prefetch: &mut Prefetch,
-    ) {
-        with_dots!(self.0, |d| b.multiply(Unit(d), extent, a, c, prefetch));
     }
 }
 

@@ -25,7 +25,7 @@ use crate::prefetch::Policy;
 use crate::prefetch::policy::Tall;
 use crate::product::copy_blocks;
 use crate::shape::TILE_ROWS;
-use crate::{COLUMN_GROUP, Extent, PANEL, Prefetch, Staging};
+use crate::{COLUMN_GROUP, Extent, Operands, PANEL, Prefetch, Product, Staging};
 
 /// The rows of B in a block, which interleave to as many bytes as a block of `f32` has.
 const DEPTH: usize = 2 * PANEL;
@@ -52,6 +52,19 @@ fn pack<T: Element>(a: MatRef<'_>, packed: &mut [[Pair<T>; PANEL]], stride: usiz
         let last_block = packed[depth / DEPTH * stride * DEPTH..].chunks_exact_mut(DEPTH);
         last_block.take(rows).for_each(|row| row[depth % DEPTH] = T::default());
     }
+}
+
+/// [`Product::multiply`] on one instruction.
+fn multiply<'b, U: PairUnit, T: Element, P>(
+    unit: U,
+    parts: &[Extent],
+    operands: Operands<'_, 'b, P>,
+) where
+    P: Product<PackedA = [Pair<T>; PANEL], Accumulator = U::Accumulator, B<'b> = MatRef<'b>>,
+{
+    let Operands { a, b, c, staging, prefetch } = operands;
+    let b = Block::new(unit, b, c.len(), staging);
+    parts.iter().for_each(|extent| b.multiply(unit, extent, a, c, prefetch));
 }
 
 /// A block of B as the kernels take it.
@@ -91,7 +104,7 @@ impl<'a> Block<'a> {
     }
 
     /// The depth of `extent` grows to whole pairs.
-    #[inline(always)]
+    #[inline(never)]
     fn multiply<U: PairUnit, T: Element>(
         self,
         unit: U,
@@ -109,14 +122,8 @@ impl<'a> Block<'a> {
             Self::Interleaved(_, shape) => shape,
         };
         let is_tall = extent.rows.len() > ROWS_IN_L1 && prefetch.fits::<Tall>();
-        let tiles = &mut Tiles::new(
-            extent,
-            cast_slice(a),
-            shape,
-            c.as_flattened_mut(),
-            [PANEL; 2],
-            prefetch,
-        );
+        let (a, c) = (cast_slice(a), c.as_flattened_mut());
+        let tiles = &mut Tiles::new(extent, a, shape, c, [PANEL; 2], prefetch);
         let (token, s) = (unit.token(), unit.tier());
         // SAFETY: each `b` is at the extent's corner, in a block of `shape` that `new` checked.
         unsafe {
@@ -125,10 +132,9 @@ impl<'a> Block<'a> {
                     assert!(b.format() == U::NARROW_FORMAT);
                     let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], unit }
                         .moved(row, column);
-                    for_each_stack!(U::Tier, extent.rows.len(), |ROWS, count| outline!(
-                        token,
-                        tiles.run::<_, _, U::InPlace, ROWS>(s, b, count)
-                    ));
+                    for_each_stack!(U::Tier, extent.rows.len(), |ROWS, count| {
+                        outline!(token, tiles.run::<_, _, U::InPlace, ROWS>(s, b, count))
+                    });
                 }
                 Self::Interleaved(pairs, _) => {
                     let b = Interleaved { start: pairs.as_ptr().cast(), unit }.moved(row, column);

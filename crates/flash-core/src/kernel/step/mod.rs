@@ -4,11 +4,10 @@ mod feed;
 mod products;
 mod redo;
 
-use products::Band;
 use tilewise_kv_pack::Storage;
 use tilewise_kv_pack::internal::Half;
 use tilewise_simd::{dispatch, prefetch_bytes};
-use tilewise_tile::{PANEL, RowSlot, Staging};
+use tilewise_tile::{Extent, PANEL, RowSlot, Staging};
 
 use super::rows::StripRows;
 use super::softmax::{Scales, Softmax};
@@ -32,12 +31,8 @@ pub(super) struct Buffers<'a> {
 impl Buffers<'_> {
     #[inline]
     pub(super) fn reborrow(&mut self) -> Buffers<'_> {
-        Buffers {
-            queries: self.queries,
-            scores: self.scores,
-            staging: self.staging,
-            gathered: self.gathered,
-        }
+        let Self { queries, scores, staging, gathered } = self;
+        Buffers { queries, scores, staging, gathered }
     }
 }
 
@@ -53,8 +48,8 @@ pub(super) struct Step<'a> {
     seen: Bits,
     /// Whether every row sees every key, as in most steps.
     whole: bool,
-    /// The bands of the page at hand.
-    bands: [Band; MAX_TILES],
+    /// The parts of the current page's product.
+    parts: [Extent; MAX_TILES],
 }
 
 impl<'a> Step<'a> {
@@ -74,7 +69,7 @@ impl<'a> Step<'a> {
             tiles: [[0; _]; _],
             seen: [0; _],
             whole: false,
-            bands: std::array::repeat(Band::default()),
+            parts: std::array::repeat(Extent::default()),
         }
     }
 
@@ -107,11 +102,8 @@ impl<'a> Step<'a> {
         let first_seen = self.seen_from(0).map(|page| (Half::Values, page));
         self.multiply_pages(Half::Keys, first_seen, state.values.as_chunks_mut().0);
         self.weigh(&mut state, scales);
-        self.multiply_pages(
-            Half::Values,
-            more.then_some((Half::Keys, STEP_PAGES)),
-            state.values.as_chunks_mut().0,
-        );
+        let next_keys = more.then_some((Half::Keys, STEP_PAGES));
+        self.multiply_pages(Half::Values, next_keys, state.values.as_chunks_mut().0);
         if !self.whole {
             self.clear_blind_tiles(state.values);
             self.redo_rows_spoiled_by_hidden_values(state.values.as_chunks_mut().0);

@@ -1,26 +1,17 @@
 //! Both products of a step, trimmed to the keys that each tile sees.
 
-use std::ops::Range;
-
 use tilewise_dtypes::internal::Format;
 use tilewise_kv_pack::internal::Half;
 use tilewise_tile::floats::{Along, Floats, Stretches};
-use tilewise_tile::{COLUMN_GROUP, Choice, Extent, PANEL, PacksInPlace, RowSlot, panel_range};
+use tilewise_tile::{
+    COLUMN_GROUP, Choice, Extent, Operands, PANEL, PacksInPlace, RowSlot, panel_range,
+};
 
 use super::feed::{BlockId, Feed, InPlaceFeed};
 use super::{Buffers, Step};
 use crate::kernel::source::{Cached, InPlace, Source};
 use crate::kernel::visible::extent;
 use crate::schedule::{BLOCKING, STEP_PAGES};
-
-/// Neighbouring tiles that take the same keys of a page, and so go to the kernel together.
-#[derive(Clone, Default)]
-pub(super) struct Band {
-    rows: Range<usize>,
-    keys: Range<usize>,
-    /// Whether the rows see anything in the step's earlier pages.
-    started: bool,
-}
 
 impl Step<'_> {
     /// The step's first page from `page` on that any row sees.
@@ -46,23 +37,13 @@ impl Step<'_> {
         {
             return self.multiply_at_once(cached, format, half, then, out);
         }
-        let in_place = |source| InPlaceFeed { source, upcoming: None };
+        let (in_place, to) = (|source| InPlaceFeed { source, upcoming: None }, (half, then, out));
         match (self.rows.job.product, self.source) {
-            (Choice::Floats(p), Source::InPlace(source)) => {
-                self.multiply_fed(p, in_place(source), half, then, out)
-            }
-            (Choice::Floats(p), Source::Scattered(source)) => {
-                self.multiply_fed(p, source, half, then, out)
-            }
-            (Choice::Bf16Pairs(p), Source::InPlace(source)) => {
-                self.multiply_fed(p, in_place(source), half, then, out)
-            }
-            (Choice::Bf16Pairs(p), Source::Scattered(source)) => {
-                self.multiply_fed(p, source, half, then, out)
-            }
-            (Choice::Nibbles(p), Source::Nibbles(source)) => {
-                self.multiply_fed(p, source, half, then, out)
-            }
+            (Choice::Floats(p), Source::InPlace(b)) => self.multiply_fed(p, in_place(b), to),
+            (Choice::Floats(p), Source::Scattered(b)) => self.multiply_fed(p, b, to),
+            (Choice::Bf16Pairs(p), Source::InPlace(b)) => self.multiply_fed(p, in_place(b), to),
+            (Choice::Bf16Pairs(p), Source::Scattered(b)) => self.multiply_fed(p, b, to),
+            (Choice::Nibbles(p), Source::Nibbles(b)) => self.multiply_fed(p, b, to),
             (other, _) => unreachable!("{other:?} was not chosen for this source"),
         }
     }
@@ -101,9 +82,7 @@ impl Step<'_> {
         &mut self,
         product: P,
         mut feed: impl Feed<P>,
-        half: Half,
-        then: Option<(Half, usize)>,
-        out: &mut [[f32; PANEL]],
+        (half, then, out): (Half, Option<(Half, usize)>, &mut [[f32; PANEL]]),
     ) {
         let height = self.rows.len();
         let heads = self.rows.job.schedule.heads;
@@ -112,72 +91,57 @@ impl Step<'_> {
             if self.seen[page] == 0 {
                 continue;
             }
-            let (bands, tiles) = self.find_bands(half, page);
+            let (parts, tiles) = self.find_parts(half, page);
             let next_page = self.seen_from(page + 1).map(|page| (half, page)).or(then);
             let next_page = next_page.map(|(half, page)| (half, self.first_page + page));
             let Buffers { queries, scores, staging, gathered } = &mut self.buffers;
-            let scores = &mut scores[page * height..][..height];
+            let (parts, scores) =
+                (&mut self.parts[..parts], &mut scores[page * height..][..height]);
             for panel in 0..dims[half as usize].div_ceil(PANEL) {
                 let id = BlockId { half, page: self.first_page + page, panel, next_page, dims };
                 let (b, depth, mut prefetch) = feed.block(id, tiles, gathered);
-                let width = panel_range(panel, dims[half as usize]).len();
-                let parts =
-                    self.bands[..bands].iter().cloned().map(|Band { rows, keys, started }| {
-                        match half {
-                            Half::Keys => Extent {
-                                rows,
-                                depth: 0..depth,
-                                columns: keys,
-                                accumulate: panel > 0,
-                            },
-                            Half::Values => {
-                                Extent { rows, depth: keys, columns: 0..width, accumulate: started }
-                            }
-                        }
-                    });
+                for part in &mut *parts {
+                    match half {
+                        Half::Keys => (part.depth, part.accumulate) = (0..depth, panel > 0),
+                        Half::Values => part.columns = 0..panel_range(panel, dims[1]).len(),
+                    }
+                }
                 let (a, c) = match half {
                     Half::Keys => (&queries[panel * height..], RowSlot::floats(scores)),
                     Half::Values => (&*scores, &mut out[panel * height..][..height]),
                 };
-                product.multiply(parts, RowSlot::packed::<P>(a), b, c, staging, &mut prefetch);
+                let (a, prefetch) = (RowSlot::packed::<P>(a), &mut prefetch);
+                product.multiply(parts, Operands { a, b, c, staging, prefetch });
             }
         }
     }
 
-    /// Fills in the bands of a page, and counts them and their tiles.
+    /// Fills in the parts of a page's product: adjacent tiles that see the same keys are one part.
+    /// Returns the number of parts, and of tiles.
     #[inline(always)]
-    fn find_bands(&mut self, half: Half, page: usize) -> (usize, usize) {
+    fn find_parts(&mut self, half: Half, page: usize) -> (usize, usize) {
         if self.whole {
-            self.bands[0] = Band { rows: 0..self.rows.len(), keys: 0..PANEL, started: page > 0 };
+            self.parts[0] = Extent::whole(self.rows.len(), [PANEL; 2], page > 0);
             return (1, BLOCKING.tiles(self.rows.len()));
         }
-        let mut bands = 0;
-        let mut tiles = 0;
+        let (mut parts, mut tiles) = (0, 0);
         for (rows, seen) in BLOCKING.row_tiles(self.rows.len()).zip(&self.tiles) {
             if seen[page] == 0 {
                 continue;
             }
             tiles += 1;
-            let mut keys = extent(seen[page]);
-            let mut started = false;
-            match half {
-                Half::Keys => {
-                    keys = keys.start - keys.start % COLUMN_GROUP
-                        ..keys.end.next_multiple_of(COLUMN_GROUP)
-                }
-                Half::Values => started = seen[..page].iter().any(|&bits| bits != 0),
+            let (keys, mut part) = (extent(seen[page]), Extent { rows, ..Extent::default() });
+            if half == Half::Keys {
+                let start = keys.start - keys.start % COLUMN_GROUP;
+                part.columns = start..keys.end.next_multiple_of(COLUMN_GROUP);
+            } else {
+                (part.depth, part.accumulate) = (keys, seen[..page].iter().any(|&bits| bits != 0));
             }
-            match self.bands[..bands].last_mut() {
-                Some(last)
-                    if last.rows.end == rows.start
-                        && last.keys == keys
-                        && last.started == started =>
-                {
-                    last.rows.end = rows.end;
-                }
-                _ => (self.bands[bands], bands) = (Band { rows, keys, started }, bands + 1),
+            match self.parts[..parts].last_mut() {
+                Some(last) if last.is_continued_by(&part) => last.rows.end = part.rows.end,
+                _ => (self.parts[parts], parts) = (part, parts + 1),
             }
         }
-        (bands, tiles)
+        (parts, tiles)
     }
 }

@@ -1,11 +1,10 @@
 //! Keeping hidden values out of the result.
 
-use std::iter::once;
-
 use tilewise_kv_pack::internal::Half;
 use tilewise_strided::{MatMut, MatRef, copy, largest_magnitude};
 use tilewise_tile::{
-    COLUMN_GROUP, Choice, Extent, PANEL, PacksInPlace, Prefetch, RowSlot, Staging, panel_range,
+    COLUMN_GROUP, Choice, Extent, Operands, PANEL, PacksInPlace, Prefetch, RowSlot, Staging,
+    panel_range,
 };
 
 use super::Step;
@@ -82,11 +81,11 @@ struct Term<'a> {
 }
 
 impl Term<'_> {
-    fn add<P: PacksInPlace>(self, product: P, values: P::B<'_>, shape: [usize; 2]) {
+    fn add<P: PacksInPlace>(self, product: P, b: P::B<'_>, shape: [usize; 2]) {
         hidden(self.visible).for_each(|key| product.zero(self.weights, key));
-        let weights = RowSlot::packed::<P>(std::slice::from_ref(self.weights));
-        let whole = once(Extent::whole(1, shape, true));
-        product.multiply(whole, weights, values, self.result, self.staging, &mut Prefetch::none());
+        let a = RowSlot::packed::<P>(std::slice::from_ref(self.weights));
+        let (c, staging, prefetch) = (self.result, self.staging, &mut Prefetch::none());
+        product.multiply(&[Extent::whole(1, shape, true)], Operands { a, b, c, staging, prefetch });
     }
 }
 

@@ -4,7 +4,7 @@ use tilewise_simd::{dispatch, prefetch_bytes};
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
 use tilewise_tile::{PANEL, Staging};
 
-use super::{Epilogue, Origin};
+use super::{Epilogue, Origin, Sums};
 use crate::Function;
 use crate::rows::InOut;
 
@@ -43,13 +43,7 @@ impl FloatEpilogue<'_> {
         self.alpha != 1.0 || self.column_scales.is_some() || self.bias.is_some()
     }
 
-    fn finish_rows(
-        &self,
-        rows: &mut [PanelRow],
-        c: MatMut<'_>,
-        at: Origin,
-        spare: &mut [PanelRow],
-    ) {
+    fn apply(&self, rows: &mut Sums<f32>, c: MatMut<'_>, at: Origin, spare: &mut Sums<f32>) {
         let [height, width] = c.as_ref().shape();
         let of_b = at.column_of_b..at.column_of_b + width;
         if self.is_affine() {
@@ -88,14 +82,8 @@ impl Epilogue<f32> for FloatEpilogue<'_> {
         }
     }
 
-    fn finish_block(
-        &self,
-        sums: &mut [PanelRow],
-        c: MatMut<'_>,
-        at: Origin,
-        staging: &mut Staging,
-    ) {
-        self.finish_rows(sums, c, at, staging.floats());
+    fn finish_rows(&self, sums: &mut Sums<f32>, c: MatMut<'_>, at: Origin, staging: &mut Staging) {
+        self.apply(sums, c, at, staging.floats());
     }
 }
 
@@ -112,13 +100,7 @@ impl Epilogue<i32> for RowScaled<'_> {
         self.then.prefetch(column_of_b);
     }
 
-    fn finish_block(
-        &self,
-        sums: &mut [[i32; PANEL]],
-        c: MatMut<'_>,
-        at: Origin,
-        staging: &mut Staging,
-    ) {
+    fn finish_rows(&self, sums: &mut Sums<i32>, c: MatMut<'_>, at: Origin, staging: &mut Staging) {
         let (floats, spare) = staging.split::<f32, f32>();
         let floats = &mut floats[..sums.len()];
         dispatch!(|_s| {
@@ -130,11 +112,11 @@ impl Epilogue<i32> for RowScaled<'_> {
                 }
             }
         });
-        self.then.finish_rows(floats, c, at, spare);
+        self.then.apply(floats, c, at, spare);
     }
 }
 
-fn scale_and_shift(sums: &mut [PanelRow], &factors: &PanelRow, &bias: &PanelRow) {
+fn scale_and_shift(sums: &mut Sums<f32>, &factors: &PanelRow, &bias: &PanelRow) {
     dispatch!(|_s| {
         for row in sums {
             for column in 0..PANEL {
@@ -144,7 +126,7 @@ fn scale_and_shift(sums: &mut [PanelRow], &factors: &PanelRow, &bias: &PanelRow)
     });
 }
 
-fn add_multiple(sums: &mut [PanelRow], factor: f32, other: MatRef<'_>, spare: &mut [PanelRow]) {
+fn add_multiple(sums: &mut Sums<f32>, factor: f32, other: MatRef<'_>, spare: &mut Sums<f32>) {
     let staging = spare.as_flattened_mut();
     copy(other, MatMut::rows(staging, other.shape(), PANEL));
     dispatch!(|_s| {

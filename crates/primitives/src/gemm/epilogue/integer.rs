@@ -4,7 +4,7 @@ use tilewise_simd::dispatch;
 use tilewise_strided::{MatMut, MatRef, copy};
 use tilewise_tile::{PANEL, Staging};
 
-use super::{Epilogue, Origin};
+use super::{Epilogue, Origin, Sums};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IntegerEpilogue<'a> {
@@ -20,13 +20,7 @@ impl Default for IntegerEpilogue<'_> {
 }
 
 impl Epilogue<i32> for IntegerEpilogue<'_> {
-    fn finish_block(
-        &self,
-        sums: &mut [[i32; PANEL]],
-        c: MatMut<'_>,
-        at: Origin,
-        staging: &mut Staging,
-    ) {
+    fn finish_rows(&self, sums: &mut Sums<i32>, c: MatMut<'_>, at: Origin, staging: &mut Staging) {
         let (sums, shape) = (sums.as_flattened_mut(), c.as_ref().shape());
         let earlier = staging.split::<i32, i32>().0.as_flattened_mut();
         if self.beta != 0.0 {

@@ -10,6 +10,9 @@ use tilewise_tile::{PANEL, Staging};
 
 use crate::work::pieces;
 
+/// Some rows of one panel of accumulators.
+type Sums<T> = [[T; PANEL]];
+
 /// Where some accumulators start.
 #[derive(Clone, Copy)]
 pub(super) struct Origin {
@@ -28,31 +31,16 @@ pub(super) trait Epilogue<T>: Sync {
     fn prefetch(&self, _column_of_b: usize) {}
 
     /// Like [`finish`](Self::finish), for at most [`PANEL`] rows.
-    fn finish_block(
-        &self,
-        sums: &mut [[T; PANEL]],
-        c: MatMut<'_>,
-        at: Origin,
-        staging: &mut Staging,
-    );
+    fn finish_rows(&self, sums: &mut Sums<T>, c: MatMut<'_>, at: Origin, staging: &mut Staging);
 
     /// Writes one panel of accumulators to `c`.
-    fn finish(
-        &self,
-        sums: &mut [[T; PANEL]],
-        mut c: MatMut<'_>,
-        at: Origin,
-        staging: &mut Staging,
-    ) {
+    fn finish(&self, sums: &mut Sums<T>, mut c: MatMut<'_>, at: Origin, staging: &mut Staging) {
         let [height, width] = c.as_ref().shape();
         // Each stage of the epilogue then finds its block in L1.
         for rows in pieces(0..height, PANEL) {
-            let at = Origin {
-                row: at.row + rows.start,
-                row_among_all: at.row_among_all + rows.start,
-                ..at
-            };
-            self.finish_block(&mut sums[rows.clone()], c.part(rows, 0..width), at, staging);
+            let [row, row_among_all] = [at.row, at.row_among_all].map(|first| first + rows.start);
+            let at = Origin { row, row_among_all, ..at };
+            self.finish_rows(&mut sums[rows.clone()], c.part(rows, 0..width), at, staging);
         }
     }
 }
