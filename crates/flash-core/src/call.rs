@@ -51,7 +51,8 @@ pub(crate) fn plan_and_run(
     let [kv_heads, value_dim, most_keys] = context_shape(&context.0, sequences)?;
     let heads = Heads::new(query_heads, kv_heads, head_dim).value_dim(value_dim);
     let longest = Segment::new(tokens, most_keys, visibility);
-    // A broadcast axis beside an empty one may be too long to plan for.
+    // With an empty output there is nothing to compute, and another axis may be broadcast to a
+    // length that is too great to plan for. So the arguments are only checked.
     if out.is_empty() {
         Schedule::check(heads, &[longest][..sequences.min(1)])?;
         let [queries_of_all, keys] = [tokens, most_keys].map(|len| Tokens::alike(sequences, len));

@@ -39,8 +39,9 @@ impl<'a> Context<'a> {
         Self(Origin::Tensors([Raw::new(keys), Raw::new(values)]))
     }
 
-    /// The caller's own pages, in vLLM's layout: each is `[pages, page_tokens, kv_heads, dim]`, with
-    /// any strides. The result has the bits of a [`KvCache`] that holds the same values.
+    /// The caller's own pages, laid out as in vLLM's GPU back ends: each is `[pages, page_tokens,
+    /// kv_heads, dim]`, with any strides. The result is bit-identical to that of a [`KvCache`] with
+    /// the same values.
     ///
     /// `block_table` is `[sequences, entries]`, and lists each sequence's pages in order. `lens` has
     /// each sequence's tokens. Entries before the first key that a query of the sequence sees, and

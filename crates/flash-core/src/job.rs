@@ -59,7 +59,7 @@ impl<'a> Job<'a> {
             check_keys(&context.0, index, segment)?;
         }
         let scoring = sizes.resolve(scoring)?;
-        // Any float, and `i8`, has the products of `f32`.
+        // Every float type, and `i8`, is multiplied by the same kernels as `f32`.
         let weights = match context.0 {
             Origin::Cached { cache, .. } if cache.storage() == Storage::Int4 => WeightKind::Nibbles,
             _ => WeightKind::Elements(Format::F32),

@@ -38,7 +38,7 @@ impl OnlineSoftmax {
     /// Replaces `scores` by their weights, and returns the factor for everything weighted before.
     pub fn update(&mut self, scores: &mut [f32]) -> f32 {
         let max = scores.iter().copied().fold(self.max, f32::max);
-        let sum = dispatch!(|s| weigh(s, scores, max));
+        let sum = dispatch!(|s| exponentiate(s, scores, max));
         self.merge(Self { max, sum }).0
     }
 
@@ -121,7 +121,7 @@ pub(crate) fn finite_shift<S: Simd>(s: S, max: S::F32) -> S::F32 {
 }
 
 #[inline(always)]
-fn weigh<S: Simd>(s: S, scores: &mut [f32], max: f32) -> f32 {
+fn exponentiate<S: Simd>(s: S, scores: &mut [f32], max: f32) -> f32 {
     let shift = finite_shift(s, s.splat(max));
     let mut sum = s.splat(0.0);
     each_vector!(S, scores.len(), |lanes| {

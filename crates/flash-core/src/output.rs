@@ -12,7 +12,8 @@ use crate::OnlineSoftmax;
 pub struct Output<'a> {
     pub(crate) values: RawMut<'a>,
     pub(crate) log_sum_exp: Option<RawMut<'a>>,
-    /// Each row's maximum and sum. With these the values are left as weighted, to be merged later.
+    /// Where each row's softmax maximum and sum go, for a shard. The values are then left
+    /// unnormalised, to be merged later.
     pub(crate) softmax: Option<[RawMut<'a>; 2]>,
 }
 
@@ -35,7 +36,7 @@ impl<'a> Output<'a> {
         of_rows.chain([&self.values]).all(|out| out.layout().count() == 0)
     }
 
-    /// Writes that of the `row`th row in row-major order, if it is asked for.
+    /// Writes the log-sum-exp of the `row`th row in row-major order, if the caller asked for it.
     pub(crate) fn write_log_sum_exp(&mut self, row: usize, softmax: &OnlineSoftmax) {
         if let Some(out) = &mut self.log_sum_exp {
             let offset = out.layout().offset_of(out.shape().len(), row);

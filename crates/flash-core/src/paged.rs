@@ -55,12 +55,12 @@ impl<'a> Paged<'a> {
         let entries = self.block_table.shape().last().copied().unwrap_or(0);
         same_shape("block_table", self.block_table.shape(), &[sequences, entries])?;
         same_len("lens", self.lens.len(), sequences)?;
-        let room = entries.saturating_mul(page_tokens);
+        let capacity = entries.saturating_mul(page_tokens);
         for (index, &len) in self.lens.iter().enumerate() {
             ensure!(
-                len <= room,
+                len <= capacity,
                 Shape,
-                "lens[{index}] is {len}, but {entries} pages of {page_tokens} tokens hold {room}"
+                "lens[{index}] is {len}, but {entries} pages of {page_tokens} tokens hold {capacity}"
             );
         }
         Ok(())

@@ -1,9 +1,10 @@
 //! Cutting a batch into strips and tasks.
 //!
-//! The query heads that share a KV head are rows of one strip, so decode reads the cache once. A
-//! strip takes its keys in steps at fixed multiples of [`STEP_KEYS`], and the steps' results merge
-//! along a binary tree over those absolute positions. Any aligned power of two of steps is a
-//! subtree, so a strip can be split there, for whatever number of threads, without changing a bit.
+//! The query heads that share a KV head are rows of one strip, so decoding reads the cache once. A
+//! strip takes its keys in *key blocks* of [`KEY_BLOCK`], at fixed multiples of position. Each has
+//! a softmax of its own, and the results merge along a binary tree over those positions. Any
+//! aligned run of 2^n key blocks is a subtree. So a strip can be split there, as in FlashDecoding,
+//! and the result is bit-identical for any number of threads.
 
 use std::ops::Range;
 
@@ -18,18 +19,20 @@ use crate::tree::{self, Node, Tree};
 /// A plan is made before its product is chosen, so all products are tiled as floats are.
 pub(crate) const BLOCKING: Blocking = Floats::BLOCKING;
 
-/// The keys in one softmax step. Changing this changes the bits of results.
-pub(crate) const STEP_KEYS: usize = 256;
-pub(crate) const STEP_PAGES: usize = STEP_KEYS / PANEL;
+/// The keys that share one maximum and one rescaling: FlashAttention's Bc. Changing this changes
+/// the rounding of results.
+pub(crate) const KEY_BLOCK: usize = 256;
+pub(crate) const BLOCK_PAGES: usize = KEY_BLOCK / PANEL;
 
-/// A block of keys is fetched and widened once for a strip, so taller is better, until the strip's
-/// queries, scores and partial results outgrow the second-level cache.
+/// The most rows in a strip: FlashAttention's Br. Keys are loaded and widened once for each strip,
+/// so taller is better while the strip stays in L2. At a head size of 128, 192 rows have 96 KiB of
+/// queries, 192 KiB of scores and 96 KiB for each partial result.
 pub(crate) const MAX_STRIP_ROWS: usize = 192;
 const STRIP_ELEMENTS: usize = MAX_STRIP_ROWS * 256;
 /// Below this height it is cheaper to split a strip's keys than its rows.
 const MIN_STRIP_ROWS: usize = 48;
-/// Fetching a key costs about as much as scoring it against this many rows.
-const FETCH_ROWS: usize = 4;
+/// Loading a key takes about as long as multiplying this many rows by it.
+const LOAD_ROWS: usize = 4;
 /// No task should be more than this fraction of a worker's work, so that workers finish together.
 const TASKS_PER_WORKER: usize = 8;
 /// The multiply-adds that make another thread worth waking: about 8 µs.
@@ -41,13 +44,13 @@ pub(crate) struct SegmentPlan {
     pub(crate) queries: Range<usize>,
     pub(crate) keys: Range<usize>,
     pub(crate) first_position: i128,
-    /// The key from which the tree of steps counts. No query sees an earlier one.
+    /// The key from which the tree of key blocks counts. No query sees an earlier one.
     pub(crate) origin: usize,
     /// The span of the keys that any query sees.
     pub(crate) seen: Range<usize>,
-    /// Its tree among all the batch's nodes, and the first step in which the branches differ.
+    /// Its tree among all the batch's nodes, and the first key block in which the branches differ.
     pub(crate) nodes: Range<usize>,
-    pub(crate) forking_step: Option<usize>,
+    pub(crate) forking_block: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -61,7 +64,7 @@ pub(crate) struct StripPlan {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Task {
+pub(crate) struct StripTask {
     pub(crate) strip: usize,
     pub(crate) keys: Range<usize>,
     /// Where the partial result goes, if the strip is split.
@@ -76,7 +79,7 @@ pub(crate) struct Schedule {
     pub(crate) ranges: Vec<Range<usize>>,
     pub(crate) nodes: Vec<Node>,
     pub(crate) strips: Vec<StripPlan>,
-    pub(crate) tasks: Vec<Task>,
+    pub(crate) tasks: Vec<StripTask>,
     pub(crate) slots: usize,
     pub(crate) workers: usize,
     pub(crate) threads: usize,
@@ -127,14 +130,16 @@ impl Schedule {
         self.split_strips()
     }
 
-    /// Gives up all threads but these, which are no more than the workers.
+    /// Plans again for fewer threads, if other calls are running and have left only this many.
     pub(crate) fn confine_to(&mut self, threads: usize) -> Result<()> {
         self.threads = threads;
         if threads < self.workers { self.split_strips() } else { Ok(()) }
     }
 
-    /// The most partial results that any number of keys can need. Fewer than `TASKS_PER_WORKER`
-    /// strips a worker are split, each into two ragged ends and pieces above half the target cost.
+    /// An upper bound on the number of partial results, whatever the number of keys. Only a strip
+    /// above the target cost is split, and there are fewer than `TASKS_PER_WORKER` of those for
+    /// each worker. Its pieces each cost over half the target, apart from the two at its ends. So
+    /// there are at most 2 + 2 pieces for each such task.
     pub(crate) fn slot_limit(&self) -> usize {
         if self.threads == 1 { 0 } else { 4 * TASKS_PER_WORKER * self.threads }
     }
@@ -151,7 +156,7 @@ impl Schedule {
             reserve(&mut self.nodes, nodes.end)?;
             tree::extend(&mut self.nodes, visibility.parents);
             let tree = Tree::new(&self.nodes[nodes.clone()], keys);
-            let forking_step = tree.first_fork().map(|position| position / STEP_KEYS);
+            let forking_block = tree.first_fork().map(|position| position / KEY_BLOCK);
 
             let first_query = self.ranges.len();
             let first_position = visibility.first_position(queries, keys);
@@ -159,7 +164,7 @@ impl Schedule {
                 visibility.keys_of(query, tree.position(first_position + query as i128), keys)
             }));
             let mut seen = span(&self.ranges[first_query..]);
-            if forking_step.is_some() && !seen.is_empty() {
+            if forking_block.is_some() && !seen.is_empty() {
                 // The last query's own key lies beyond its position.
                 seen.end = keys;
             }
@@ -170,7 +175,7 @@ impl Schedule {
                 origin: visibility.origin(),
                 seen,
                 nodes,
-                forking_step,
+                forking_block,
             });
             first_key += keys;
         }
@@ -196,7 +201,8 @@ impl Schedule {
             let total = self.strips.len() + heads.kv * rows.div_ceil(height);
             reserve(&mut self.strips, total)?;
             for kv_head in 0..heads.kv {
-                // Under a causal mask this puts the short strips last, where they even out the finish.
+                // The last rows come first. Under a causal mask the cheapest strips then come last,
+                // so the workers finish together.
                 for first in (0..rows).step_by(height).rev() {
                     let rows = first..rows.min(first + height);
                     let keys = span(&ranges[rows.start / group..rows.end.div_ceil(group)]);
@@ -208,7 +214,7 @@ impl Schedule {
     }
 
     fn split_strips(&mut self) -> Result<()> {
-        let cost_per_key = |strip: &StripPlan| strip.rows.len() + FETCH_ROWS;
+        let cost_per_key = |strip: &StripPlan| strip.rows.len() + LOAD_ROWS;
         let costs =
             self.strips.iter().map(|strip| cost_per_key(strip).saturating_mul(strip.keys.len()));
         let cost = costs.fold(0, usize::saturating_add);
@@ -224,7 +230,7 @@ impl Schedule {
             let first_task = self.tasks.len();
             let keys = strip.keys.clone();
             let affordable = target / cost_per_key(strip);
-            let split_keys = STEP_KEYS << (affordable / STEP_KEYS).max(1).ilog2();
+            let split_keys = KEY_BLOCK << (affordable / KEY_BLOCK).max(1).ilog2();
             let origin = self.segments[strip.segment].origin;
             let splits = keys.start.saturating_sub(origin) / split_keys
                 ..keys.end.saturating_sub(origin).div_ceil(split_keys);
@@ -233,11 +239,11 @@ impl Schedule {
                 || splits.len() <= 1
                 || cost == usize::MAX
             {
-                self.tasks.push(Task { strip: index, keys, slot: None });
+                self.tasks.push(StripTask { strip: index, keys, slot: None });
             } else {
                 for first in splits.map(|split| origin + split * split_keys) {
                     let keys = keys.start.max(first)..keys.end.min(first + split_keys);
-                    self.tasks.push(Task { strip: index, keys, slot: Some(self.slots) });
+                    self.tasks.push(StripTask { strip: index, keys, slot: Some(self.slots) });
                     self.slots += 1;
                 }
             }

@@ -16,17 +16,17 @@ use crate::tree;
 pub struct Visibility<'a> {
     rule: Rule<'a>,
     query_start: Option<i64>,
-    /// Those of a tree's nodes.
+    /// The parent of each node, if the last keys are a tree.
     pub(crate) parents: &'a [Option<usize>],
-    part: Option<Part>,
+    part: Option<ShardKeys>,
 }
 
 /// The only keys that a call attends to, of a context that is itself one shard of a sequence.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Part {
+pub(crate) struct ShardKeys {
     /// The position of the context's first key.
     pub(crate) first_key: usize,
-    /// These count from that key.
+    /// The range of keys to attend to, counted from `first_key`.
     pub(crate) start: usize,
     pub(crate) end: usize,
 }
@@ -77,7 +77,7 @@ impl<'a> Visibility<'a> {
 
     /// Leaves only `part` of the keys. A shard cannot tell where its sequence ends, so a query's
     /// position must be given wherever it counts.
-    pub(crate) fn confined_to(self, part: Part, has_alibi: bool) -> Result<Self> {
+    pub(crate) fn confined_to(self, part: ShardKeys, has_alibi: bool) -> Result<Self> {
         ensure!(self.parents.is_empty(), Parameter, "a shard cannot take a tree");
         ensure!(
             self.query_start.is_some() || !self.depends_on_position(has_alibi),
@@ -107,7 +107,7 @@ impl<'a> Visibility<'a> {
         first.into_iter().flatten().chain(ranges.iter().flat_map(|range| [range.start, range.end]))
     }
 
-    /// The key from which the tree of steps counts.
+    /// The key from which the tree of key blocks counts.
     pub(crate) fn origin(&self) -> usize {
         self.part.map_or(0, |part| part.start)
     }
@@ -146,8 +146,8 @@ impl<'a> Visibility<'a> {
     }
 
     pub(crate) fn keys_of(&self, query: usize, position: i128, keys: usize) -> Range<usize> {
-        let Part { first_key, start, end } =
-            self.part.unwrap_or(Part { first_key: 0, start: 0, end: keys });
+        let ShardKeys { first_key, start, end } =
+            self.part.unwrap_or(ShardKeys { first_key: 0, start: 0, end: keys });
         let clamp = |key: i128| key.max(start as i128).min(end.min(keys) as i128) as usize;
         match self.rule {
             Rule::Ranges(ranges) => {

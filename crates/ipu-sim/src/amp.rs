@@ -5,7 +5,7 @@ use tilewise_dtypes::{convert, f16};
 use crate::fault::require;
 use crate::value::Bytes;
 use crate::vertex::Access;
-use crate::weights::{PANEL, SIDE, Weights};
+use crate::weights::{AmpWeights, PANEL, SIDE};
 use crate::worker::undefined;
 use crate::{Result, Tensor, Worker, cost};
 
@@ -59,7 +59,7 @@ impl Worker<'_> {
     }
 
     /// A panel that the vertex cannot change is checked and decoded by the first worker alone.
-    fn weight_panel(&mut self, weights: Tensor<f16>) -> Result<Weights> {
+    fn weight_panel(&mut self, weights: Tensor<f16>) -> Result<AmpWeights> {
         if let Some((_, known)) = self.panels.iter().find(|(span, _)| *span == weights.span) {
             return Ok(**known);
         }

@@ -4,4 +4,4 @@ pub(crate) const SIDE: usize = 16;
 pub(crate) const PANEL: usize = SIDE * SIDE;
 
 /// A weight panel, as `[inner][channel]`.
-pub(crate) type Weights = [[f32; SIDE]; SIDE];
+pub(crate) type AmpWeights = [[f32; SIDE]; SIDE];

@@ -8,7 +8,7 @@ use crate::graph::Placed;
 use crate::memory::{Conflict, Memory, WORD};
 use crate::tensor::Span;
 use crate::vertex::Access;
-use crate::weights::Weights;
+use crate::weights::AmpWeights;
 use crate::{Fault, FaultKind, Result, Scalar, Tensor, Value, cost};
 
 /// One worker, running one vertex. Every access is checked, and costs one issue.
@@ -20,7 +20,7 @@ pub struct Worker<'a> {
     /// The vertices and workers that ran earlier in this compute set.
     pub(crate) earlier: &'a [(&'a Placed, usize)],
     /// The weight panels that this vertex's workers have loaded.
-    pub(crate) panels: &'a mut Vec<(Span, Box<Weights>)>,
+    pub(crate) panels: &'a mut Vec<(Span, Box<AmpWeights>)>,
     pub(crate) index: usize,
     pub(crate) count: usize,
     pub(crate) issues: u64,

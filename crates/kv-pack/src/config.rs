@@ -72,7 +72,7 @@ impl CacheConfig {
     }
 }
 
-/// How much of its past a sliding-window sequence, or layer, keeps.
+/// How many past tokens a sequence or a layer with a sliding window keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Window {
@@ -93,7 +93,7 @@ impl Window {
         Self { margin: tokens, ..self }
     }
 
-    /// For queries that both windows limit.
+    /// The window of a layer to which both windows apply.
     pub(crate) fn within(self, other: Self) -> Self {
         Self { left: self.left.min(other.left), margin: self.margin.max(other.margin) }
     }

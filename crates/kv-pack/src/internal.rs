@@ -7,9 +7,9 @@ use tilewise_dtypes::internal::{Format, bytes_mut};
 use tilewise_strided::MatRef;
 use tilewise_tile::{COLUMN_GROUP, nibbles};
 
-use crate::layers::Home;
-pub use crate::page::{Half, PAGE_TOKENS};
+use crate::layers::LayerSlot;
 use crate::page::{KeyBasis, PageLayout};
+pub use crate::page::{KvKind, PAGE_TOKENS};
 pub use crate::saved::xxh64;
 use crate::table::Table;
 use crate::{KvCache, SequenceId};
@@ -19,7 +19,7 @@ use crate::{KvCache, SequenceId};
 pub struct Pages<'a> {
     cache: &'a KvCache,
     table: &'a Table,
-    home: Home,
+    slot: LayerSlot,
     basis: KeyBasis,
     /// The positions that the layer holds.
     pub kept: Range<usize>,
@@ -29,45 +29,46 @@ impl<'a> Pages<'a> {
     /// Checks the handle and the layer.
     pub fn new(cache: &'a KvCache, sequence: SequenceId, layer: usize) -> Result<Self> {
         let sequence = cache.sequences.get(sequence)?;
-        let home = cache.layers.home(layer)?;
-        let table = &sequence.tables[home.table];
-        Ok(Self { cache, table, home, basis: sequence.basis, kept: sequence.kept(layer, home) })
+        let slot = cache.layers.slot(layer)?;
+        let table = &sequence.tables[slot.table];
+        Ok(Self { cache, table, slot, basis: sequence.basis, kept: sequence.kept(layer, slot) })
     }
 
     /// One head of one page.
     #[inline(always)]
     pub fn record(&self, head: usize, page: usize) -> Record<'a> {
         let KvCache { layout, pool, .. } = self.cache;
-        Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.home, head)] }
+        Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.slot, head)] }
     }
 
-    /// The elements of an int8 key that are stored rotated, each panel apart. A query's must be too.
+    /// The elements of an int8 key that are stored rotated, panel by panel. The same elements of a
+    /// query must be rotated too.
     #[inline]
     pub fn rotated_key_elements(&self) -> Range<usize> {
-        self.cache.layout.rotated_elements(Half::Keys, self.basis)
+        self.cache.layout.rotated_elements(KvKind::Keys, self.basis)
     }
 
-    /// The format of every [stretch](Record::stretch), if a tile can read it where it lies.
+    /// The element type of [`Record::elements`], if a tile can read those bytes in place.
     #[inline]
-    pub fn format_of_stretches(&self) -> Option<Format> {
-        self.cache.layout.format_of_stretches()
+    pub fn in_place_format(&self) -> Option<Format> {
+        self.cache.layout.in_place_format()
     }
 
     /// The `f32` elements that [`rearranged`](Self::rearranged) needs, in any storage.
-    pub fn room_to_rearrange(head_dim: usize, value_dim: usize) -> usize {
+    pub fn scratch_to_rearrange(head_dim: usize, value_dim: usize) -> usize {
         let token = head_dim + value_dim.next_multiple_of(COLUMN_GROUP) + 2;
         (PAGE_TOKENS * token) + token.next_multiple_of(COLUMN_GROUP)
     }
 
-    /// A record as if each of its tokens were the one at that place in `positions`.
+    /// A copy of a record in which token `i` is the sequence's token at `positions[i]`.
     pub fn rearranged(
         &self,
         [head, page]: [usize; 2],
         positions: &[usize; PAGE_TOKENS],
-        room: &'a mut [f32],
+        scratch: &'a mut [f32],
     ) -> Record<'a> {
         let Record { layout, bytes } = self.record(head, page);
-        let (copy, packed) = bytes_mut(room).split_at_mut(bytes.len());
+        let (copy, packed) = bytes_mut(scratch).split_at_mut(bytes.len());
         copy.copy_from_slice(bytes);
         for (token, &position) in positions.iter().enumerate() {
             if position != page * PAGE_TOKENS + token {
@@ -90,25 +91,25 @@ pub struct Record<'a> {
 impl<'a> Record<'a> {
     /// One panel as `[tokens, dims]`, with any padding. The storage is not 4-bit.
     #[inline(always)]
-    pub fn panel(&self, half: Half, panel: usize) -> MatRef<'a> {
-        self.layout.panel(self.bytes, half, panel)
+    pub fn panel(&self, kind: KvKind, panel: usize) -> MatRef<'a> {
+        self.layout.panel(self.bytes, kind, panel)
     }
 
-    /// All the panels of a half, end to end.
+    /// The bytes of all the keys, or of all the values, panel after panel.
     #[inline(always)]
-    pub fn stretch(&self, half: Half) -> &'a [u8] {
-        self.layout.stretch(self.bytes, half)
+    pub fn elements(&self, kind: KvKind) -> &'a [u8] {
+        self.layout.elements(self.bytes, kind)
     }
 
     /// One panel of 4-bit storage, as the right operand of its product.
     #[inline(always)]
-    pub fn nibbles(&self, half: Half, panel: usize) -> nibbles::NibbleBlock<'a> {
-        self.layout.nibbles(self.bytes, half, panel)
+    pub fn nibbles(&self, kind: KvKind, panel: usize) -> nibbles::NibbleBlock<'a> {
+        self.layout.nibbles(self.bytes, kind, panel)
     }
 
     /// A factor for each token, if the products need one.
     #[inline]
-    pub fn scales(&self, half: Half) -> Option<&'a [f32]> {
-        self.layout.scales(self.bytes, half)
+    pub fn scales(&self, kind: KvKind) -> Option<&'a [f32]> {
+        self.layout.scales(self.bytes, kind)
     }
 }

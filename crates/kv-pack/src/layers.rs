@@ -26,7 +26,7 @@ pub(crate) struct Layers {
 
 /// Where a layer's keys and values are.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Home {
+pub(crate) struct LayerSlot {
     pub(crate) table: usize,
     /// Its place among the layers of a page.
     pub(crate) within: usize,
@@ -36,33 +36,32 @@ impl Layers {
     pub(crate) fn new(count: usize, windows: Option<&[Option<Window>]>) -> Result<Self> {
         ensure!(count > 0, Parameter, "layers is 0, but a cache needs at least 1");
         let Some(windows) = windows else {
-            let windows = listed([None])?;
+            let windows = try_collect([None])?;
             return Ok(Self { count, per_page: count, places: Vec::new(), windows });
         };
         same_len("windows", windows.len(), count)?;
-        let mut sorted = listed(0..count)?;
+        let mut sorted = try_collect(0..count)?;
         sorted.sort_unstable_by_key(|&layer| (windows[layer].map(|w| (w.left, w.margin)), layer));
         let kinds = sorted.chunk_by(|&a, &b| windows[a] == windows[b]);
         let per_page = kinds.map(<[usize]>::len).fold(0, greatest_common_divisor);
-        let mut places = listed(0..count)?;
+        let mut places = try_collect(0..count)?;
         sorted.iter().enumerate().for_each(|(place, &layer)| places[layer] = place);
-        let windows = listed(sorted.iter().step_by(per_page).map(|&layer| windows[layer]))?;
+        let windows = try_collect(sorted.iter().step_by(per_page).map(|&layer| windows[layer]))?;
         Ok(Self { count, per_page, places, windows })
     }
 
     #[inline]
-    pub(crate) fn home(&self, layer: usize) -> Result<Home> {
+    pub(crate) fn slot(&self, layer: usize) -> Result<LayerSlot> {
         let count = self.count;
         ensure!(layer < count, Index, "layer is {layer}, but the cache has {count} layers");
-        Ok(self.places.get(layer).map_or(Home { table: 0, within: layer }, |place| Home {
-            table: place / self.per_page,
-            within: place % self.per_page,
+        Ok(self.places.get(layer).map_or(LayerSlot { table: 0, within: layer }, |place| {
+            LayerSlot { table: place / self.per_page, within: place % self.per_page }
         }))
     }
 }
 
 /// Like `collect`, but running out of memory is an error.
-pub(crate) fn listed<T>(
+pub(crate) fn try_collect<T>(
     items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
 ) -> Result<Vec<T>> {
     let items = items.into_iter();

@@ -16,58 +16,63 @@ pub(crate) struct Owner(usize);
 struct Page {
     memory: Buffer,
     owners: usize,
-    /// The exclusive or of the owners, which names the last one when the others have left.
-    signature: usize,
-    /// The owners that would be left after the trial with this number.
+    /// The XOR of the owners' numbers. When one owner is left, this is its number, so no list of
+    /// owners is needed.
+    owner_xor: usize,
+    /// How many owners would be left after the dry run whose number is in `dry_run`.
     staying: AtomicUsize,
-    trial: AtomicU64,
+    dry_run: AtomicU64,
 }
 
 #[derive(Debug, Default)]
-struct Account {
+struct OwnerState {
     /// The pages that nobody else holds.
     sole_pages: usize,
-    /// The last trial that named this owner.
-    trial: AtomicU64,
+    /// The number of the last dry run that included this owner.
+    dry_run: AtomicU64,
 }
 
-/// Every page is owned by sequences, or is `spare`, or is `vacant` and has no memory.
+/// Each entry of `pages` is in one of three states: owned by sequences, `spare` (free, with its
+/// memory), or `vacant` (free, with no memory).
 #[derive(Debug, Default)]
 pub(crate) struct Pool {
     pages: Vec<Page>,
     spare: Vec<usize>,
     vacant: Vec<usize>,
-    accounts: Vec<Account>,
-    /// Has room for every account, so that closing one cannot fail.
+    owner_states: Vec<OwnerState>,
+    /// Owner numbers that are free for reuse. Its capacity covers every owner, so that closing one
+    /// cannot fail.
     closed: Vec<Owner>,
     page_bytes: usize,
     capacity: usize,
-    /// The number of the last trial. Its lock guards the atomics, which are only cells.
-    trials: SpinLock<u64>,
+    /// The number of the last dry run. A dry run holds this lock, so the atomics above need no
+    /// ordering: they only allow writes through `&self`.
+    dry_runs: SpinLock<u64>,
 }
 
-/// A trial run of a step, which changes no page's owners.
-pub(crate) struct Trial<'a> {
+/// A dry run of a step. It counts the pages that would be freed or copied, and changes no page's
+/// owners.
+pub(crate) struct DryRun<'a> {
     pool: &'a Pool,
     number: SpinGuard<'a, u64>,
 }
 
-impl Trial<'_> {
-    /// Says whether this is the first time that the trial names `owner`.
+impl DryRun<'_> {
+    /// Adds `owner` to the dry run. Returns false if it was in it already.
     pub(crate) fn admits(&self, owner: Owner) -> bool {
-        let last = &self.pool.accounts[owner.0].trial;
+        let last = &self.pool.owner_states[owner.0].dry_run;
         let is_new = last.load(Relaxed) != *self.number;
         last.store(*self.number, Relaxed);
         is_new
     }
 
-    /// Has one owner leave a page, and says whether it was the last.
+    /// Pretends that one owner releases a page, and returns whether it was the last.
     pub(crate) fn leave(&self, page: usize) -> bool {
         let page = &self.pool.pages[page];
-        let is_touched = page.trial.load(Relaxed) == *self.number;
+        let is_touched = page.dry_run.load(Relaxed) == *self.number;
         let before = if is_touched { page.staying.load(Relaxed) } else { page.owners };
         page.staying.store(before - 1, Relaxed);
-        page.trial.store(*self.number, Relaxed);
+        page.dry_run.store(*self.number, Relaxed);
         before == 1
     }
 }
@@ -98,10 +103,10 @@ impl Pool {
         let owner = if let Some(owner) = self.closed.pop() {
             owner
         } else {
-            let owner = Owner(self.accounts.len());
-            reserve(&mut self.accounts, owner.0 + 1)?;
+            let owner = Owner(self.owner_states.len());
+            reserve(&mut self.owner_states, owner.0 + 1)?;
             reserve(&mut self.closed, owner.0 + 1)?;
-            self.accounts.push(Account::default());
+            self.owner_states.push(OwnerState::default());
             owner
         };
         make(self, owner).inspect_err(|_| self.close(owner))
@@ -113,16 +118,16 @@ impl Pool {
     }
 
     pub(crate) fn sole_pages(&self, owner: Owner) -> usize {
-        self.accounts[owner.0].sole_pages
+        self.owner_states[owner.0].sole_pages
     }
 
-    pub(crate) fn start_trial(&self) -> Trial<'_> {
-        let mut number = self.trials.lock();
+    pub(crate) fn start_dry_run(&self) -> DryRun<'_> {
+        let mut number = self.dry_runs.lock();
         *number += 1;
-        Trial { pool: self, number }
+        DryRun { pool: self, number }
     }
 
-    pub(crate) fn check_room(&self, count: usize) -> Result<()> {
+    pub(crate) fn check_capacity(&self, count: usize) -> Result<()> {
         let [free, capacity] = [self.free(), self.capacity];
         ensure!(
             count <= free,
@@ -139,8 +144,9 @@ impl Pool {
             return Ok(());
         }
         let bytes = element_count("the reservation", &[missing, self.page_bytes])?;
-        self.check_room(count)?;
-        // Pages are mapped lazily, so one by one they would succeed far beyond the machine's memory.
+        self.check_capacity(count)?;
+        // Memory is committed lazily, so single pages would keep succeeding far beyond the
+        // machine's memory. One allocation of the total lets the system refuse it.
         if missing > 1 {
             std::hint::black_box(Buffer::zeroed(bytes)?);
         }
@@ -171,7 +177,7 @@ impl Pool {
         page
     }
 
-    /// Swaps a share of `page` for a page of one's own with the same contents.
+    /// Copy-on-write: releases `page`, and returns a new page with the same contents.
     pub(crate) fn unshare(&mut self, page: usize, owner: Owner) -> usize {
         let own = self.take(owner);
         let [from, to] =
@@ -196,20 +202,20 @@ impl Pool {
         }
     }
 
-    /// `owner` comes or goes, which makes so many `owners`.
+    /// Records that `owner` took or released the page, which now has this many `owners`.
     fn change_owners(&mut self, page: usize, owner: Owner, owners: usize) {
         let page = &mut self.pages[page];
         if page.owners == 1 {
-            self.accounts[page.signature].sole_pages -= 1;
+            self.owner_states[page.owner_xor].sole_pages -= 1;
         }
         page.owners = owners;
-        page.signature ^= owner.0;
+        page.owner_xor ^= owner.0;
         if page.owners == 1 {
-            self.accounts[page.signature].sole_pages += 1;
+            self.owner_states[page.owner_xor].sole_pages += 1;
         }
     }
 
-    /// Frees spare pages, until none is left or only so many are `allocated`.
+    /// Frees spare pages until none is left, or until only `allocated` pages have memory.
     pub(crate) fn shrink_to(&mut self, allocated: usize) {
         while self.allocated() > allocated
             && let Some(page) = self.spare.pop()

@@ -6,7 +6,7 @@ use std::ops::Range;
 use tilewise_dtypes::{Result, ensure};
 
 use crate::Window;
-use crate::layers::{Home, Layers, listed};
+use crate::layers::{LayerSlot, Layers, try_collect};
 use crate::page::KeyBasis;
 use crate::pool::{Owner, Pool};
 use crate::table::Table;
@@ -18,7 +18,7 @@ pub(crate) struct Sequence {
     /// The least of them.
     len: usize,
     pub(crate) tables: Vec<Table>,
-    /// The one that it was made with. The tables' may be narrower.
+    /// The window that the sequence was made with. A table's window may be narrower.
     pub(crate) window: Option<Window>,
     pub(crate) owner: Owner,
     pub(crate) basis: KeyBasis,
@@ -27,8 +27,9 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub(crate) fn new(layers: &Layers, window: Option<Window>, owner: Owner) -> Result<Self> {
         let narrower = |own: Option<Window>| own.into_iter().chain(window).reduce(Window::within);
-        let tables = listed(layers.windows.iter().map(|&own| Table::new(narrower(own), owner)))?;
-        let lens = listed(repeat_n(0, layers.count))?;
+        let tables =
+            try_collect(layers.windows.iter().map(|&own| Table::new(narrower(own), owner)))?;
+        let lens = try_collect(repeat_n(0, layers.count))?;
         Ok(Self { lens, len: 0, tables, window, owner, basis: KeyBasis::Rotated })
     }
 
@@ -37,7 +38,7 @@ impl Sequence {
         self.len
     }
 
-    /// The same, unless a step is under way, which does not suit this `action`.
+    /// The length, or an error that names `action` if a step is under way and the layers differ.
     pub(crate) fn len_between_steps(&self, action: &str) -> Result<usize> {
         let len = self.len;
         let longest = self.lens.iter().copied().max().unwrap_or(0);
@@ -55,19 +56,19 @@ impl Sequence {
     }
 
     /// The positions that one layer holds.
-    pub(crate) fn kept(&self, layer: usize, home: Home) -> Range<usize> {
-        self.tables[home.table].first_kept()..self.lens[layer]
+    pub(crate) fn kept(&self, layer: usize, slot: LayerSlot) -> Range<usize> {
+        self.tables[slot.table].first_kept()..self.lens[layer]
     }
 
     pub(crate) fn advance(&mut self, layer: usize, tokens: usize) {
         self.lens[layer] += tokens;
-        // Layers usually take their turns in order, so the last one settles this at once.
+        // Layers are usually appended in order, so searching from the last one ends at once.
         if self.lens.iter().rev().all(|&len| len > self.len) {
             self.len = self.lens.iter().copied().min().unwrap_or(0);
         }
     }
 
-    /// The tables hold so many tokens.
+    /// Sets every layer's length. The tables must hold that many tokens.
     pub(crate) fn set_len(&mut self, len: usize) {
         self.lens.fill(len);
         self.len = len;
@@ -89,8 +90,8 @@ impl Sequence {
 
     pub(crate) fn fork(&self, pool: &mut Pool, owner: Owner) -> Result<Self> {
         let len = self.len_between_steps("a fork")?;
-        let lens = listed(self.lens.iter().copied())?;
-        let mut tables = listed(self.tables.iter().map(|_| Table::new(None, owner)))?;
+        let lens = try_collect(self.lens.iter().copied())?;
+        let mut tables = try_collect(self.tables.iter().map(|_| Table::new(None, owner)))?;
         for (copy, table) in tables.iter_mut().zip(&self.tables) {
             *copy = table.copied(len, owner)?;
         }

@@ -33,7 +33,7 @@ impl Table {
         Self { pages: VecDeque::new(), dropped: 0, pages_before_growth: 0, window, owner }
     }
 
-    /// Has an empty table behave as if it had `dropped` so many pages.
+    /// Makes an empty table behave as if its first `dropped` pages had been dropped.
     pub(crate) fn start_at(&mut self, dropped: usize) {
         self.dropped = dropped;
     }
@@ -51,14 +51,14 @@ impl Table {
     /// The same, taking a page if the table ends just before it.
     pub(crate) fn page_or_new(&mut self, page: usize, pool: &mut Pool) -> Result<usize> {
         if page == self.dropped + self.pages.len() {
-            self.make_room(1)?;
+            self.reserve_entries(1)?;
             pool.provide(1)?;
             self.pages.push_back(pool.take(self.owner));
         }
         Ok(self.page(page))
     }
 
-    /// The pages that `growth` lets go of.
+    /// The pages that fall behind the window, and so are dropped, when `growth` starts.
     pub(crate) fn behind(&self, growth: Growth) -> impl ExactSizeIterator<Item = usize> {
         // The window is measured from the start of the step, so that the first query of a long
         // chunk still finds its keys. With no tokens there is no new step, and the last one can
@@ -86,10 +86,10 @@ impl Table {
             && !self.written(growth).is_some_and(|page| pool.is_shared(page))
     }
 
-    /// Makes room in the table for the pages that will be added.
+    /// Grows the table's capacity for the pages that will be added.
     pub(crate) fn prepare(&mut self, growth: Growth) -> Result<()> {
         self.pages_before_growth = self.pages.len();
-        self.make_room(self.missing(growth))
+        self.reserve_entries(self.missing(growth))
     }
 
     /// Gives back the pages that have been added since [`prepare`](Self::prepare).
@@ -98,7 +98,7 @@ impl Table {
         added.for_each(|page| pool.release(page, self.owner));
     }
 
-    fn make_room(&mut self, pages: usize) -> Result<()> {
+    fn reserve_entries(&mut self, pages: usize) -> Result<()> {
         self.pages.try_reserve(pages).map_err(|_| out_of_memory(pages * size_of::<usize>()))
     }
 
@@ -108,7 +108,7 @@ impl Table {
         self.dropped += count;
     }
 
-    /// Takes pages that the pool has been made to provide.
+    /// Adds the missing pages, and copies a shared last one. [`Pool::provide`] has allocated them.
     pub(crate) fn grow(&mut self, growth: Growth, pool: &mut Pool) {
         if self.written(growth).is_some() {
             self.unshare(growth.len / PAGE_TOKENS, pool);
@@ -116,7 +116,8 @@ impl Table {
         self.pages.extend((0..self.missing(growth)).map(|_| pool.take(self.owner)));
     }
 
-    /// Makes the `page`th page fit to write, with a page that the pool has been made to provide.
+    /// Copies the `page`th page if it is shared, so that it can be written. [`Pool::provide`] has
+    /// allocated the copy.
     pub(crate) fn unshare(&mut self, page: usize, pool: &mut Pool) {
         let page = &mut self.pages[page - self.dropped];
         if pool.is_shared(*page) {
@@ -153,7 +154,7 @@ impl Table {
     pub(crate) fn copied(&self, len: usize, owner: Owner) -> Result<Self> {
         let filled = self.pages.range(..len.div_ceil(PAGE_TOKENS) - self.dropped);
         let mut copy = Self { pages: VecDeque::new(), owner, ..*self };
-        copy.make_room(filled.len())?;
+        copy.reserve_entries(filled.len())?;
         copy.pages.extend(filled);
         Ok(copy)
     }

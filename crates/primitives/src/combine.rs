@@ -10,7 +10,7 @@ use tilewise_strided::{RawMut, with_element, with_float};
 
 use crate::work::{Batches, pieces};
 
-/// The elements that are copied and combined at a time, in the first-level cache.
+/// The elements that are copied and combined at a time. 4 KiB of each operand stays in L1.
 const PIECE: usize = 1024;
 /// Up to this many copies of a value are written by one store of a fixed length, with no loop.
 const SHORT_RUN: usize = 16;
@@ -110,7 +110,8 @@ impl<'a> Pattern<'a> {
         &buffer[..len]
     }
 
-    /// The operand's elements for `piece`: where they lie, or spelled out in `buffer`.
+    /// The operand's elements for `piece`: a slice of the operand if they are contiguous there, or
+    /// else a copy in `buffer`.
     fn window<T: Element>(self, piece: Range<usize>, buffer: &'a mut [T]) -> &'a [T] {
         let values: &[T] = cast(self.values);
         let index = piece.start / self.repeat % values.len();
@@ -137,7 +138,7 @@ impl<'a> Pattern<'a> {
     }
 }
 
-/// Writes each of `values` so many times. `out` has room for a [`SHORT_RUN`] more.
+/// Writes each of `values` several times over. `out` must be longer than that by a [`SHORT_RUN`].
 #[inline(always)]
 fn repeat_short<T: Copy>(values: &[T], repeat: usize, out: &mut [T]) {
     /// With a constant count, the loop becomes shuffles.

@@ -7,7 +7,8 @@ use tilewise_strided::{Axis, Placement, Raw, RawMut, merge_axes};
 use crate::rows::{read_row, write_row};
 use crate::work::{Batches, GRAIN};
 
-/// The side of a transposed block: both its forms fit in the first-level cache.
+/// The side of a block that is transposed at once. Its input and its output take 16 KiB each, so
+/// both fit in L1.
 const SIDE: usize = 64;
 
 /// Copies between two views of one shape, with any strides.
@@ -84,19 +85,19 @@ pub(crate) fn check_ids(argument: &str, ids: &[u32], limit: usize) -> Result<()>
 
 /// An axis, with its strides in the input and the output.
 #[derive(Clone, Copy)]
-struct Route {
+struct CopyAxis {
     extent: usize,
     from: usize,
     to: usize,
 }
 
 /// The axes from the output's innermost outwards, with neighbours merged, padded with axes of extent 1.
-fn routes(x: &Raw<'_>, out: &Layout) -> [Route; MAX_RANK] {
+fn copy_axes(x: &Raw<'_>, out: &Layout) -> [CopyAxis; MAX_RANK] {
     let mut axes = [Axis::UNIT; MAX_RANK];
     for (axis, ((extent, from), (_, to))) in axes.iter_mut().zip(x.layout.axes().zip(out.axes())) {
         *axis = Axis { extent, strides: [to, from, 0] };
     }
-    merge_axes(&mut axes).0.map(|Axis { extent, strides: [to, from, _] }| Route {
+    merge_axes(&mut axes).0.map(|Axis { extent, strides: [to, from, _] }| CopyAxis {
         extent,
         from,
         to,
@@ -109,7 +110,7 @@ pub(crate) fn copy_raw(x: &Raw<'_>, out: RawMut<'_>) -> Result<()> {
         return Ok(());
     }
     // Blocks span the output's innermost axis and the input's, so both sides use whole cache lines.
-    let mut axes = routes(x, out.layout());
+    let mut axes = copy_axes(x, out.layout());
     let transposed = (1..MAX_RANK)
         .find(|&axis| axes[0].from > 1 && axes[axis].from == 1 && axes[axis].extent > 1);
     axes.swap(1, transposed.unwrap_or(1));

@@ -107,7 +107,8 @@ pub(crate) fn select(values: MatRef<'_>, count: usize, best: &mut Vec<Candidate>
     let mut scratch = [0.0; GROUP];
     for group in pieces(0..len, GROUP) {
         let values = widened(values.part(0..1, group.clone()), &mut scratch);
-        // Once the floor has risen, nearly every group is passed over in a few instructions.
+        // `floor` is the rank of the worst candidate so far. It rises quickly, and then one vector
+        // maximum rules out nearly every group.
         if i64::from(highest_rank(values)) < floor {
             continue;
         }

@@ -6,10 +6,10 @@ use tilewise_simd::dispatch;
 use tilewise_strided::{MatRef, Placement, Raw, RawMut};
 
 use crate::Function;
-use crate::rows::{Companion, InOut, for_each_row, through_f32};
+use crate::rows::{InOut, SideInput, for_each_row, through_f32};
 use crate::work::{Batches, pieces};
 
-/// Narrow types are widened this many elements at a time, which stay in the first-level cache.
+/// Narrow types are widened this many elements at a time, so that the 2 KiB of `f32` stays in L1.
 const PIECE: usize = 512;
 
 /// `out[i] = function(x[i])`.
@@ -70,7 +70,7 @@ fn gated_raw(function: Function, gate: &Raw<'_>, up: &Raw<'_>, out: RawMut<'_>) 
     for_each_row(
         Some(gate),
         out,
-        [Companion::PerRow(up), Companion::None],
+        [SideInput::PerRow(up), SideInput::None],
         &|_, mut data, [up, _]| {
             function.apply(data.reborrow());
             dispatch!(|_s| multiply(data, up));

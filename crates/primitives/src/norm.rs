@@ -5,7 +5,7 @@ use tilewise_dtypes::{AnyFloat, Float, Result, View, ViewMut, ensure};
 use tilewise_simd::{Cpu, Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{MatRef, Raw, RawMut};
 
-use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of, sums_of};
+use crate::rows::{InOut, RowShape, SideInput, for_each_row, sum_of, sums_of};
 
 /// A normalisation along the last axis. A row's bits do not depend on the other rows.
 #[derive(Clone, Copy, Debug)]
@@ -84,11 +84,12 @@ impl<'a> Norm<'a> {
         );
         same_len("weight", self.weight.shape()[1], len)?;
         same_len("bias", self.bias.map_or(len, |bias| bias.shape()[1]), len)?;
-        let companions =
-            [Companion::Shared(self.weight), self.bias.map_or(Companion::None, Companion::Shared)];
-        // The next row most likely follows, and its sums would wait for it. Zen 3 does better alone.
+        let side_inputs =
+            [SideInput::Shared(self.weight), self.bias.map_or(SideInput::None, SideInput::Shared)];
+        // Prefetch the next row, which most likely follows in memory, except on Zen 3, whose
+        // hardware prefetcher does better alone.
         let prefetches_next_row = !Cpu::current().core.prefers_few_prefetches();
-        for_each_row(x, out, companions, &|_, data, [weight, bias]| {
+        for_each_row(x, out, side_inputs, &|_, data, [weight, bias]| {
             dispatch!(|s| match (self.centred, prefetches_next_row) {
                 (true, true) => self.row::<_, true, true>(s, data, weight, bias),
                 (true, false) => self.row::<_, true, false>(s, data, weight, bias),
@@ -167,11 +168,13 @@ impl Moments {
         let mean = sum * per_element;
         let variance = squares * per_element - mean * mean;
         let rough = mean as f32;
-        // A small mean cancels next to nothing, so one pass is enough.
+        // If the mean is small beside the spread, E[x²] - mean² loses almost no precision, and one
+        // pass is enough.
         if 4.0 * mean * mean <= variance && variance.is_finite() {
             return Self { rough, rest: 0.0, variance: variance as f32 };
         }
-        // The mean's rounding error would show beside a small spread, so it gets a second part.
+        // Beside a small spread, the mean's rounding error would be visible. So a second pass finds
+        // the mean of the residuals, as a correction.
         let rest = mean_of!(|x| x - s.splat(rough));
         let variance = mean_of!(|x| {
             let deviation = (x - s.splat(rough)) - s.splat(rest);

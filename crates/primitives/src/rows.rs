@@ -43,7 +43,8 @@ impl<'a> InOut<'a> {
         InOut { ..*self }
     }
 
-    /// Cuts where the output reaches a cache line. Stores that straddle two lines cost double.
+    /// Splits at the first cache-line boundary of the output. A store that straddles two lines
+    /// costs double.
     #[inline(always)]
     pub(crate) fn split_at_line(self) -> [Self; 2] {
         let head = self.output.align_offset(LINE).min(self.len);
@@ -105,7 +106,7 @@ pub(crate) fn read_row<'a>(view: &Raw<'a>, row: usize) -> MatRef<'a> {
 /// Nothing else may touch this row while the matrix lives.
 #[inline]
 pub(crate) unsafe fn write_row<'a>(view: &'a RawMut<'_>, row: usize) -> MatMut<'a> {
-    // SAFETY: the caller vouches for exclusivity.
+    // SAFETY: nothing else touches this row, by this function's safety condition.
     unsafe { view.matrix(Placement::row_of(view.layout(), row)) }
 }
 
@@ -126,12 +127,12 @@ pub(crate) fn through_f32(
     copy(MatRef::row(row), output);
 }
 
-/// Takes a row's index, its data, and its companions.
+/// Takes a row's index, its data, and its side inputs.
 type RowKernel<'a> = &'a (dyn Fn(usize, InOut<'_>, [&[f32]; 2]) + Sync);
 
-/// Something that a kernel reads beside each row.
+/// A second input that a kernel reads with each row.
 #[derive(Clone, Copy)]
-pub(crate) enum Companion<'a> {
+pub(crate) enum SideInput<'a> {
     None,
     /// The same values for every row, such as weights.
     Shared(MatRef<'a>),
@@ -139,7 +140,7 @@ pub(crate) enum Companion<'a> {
     PerRow(&'a Raw<'a>),
 }
 
-/// A companion, as one task reads it.
+/// A side input, as one task reads it.
 enum Reader<'a> {
     Fixed(&'a [f32]),
     PerRow(&'a Raw<'a>, &'a mut [f32]),
@@ -147,11 +148,11 @@ enum Reader<'a> {
 
 impl<'a> Reader<'a> {
     #[inline]
-    fn new(companion: Companion<'a>, scratch: &'a mut [f32]) -> Self {
-        match companion {
-            Companion::None => Self::Fixed(&[]),
-            Companion::Shared(values) => Self::Fixed(widened(values, scratch)),
-            Companion::PerRow(view) => Self::PerRow(view, scratch),
+    fn new(side_input: SideInput<'a>, scratch: &'a mut [f32]) -> Self {
+        match side_input {
+            SideInput::None => Self::Fixed(&[]),
+            SideInput::Shared(values) => Self::Fixed(widened(values, scratch)),
+            SideInput::PerRow(view) => Self::PerRow(view, scratch),
         }
     }
 
@@ -164,8 +165,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The rows from the first of `rows` that are evenly spaced. Finding each alone would show beside
-/// the work on a short one.
+/// The longest prefix of `rows` that is evenly spaced. Computing each row's offset separately would
+/// be a noticeable part of the time for short rows.
 #[inline]
 fn spaced_rows(layout: &Layout, rows: Range<usize>) -> Placement {
     let mut placement = Placement::row_of(layout, rows.start);
@@ -180,7 +181,7 @@ fn spaced_rows(layout: &Layout, rows: Range<usize>) -> Placement {
 pub(crate) fn for_each_row(
     x: Option<&Raw<'_>>,
     out: RawMut<'_>,
-    companions: [Companion<'_>; 2],
+    side_inputs: [SideInput<'_>; 2],
     kernel: RowKernel<'_>,
 ) -> Result<()> {
     let rows = RowShape::new("out", out.shape())?;
@@ -194,8 +195,8 @@ pub(crate) fn for_each_row(
         &|scratch, mut batch| {
             let (scratch, spare) = scratch.split_at_mut(padded);
             let (first, second) = spare.split_at_mut(padded);
-            let mut first = Reader::new(companions[0], first);
-            let mut second = Reader::new(companions[1], second);
+            let mut first = Reader::new(side_inputs[0], first);
+            let mut second = Reader::new(side_inputs[1], second);
             while !batch.is_empty() {
                 let inputs = x.map(|x| x.matrix(spaced_rows(&x.layout, batch.clone())));
                 // SAFETY: each row is in one batch, and the view does not overlap itself.
@@ -203,8 +204,8 @@ pub(crate) fn for_each_row(
                 for (index, row) in (0..outputs.as_ref().shape()[0]).zip(&mut batch) {
                     let input = inputs.map(|inputs| inputs.part(index..index + 1, 0..rows.len));
                     let output = outputs.part(index..index + 1, 0..rows.len);
-                    let beside = [first.row(row), second.row(row)];
-                    through_f32(input, output, scratch, |data| kernel(row, data, beside));
+                    let side = [first.row(row), second.row(row)];
+                    through_f32(input, output, scratch, |data| kernel(row, data, side));
                 }
             }
         },

@@ -6,7 +6,7 @@ use tilewise_simd::math::softmax_weight;
 use tilewise_simd::{GROUP, Group, Grouped, LINE, Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{Raw, RawMut};
 
-use crate::rows::{Companion, InOut, RowShape, for_each_row, sum_of};
+use crate::rows::{InOut, RowShape, SideInput, for_each_row, sum_of};
 
 /// Softmax along the last axis. A row's bits do not depend on the other rows.
 ///
@@ -67,7 +67,7 @@ impl<'a> Softmax<'a> {
                 );
             }
         }
-        for_each_row(x, out, [Companion::None; 2], &|row, mut data, _| {
+        for_each_row(x, out, [SideInput::None; 2], &|row, mut data, _| {
             if let Some(lengths) = self.lengths {
                 data.output()[lengths[row]..].fill(if self.log { f32::NEG_INFINITY } else { 0.0 });
                 data.truncate(lengths[row]);
@@ -114,7 +114,8 @@ fn weigh<S: Simd>(s: S, mut data: InOut<'_>, max: S::F32) -> f64 {
     while data.len() >= Grouped::<S>::LANES {
         let mut sums = s.splat(0.0);
         for _ in 0..BLOCK_GROUPS.min(data.len() / Grouped::<S>::LANES) {
-            // The next row most likely follows, and its maximum would have to wait for it.
+            // Prefetch the next row, which most likely follows in memory. Its first pass is too
+            // short to hide a cache miss.
             for lane in (0..Grouped::<S>::LANES).step_by(LINE / size_of::<f32>()) {
                 prefetch(data.input().as_ptr().wrapping_add(len + lane));
             }
@@ -136,7 +137,7 @@ fn weigh<S: Simd>(s: S, mut data: InOut<'_>, max: S::F32) -> f64 {
     total + f64::from(s.sum_lanes(sums))
 }
 
-/// A NaN may be lost here, but not in the exponentials.
+/// The largest element. This may skip a NaN, but the exponentials then still propagate it.
 #[inline(always)]
 fn row_max<S: Simd>(s: S, values: &[f32]) -> f32 {
     let mut maxima = [s.splat(f32::NEG_INFINITY); 4];

@@ -8,10 +8,12 @@ use tilewise_dtypes::Result;
 use tilewise_strided::{Buffer, Scratch};
 use tilewise_tasks::WorkerScratch;
 
-/// The elements that make another thread worth waking for a pass over memory.
+/// A pass over memory gets one more thread for each this many elements. 128 KiB of `f32` takes
+/// about 5 µs, which is several times the cost of waking a thread.
 pub(crate) const GRAIN: usize = 1 << 15;
 
-/// Lends `job` memory that is kept from call to call, and says how many of the `workers` it may use.
+/// Calls `job` with scratch that is kept from call to call, and with the number of `workers` that
+/// it may use.
 #[inline]
 pub(crate) fn with_workspace(
     workers: usize,

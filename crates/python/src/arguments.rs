@@ -8,7 +8,7 @@ use tilewise_flash_core::{Context, Scoring, SequenceId, Visibility};
 
 use crate::cache::Cache;
 use crate::error::{Error, Result, refuse};
-use crate::tensor::{Kind, Tensor};
+use crate::tensor::{ElementKind, Tensor};
 
 pub(crate) enum Keys {
     /// Keys and values.
@@ -115,7 +115,7 @@ impl Options {
         scoring = if self.round_to_bf16 { scoring.round_to_bf16() } else { scoring };
         match &self.mask {
             None => task(&scoring),
-            Some(mask) if mask.kind == Kind::Bool => {
+            Some(mask) if mask.kind == ElementKind::Bool => {
                 with_booleans(mask.span(), |keep| task(&scoring.mask(mask.view_of(keep)?)))
             }
             Some(bias) => task(&scoring.bias(bias.floats()?)),

@@ -78,7 +78,7 @@ impl Executor for OpenMp {
 ///
 /// `region` points to a live [`Region`].
 unsafe extern "C" fn work(region: *mut c_void) {
-    // SAFETY: the caller vouches for the pointer.
+    // SAFETY: the pointer is valid, by this function's safety condition.
     let Region { arrivals, workers, step } = unsafe { &*region.cast::<Region<'_>>() };
     let worker = arrivals.fetch_add(1, Ordering::Relaxed);
     // A panic must not unwind into C. The kernel notices a failed task, and raises it on its caller.

@@ -14,13 +14,13 @@ use tilewise_flash_core::{DynView, DynViewMut, FloatType, Output, View};
 use crate::error::{Error, Result, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum ElementKind {
     Float(FloatType),
     Bool,
     Byte,
 }
 
-impl Kind {
+impl ElementKind {
     fn of(name: &str, dtype: DLDataType) -> Result<Self> {
         Ok(match (dtype.code, dtype.bits, dtype.lanes) {
             (DLDataTypeCode::FLOAT, 32, 1) => Self::Float(FloatType::F32),
@@ -53,7 +53,7 @@ fn wrong_type(name: &str, found: &str) -> Error {
 /// An array in the CPU's memory, which its owner keeps there until this is dropped.
 pub(crate) struct Tensor {
     name: &'static str,
-    pub(crate) kind: Kind,
+    pub(crate) kind: ElementKind,
     shape: Vec<usize>,
     strides: Vec<usize>,
     /// From the first element to the last. It is aligned unless it is empty, and never null.
@@ -78,7 +78,7 @@ impl Tensor {
         if tensor.device().device_type != DLDeviceType::CPU {
             refuse!("{name} is not on the CPU");
         }
-        let kind = Kind::of(name, tensor.dtype())?;
+        let kind = ElementKind::of(name, tensor.dtype())?;
         let given_strides = tensor.strides_or_compact().map_err(|e| unusable(&e))?;
         let mut shape = Vec::new();
         let mut strides = Vec::new();
@@ -135,7 +135,7 @@ impl Tensor {
     }
 
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
-        if self.kind != Kind::Byte || self.shape != [self.span.len()] {
+        if self.kind != ElementKind::Byte || self.shape != [self.span.len()] {
             refuse!("{} is not a contiguous row of bytes", self.name);
         }
         Ok(self.span())
@@ -166,9 +166,9 @@ impl Tensor {
 
     fn float_type(&self) -> Result<FloatType> {
         match self.kind {
-            Kind::Float(float) => Ok(float),
-            Kind::Bool => Err(wrong_type(self.name, "bool")),
-            Kind::Byte => Err(wrong_type(self.name, "integers")),
+            ElementKind::Float(float) => Ok(float),
+            ElementKind::Bool => Err(wrong_type(self.name, "bool")),
+            ElementKind::Byte => Err(wrong_type(self.name, "integers")),
         }
     }
 }

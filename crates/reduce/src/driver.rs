@@ -9,7 +9,7 @@ use tilewise_strided::Raw;
 use crate::Reduction;
 use crate::accumulators::{Accumulator, Operation};
 use crate::loops::tile_totals;
-use crate::plan::{GRAIN, MIN_TASKS, Plan};
+use crate::plan::{GRAIN, LoopPlan, MIN_TASKS};
 
 pub(crate) fn reduce<A: Accumulator>(
     how: &Reduction<'_>,
@@ -20,7 +20,7 @@ pub(crate) fn reduce<A: Accumulator>(
     let out = Shared::new(out);
     let operation = &const { Operation::of::<A>() };
     run(operation, how, &Raw::new(x), [&layout; 2], &|[spaced, _], totals, finish| {
-        // Outputs side by side are one line, whose loop vectorises.
+        // Contiguous outputs are written as one slice, so that the loop vectorises.
         let line_len = if spaced.stride == 1 { totals.len().max(1) } else { 1 };
         for (index, totals) in totals.chunks(line_len).enumerate() {
             // SAFETY: `run` finishes each output once, and a `ViewMut` does not overlap itself.
@@ -103,7 +103,7 @@ fn run<T: Copy + Send + Sync>(
         "a mean, argmin or argmax cannot accumulate"
     );
     let (data, layout) = (x.bytes, &x.layout);
-    let plan = Plan::new(how.axes, layout, outputs, operation.is_indexed, size_of::<T>())?;
+    let plan = LoopPlan::new(how.axes, layout, outputs, operation.is_indexed, size_of::<T>())?;
     let count = plan.reduced.count();
     let accumulate = how.accumulate;
     let across = plan.kept.inner().strides;
@@ -182,7 +182,8 @@ impl<'a, T: Copy> Shared<'a, T> {
     #[expect(clippy::mut_from_ref, reason = "tasks take disjoint parts")]
     unsafe fn line(&self, offset: usize, len: usize) -> &mut [T] {
         assert!(offset <= self.len && len <= self.len - offset);
-        // SAFETY: the assertion covers the bounds, and the caller vouches for exclusivity.
+        // SAFETY: the assertion checks the bounds, and nothing else touches these elements, by this
+        // method's safety condition.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
     }
 }

@@ -14,7 +14,8 @@ use crate::driver::{reduce, reduce_to_pair};
 pub trait Reducible: Element + Sealed {
     /// `f32` for floats. `i32` for integers, whose sums wrap modulo 2^32.
     type Sum: Element;
-    /// The type itself for floats, and its unsigned twin for integers, so that `|i8::MIN|` fits.
+    /// The type itself for floats, and the unsigned type of the same size for integers, so that
+    /// `|i8::MIN|` fits.
     type Magnitude: Copy + Default + PartialOrd + Debug + Send + Sync + 'static;
 
     #[doc(hidden)]

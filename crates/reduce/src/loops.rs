@@ -10,14 +10,14 @@ use tilewise_dtypes::internal::bytes_mut;
 use tilewise_simd::Cpu;
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
-use crate::accumulators::{Access, Indices, Operation, Rows, SIDE_BY_SIDE};
-use crate::plan::{Plan, ROW_CHUNK, STREAM_ROWS, TOTALS_BYTES};
+use crate::accumulators::{Access, INTERLEAVED_ROWS, Indices, Operation, Rows};
+use crate::plan::{LoopPlan, ROW_CHUNK, STREAM_ROWS, TOTALS_BYTES};
 
 /// An input of up to this size may lie in L2.
 const CACHED_BYTES: usize = 2 << 20;
-/// In a larger input, rows of this many elements repay prefetching.
-const DISTANT_ROW: usize = 1024;
-/// An input of this size is taken to come from memory, where reading side by side pays.
+/// In a larger input, software prefetching pays for rows of at least this many elements.
+const WORTH_PREFETCHING: usize = 1024;
+/// An input of this size is assumed to come from memory, where reading several rows at once pays.
 const UNCACHED_BYTES: usize = 16 << 20;
 
 /// Takes the position of some outputs within their tile, and their totals.
@@ -25,7 +25,7 @@ pub(crate) type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
 
 pub(crate) fn tile_totals<T: Copy>(
     operation: &Operation<T>,
-    plan: &Plan,
+    plan: &LoopPlan,
     data: &[u8],
     tile: usize,
     chunks: Range<usize>,
@@ -33,10 +33,21 @@ pub(crate) fn tile_totals<T: Copy>(
 ) {
     let ([start, ..], outputs) = plan.tile(tile);
     let across = plan.kept.inner().strides[0];
-    let [along, step, _] = plan.reduced.inner().strides;
-    let tile = Tile { operation, plan, data, start, outputs, across, along, step, chunks, emit };
+    let [along, index_stride, _] = plan.reduced.inner().strides;
+    let tile = OutputTile {
+        operation,
+        plan,
+        data,
+        start,
+        outputs,
+        across,
+        along,
+        index_stride,
+        chunks,
+        emit,
+    };
     match (plan.streaming, if plan.streaming { across == 1 } else { along == 1 }) {
-        (false, true) if tile.suits_side_by_side() => tile.along_rows_side_by_side(),
+        (false, true) if tile.suits_interleaving() => tile.along_rows_interleaved(),
         (false, true) => tile.along_rows(None),
         (false, false) => with_buffer(&|buffer| tile.along_rows(Some(buffer))),
         (true, false) => {
@@ -54,36 +65,36 @@ pub(crate) fn tile_totals<T: Copy>(
     }
 }
 
-struct Tile<'a, T> {
+struct OutputTile<'a, T> {
     operation: &'a Operation<T>,
-    plan: &'a Plan,
+    plan: &'a LoopPlan,
     data: &'a [u8],
     start: usize,
     outputs: usize,
     /// The strides between outputs, between the elements of one, and between their indices.
     across: usize,
     along: usize,
-    step: usize,
+    index_stride: usize,
     chunks: Range<usize>,
     emit: Emit<'a, T>,
 }
 
-impl<T: Copy> Tile<'_, T> {
+impl<T: Copy> OutputTile<'_, T> {
     /// Takes `WIDTH` columns at a time through all the rows.
     #[inline(never)]
     fn down_columns<const WIDTH: usize>(&self, mut buffer: Option<&mut [u8]>) {
-        let Self { plan, start, outputs, across, along, step, .. } = *self;
-        // Filling all the room would show in a small reduction.
-        let mut room = [const { MaybeUninit::uninit() }; WIDTH];
+        let Self { plan, start, outputs, across, along, index_stride, .. } = *self;
+        // Initialising all 32 KiB would be a noticeable part of a small reduction.
+        let mut scratch = [const { MaybeUninit::uninit() }; WIDTH];
         for first_output in (0..outputs).step_by(WIDTH) {
-            let totals = &mut room[..WIDTH.min(outputs - first_output)];
+            let totals = &mut scratch[..WIDTH.min(outputs - first_output)];
             totals.fill(MaybeUninit::new(self.operation.identity));
             // SAFETY: every element was just written.
             let totals = unsafe { totals.assume_init_mut() };
             for (offset, first, count) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let from = self.bytes_from(start + first_output * across + offset);
                 let rows = self.gathered(from, [count, totals.len()], [along, across], &mut buffer);
-                (self.operation.columns)(rows, Indices { first, step }, totals);
+                (self.operation.columns)(rows, Indices { first, index_stride }, totals);
             }
             (self.emit)(first_output, totals);
         }
@@ -94,8 +105,8 @@ impl<T: Copy> Tile<'_, T> {
     #[inline(never)]
     fn along_rows(&self, mut buffer: Option<&mut [u8]>) {
         const BATCH: usize = 64;
-        let Self { plan, data, start, outputs, across, along, step, .. } = *self;
-        let distant = buffer.is_none() && size_of_val(data) > CACHED_BYTES;
+        let Self { plan, data, start, outputs, across, along, index_stride, .. } = *self;
+        let is_uncached = buffer.is_none() && size_of_val(data) > CACHED_BYTES;
         let batch = if buffer.is_none() && self.chunks.len() == 1 { BATCH } else { 1 };
         let mut totals = [self.operation.identity; BATCH];
         for first_output in (0..outputs).step_by(batch) {
@@ -104,12 +115,12 @@ impl<T: Copy> Tile<'_, T> {
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let from = self.bytes_from(start + first_output * across + offset);
                 let rows = self.gathered(from, [totals.len(), len], [across, along], &mut buffer);
-                let is_prefetched = distant && len >= DISTANT_ROW;
+                let is_prefetched = is_uncached && len >= WORTH_PREFETCHING;
                 let access = if is_prefetched { Access::Prefetched } else { Access::Sequential };
                 (self.operation.rows)(
                     Rows { access, ..rows },
                     len,
-                    Indices { first, step },
+                    Indices { first, index_stride },
                     totals,
                 );
             }
@@ -117,25 +128,26 @@ impl<T: Copy> Tile<'_, T> {
         }
     }
 
-    fn suits_side_by_side(&self) -> bool {
+    fn suits_interleaving(&self) -> bool {
         size_of_val(self.data) >= UNCACHED_BYTES
             && self.outputs > 1
-            && self.plan.reduced.inner().extent >= DISTANT_ROW
+            && self.plan.reduced.inner().extent >= WORTH_PREFETCHING
             && Cpu::current().core.prefers_several_streams()
     }
 
-    /// Cuts the rows into a few runs, and reads one row of each side by side.
+    /// Cuts the rows into four runs, and reads one row of each run at a time, interleaved. That
+    /// keeps four memory streams open.
     #[inline(never)]
-    fn along_rows_side_by_side(&self) {
-        let Self { plan, start, outputs, across, step, .. } = *self;
-        let run = outputs.div_ceil(SIDE_BY_SIDE);
+    fn along_rows_interleaved(&self) {
+        let Self { plan, start, outputs, across, index_stride, .. } = *self;
+        let run = outputs.div_ceil(INTERLEAVED_ROWS);
         for first_output in 0..run {
             let count = (outputs - first_output).div_ceil(run);
-            let totals = &mut [self.operation.identity; SIDE_BY_SIDE][..count];
+            let totals = &mut [self.operation.identity; INTERLEAVED_ROWS][..count];
             for (offset, first, len) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let data = self.bytes_from(start + first_output * across + offset);
                 let rows = Rows { data, stride: run * across, count, access: Access::Interleaved };
-                (self.operation.rows)(rows, len, Indices { first, step }, totals);
+                (self.operation.rows)(rows, len, Indices { first, index_stride }, totals);
             }
             for (index, &total) in totals.iter().enumerate() {
                 (self.emit)(first_output + index * run, &[total]);

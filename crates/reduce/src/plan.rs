@@ -1,4 +1,5 @@
-//! Mapping any axes of any view on to the two loops.
+//! Mapping a reduction over any axes of any view on to one of two loops. As in YNNPACK, the *tiled*
+//! loop reduces along rows, and the *streaming* loop down columns.
 
 use std::ops::Range;
 
@@ -11,12 +12,13 @@ pub(crate) const ROW_CHUNK: usize = 4096;
 /// The rows, and the most columns, that the streaming loop takes at once.
 pub(crate) const STREAM_ROWS: usize = 16;
 const STREAM_COLUMNS: usize = 8192;
-/// Fewer columns make more tasks, which an input needs until it is this large.
+/// An input below `LARGE_INPUT` elements is cut into tiles of this many columns, so that there are
+/// enough tasks.
 const FEW_COLUMNS: usize = 2048;
 const LARGE_INPUT: usize = 1 << 24;
-/// The most bytes of running totals, which should stay near the first-level cache.
+/// The most bytes of running totals: the size of L1.
 pub(crate) const TOTALS_BYTES: usize = 32 << 10;
-/// The elements that make a task, or another thread, worth having.
+/// The least elements in a task. 512 KiB of `f32` takes about 10 µs from L2.
 pub(crate) const GRAIN: usize = 1 << 17;
 /// A long reduction with few outputs is cut until there are this many tasks. It is a constant so
 /// that the order of additions never depends on the threads.
@@ -71,7 +73,7 @@ impl Axes {
 }
 
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct LoopPlan {
     pub(crate) kept: Axes,
     pub(crate) reduced: Axes,
     /// Whether lanes are outputs (down columns), rather than parts of one output (along rows).
@@ -84,7 +86,7 @@ pub(crate) struct Plan {
     pub(crate) parts: usize,
 }
 
-impl Plan {
+impl LoopPlan {
     pub(crate) fn new(
         axes: &[usize],
         input: &Layout,
@@ -115,7 +117,7 @@ impl Plan {
                     Axis { extent, strides: [stride, out_strides[0][axis], out_strides[1][axis]] };
             }
         }
-        // Memory comes faster in longer runs.
+        // Longer contiguous runs are read faster from memory.
         let wide = STREAM_COLUMNS.min(TOTALS_BYTES / total_size);
         let columns = if input.count() >= LARGE_INPUT { wide } else { FEW_COLUMNS };
         Ok(Self::cut(Axes::new(&mut kept[..rank]), Axes::new(&mut reduced[..rank]), columns))

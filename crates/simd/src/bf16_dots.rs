@@ -9,7 +9,7 @@ use crate::tiers::Avx512Bf16;
 use crate::tiers::{Portable, Sealed};
 use crate::{Features, Lanewise, MAX_LANES, Simd, Tier, Token};
 
-type Floats<D> = <<D as Bf16Dots>::Tier as Lanewise>::F32;
+type F32Vector<D> = <<D as Bf16Dots>::Tier as Lanewise>::F32;
 /// Two bf16 in each lane. The first is the lower half.
 type Pairs<D> = <<D as Bf16Dots>::Tier as Lanewise>::I32;
 
@@ -22,13 +22,14 @@ pub trait Bf16Dots: Token {
     fn tier(self) -> Self::Tier;
 
     /// Adds each lane's second product to `sums`, and then its first.
-    fn add_products(self, sums: Floats<Self>, a: Pairs<Self>, b: Pairs<Self>) -> Floats<Self>;
+    fn add_products(self, sums: F32Vector<Self>, a: Pairs<Self>, b: Pairs<Self>)
+    -> F32Vector<Self>;
 
     /// Rounds two vectors, and pairs their lanes.
-    fn pair_across(self, first: Floats<Self>, second: Floats<Self>) -> Pairs<Self>;
+    fn pair_across(self, first: F32Vector<Self>, second: F32Vector<Self>) -> Pairs<Self>;
 
     /// Rounds two vectors, and lays them end to end.
-    fn pair_along(self, first: Floats<Self>, second: Floats<Self>) -> Pairs<Self>;
+    fn pair_along(self, first: F32Vector<Self>, second: F32Vector<Self>) -> Pairs<Self>;
 }
 
 /// The instructions of AVX-512 BF16 in software.
@@ -39,7 +40,7 @@ const UPPER_HALF: i32 = -1 << 16;
 
 impl Bf16Emulation {
     #[inline(always)]
-    fn flushed(x: Floats<Self>) -> Floats<Self> {
+    fn flushed(x: F32Vector<Self>) -> F32Vector<Self> {
         let s = Portable;
         let signed_zero = s.as_floats(s.as_ints(x) & s.splat_int(i32::MIN));
         s.select(s.lt(s.abs(x), s.splat(f32::MIN_POSITIVE)), signed_zero, x)
@@ -62,7 +63,12 @@ impl Bf16Dots for Bf16Emulation {
 
     // One copy is enough: nobody runs this for speed.
     #[inline(never)]
-    fn add_products(self, sums: Floats<Self>, a: Pairs<Self>, b: Pairs<Self>) -> Floats<Self> {
+    fn add_products(
+        self,
+        sums: F32Vector<Self>,
+        a: Pairs<Self>,
+        b: Pairs<Self>,
+    ) -> F32Vector<Self> {
         let s = Portable;
         // A product of two bf16 is exact, so it needs no fused addition.
         [0, 16].into_iter().fold(Self::flushed(sums), |sums, shift| {
@@ -71,13 +77,13 @@ impl Bf16Dots for Bf16Emulation {
         })
     }
 
-    fn pair_across(self, first: Floats<Self>, second: Floats<Self>) -> Pairs<Self> {
+    fn pair_across(self, first: F32Vector<Self>, second: F32Vector<Self>) -> Pairs<Self> {
         let s = Portable;
         let rounded = |x| s.as_ints(round_to_bf16(s, Self::flushed(x)));
         (s.shr(rounded(first), 16) & s.splat_int(!UPPER_HALF)) | rounded(second)
     }
 
-    fn pair_along(self, first: Floats<Self>, second: Floats<Self>) -> Pairs<Self> {
+    fn pair_along(self, first: F32Vector<Self>, second: F32Vector<Self>) -> Pairs<Self> {
         let s = Portable;
         let mut both = [0.0; 2 * MAX_LANES];
         s.store(&mut both, first);

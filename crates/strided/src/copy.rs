@@ -168,7 +168,8 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
                 let row = row.min(rows.saturating_sub(S::LANES));
                 let column = column.min(columns.saturating_sub(S::LANES));
                 let size = [S::LANES.min(rows - row), S::LANES.min(columns - column)];
-                // SAFETY: `size` is clipped to the shape, and the caller vouches for the strides.
+                // SAFETY: `size` is clipped to the shape, and the strides are this function's
+                // safety condition.
                 unsafe {
                     if size == [S::LANES; 2] {
                         self.square(s, [row, column], [S::LANES; 2]);
@@ -194,13 +195,15 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
         let mut vectors = [s.splat(0.0); MAX_LANES];
         for i in 0..width {
             let offset = (column + i) * from_strides[1] + row;
-            // SAFETY: the caller vouches for the square and its contiguous columns.
+            // SAFETY: the square lies in the source, whose columns are contiguous, by this
+            // function's safety condition.
             vectors[i] = s.load(unsafe { slice::from_raw_parts(from.add(offset), height) });
         }
         s.transpose(&mut vectors);
         for i in 0..height {
             let offset = (row + i) * to_strides[0] + column;
-            // SAFETY: the caller vouches for the square and its contiguous rows.
+            // SAFETY: the square lies in the target, whose rows are contiguous, by this function's
+            // safety condition.
             s.store(unsafe { slice::from_raw_parts_mut(to.add(offset), width) }, vectors[i]);
         }
     }

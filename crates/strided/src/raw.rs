@@ -106,7 +106,8 @@ impl<'a> RawMut<'a> {
     /// Nothing else may touch the matrix's elements while it lives.
     #[inline]
     pub unsafe fn matrix(&self, placement: Placement) -> MatMut<'_> {
-        // SAFETY: `new` took the range from a slice, and the caller vouches for exclusivity.
+        // SAFETY: `new` took the range from a slice, and nothing else touches these elements, by
+        // this method's safety condition.
         unsafe { MatMut::from_raw(self.start, self.len, self.format, placement) }
     }
 
@@ -125,7 +126,7 @@ impl<'a> RawMut<'a> {
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "tasks share the view and take disjoint parts")]
     pub unsafe fn line<T: Element>(&self, offset: usize, len: usize) -> &mut [T] {
-        // SAFETY: the caller vouches for exclusivity.
+        // SAFETY: nothing else touches these elements, by this method's safety condition.
         unsafe { self.matrix(Placement::line(offset, len)) }.into_row(0)
     }
 }

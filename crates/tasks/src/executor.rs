@@ -24,10 +24,10 @@ pub(crate) const MAX_WORKERS: usize = 256;
 ///         self.0
 ///     }
 ///
-///     fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
+///     fn run(&self, workers: usize, run_task: &(dyn Fn(usize) -> bool + Sync)) {
 ///         std::thread::scope(|scope| {
 ///             for worker in 0..workers {
-///                 scope.spawn(move || while step(worker) {});
+///                 scope.spawn(move || while run_task(worker) {});
 ///             }
 ///         });
 ///     }
@@ -37,11 +37,11 @@ pub trait Executor {
     /// How many workers are worth having at once. A kernel uses at most 256.
     fn threads(&self) -> usize;
 
-    /// Has each worker below `workers` call `step` with its index until that returns false.
+    /// Runs `workers` workers. Each calls `run_task` with its index until that returns false.
     ///
-    /// A step runs one task, or says that none is left. Any worker can take any task, so one that
-    /// has yet to start when another is told so may be left out.
-    fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync));
+    /// Each call runs one task, or returns false if none is left. Any worker can take any task. So
+    /// once one worker has been told false, a worker that has not started yet may be skipped.
+    fn run(&self, workers: usize, run_task: &(dyn Fn(usize) -> bool + Sync));
 }
 
 thread_local!(static CHOSEN: Cell<Option<NonNull<dyn Executor>>> = const { Cell::new(None) });
@@ -86,7 +86,7 @@ impl Executor for Inline {
         1
     }
 
-    fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
-        while workers > 0 && step(0) {}
+    fn run(&self, workers: usize, run_task: &(dyn Fn(usize) -> bool + Sync)) {
+        while workers > 0 && run_task(0) {}
     }
 }

@@ -122,15 +122,15 @@ struct OwnLine<T>(T);
 impl<T: Send> Job<'_, T> {
     /// Each task runs once whatever the executor does, since `unsafe` code counts on that.
     #[inline(never)]
-    fn share<const ROOM: usize>(&self, mut scratch: &mut [T]) {
+    fn share<const CAPACITY: usize>(&self, mut scratch: &mut [T]) {
         let queues = Queues::new(self.workers, self.count);
-        let workers: [_; ROOM] = std::array::from_fn(|_| {
+        let workers: [_; CAPACITY] = std::array::from_fn(|_| {
             let scratch = scratch.split_off_mut(..self.per_worker).unwrap_or_default();
             let worker = Worker { scratch, previous: None, emptied_queues: 0, is_in_a_task: false };
             OwnLine(SpinLock::new(worker))
         });
         let workers = &workers[..self.workers];
-        let step = |index: usize| {
+        let run_task = |index: usize| {
             // The lock is held only if an executor runs one worker on two threads.
             let worker = workers.get(index).and_then(|worker| worker.0.try_lock());
             let Some(mut worker) = worker.filter(|worker| !worker.is_in_a_task) else {
@@ -143,8 +143,8 @@ impl<T: Send> Job<'_, T> {
             worker.is_in_a_task = false;
             true
         };
-        with_current(|executor| executor.run(self.workers, &step));
+        with_current(|executor| executor.run(self.workers, &run_task));
         assert!(!workers.iter().any(|worker| worker.0.lock().is_in_a_task), "a task panicked");
-        while step(0) {}
+        while run_task(0) {}
     }
 }

@@ -15,8 +15,8 @@ impl Executor for CurrentPool {
         if is_lost_in_a_fork() { 1 } else { rayon_core::current_num_threads() }
     }
 
-    fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
-        if is_lost_in_a_fork() { Inline.run(workers, step) } else { fork(0..workers, step) }
+    fn run(&self, workers: usize, run_task: &(dyn Fn(usize) -> bool + Sync)) {
+        if is_lost_in_a_fork() { Inline.run(workers, run_task) } else { fork(0..workers, run_task) }
     }
 }
 
@@ -31,10 +31,13 @@ fn is_lost_in_a_fork() -> bool {
 }
 
 /// Unlike a scope, `join` does not allocate.
-fn fork(workers: Range<usize>, step: &(dyn Fn(usize) -> bool + Sync)) {
+fn fork(workers: Range<usize>, run_task: &(dyn Fn(usize) -> bool + Sync)) {
     if workers.len() <= 1 {
-        return workers.for_each(|worker| while step(worker) {});
+        return workers.for_each(|worker| while run_task(worker) {});
     }
     let middle = workers.start.midpoint(workers.end);
-    rayon_core::join(|| fork(workers.start..middle, step), || fork(middle..workers.end, step));
+    rayon_core::join(
+        || fork(workers.start..middle, run_task),
+        || fork(middle..workers.end, run_task),
+    );
 }

@@ -70,7 +70,7 @@ struct Helper {
 
 struct Posted<'a> {
     workers: usize,
-    step: &'a (dyn Fn(usize) -> bool + Sync),
+    run_task: &'a (dyn Fn(usize) -> bool + Sync),
     panic: SpinLock<Option<Box<dyn Any + Send>>>,
 }
 
@@ -115,11 +115,11 @@ impl Executor for Team {
         self.threads.len() + 1
     }
 
-    fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
+    fn run(&self, workers: usize, run_task: &(dyn Fn(usize) -> bool + Sync)) {
         if workers <= 1 || self.is_busy.swap(true, Acquire) {
-            return Inline.run(workers, step);
+            return Inline.run(workers, run_task);
         }
-        let posted = Posted { workers, step, panic: SpinLock::new(None) };
+        let posted = Posted { workers, run_task, panic: SpinLock::new(None) };
         self.shared.job.store(ptr::from_ref(&posted).cast_mut().cast(), Release);
         self.alert(workers - 1);
         posted.work(0);
@@ -192,7 +192,7 @@ impl Helper {
 impl Posted<'_> {
     /// Never unwinds, so that the caller cannot leave while a helper is inside.
     fn work(&self, worker: usize) {
-        let work = AssertUnwindSafe(|| while worker < self.workers && (self.step)(worker) {});
+        let work = AssertUnwindSafe(|| while worker < self.workers && (self.run_task)(worker) {});
         if let Err(panic) = catch_unwind(work) {
             let earlier = self.panic.lock().replace(panic);
             // Dropping it could panic in turn.

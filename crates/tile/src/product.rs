@@ -51,9 +51,11 @@ pub struct Operands<'a, 'b, P: Product> {
     pub prefetch: &'a mut Prefetch,
 }
 
-/// A product whose A can be packed where it was computed, as attention's softmax weights are.
+/// A product whose A can be packed in the memory where it was computed. Attention does so with its
+/// softmax weights.
 pub trait PacksInPlace: Product<Accumulator = f32> {
-    /// The depth of an [`Extent`] grows at each end to a multiple of this.
+    /// The kernel takes depth in groups of this size, so it rounds both ends of an [`Extent`]'s
+    /// depth outwards to a multiple of it.
     fn depth_multiple(self) -> usize;
 
     /// Replaces each row of floats by its packed form.
@@ -70,9 +72,9 @@ pub trait PacksInPlace: Product<Accumulator = f32> {
 #[repr(transparent)]
 pub struct RowSlot([u32; PANEL]);
 
-// SAFETY: it is a transparent array of integers.
+// SAFETY: it is a transparent array of integers, for which all zeros is valid.
 unsafe impl Zeroable for RowSlot {}
-// SAFETY: as above.
+// SAFETY: it is a transparent array of integers, for which any bits are valid.
 unsafe impl Pod for RowSlot {}
 
 impl RowSlot {
@@ -90,7 +92,7 @@ impl RowSlot {
     }
 }
 
-/// What a GEMM driver asks of a panel of B, to cut it into blocks and prefetch them.
+/// A panel of B, as the GEMM driver sees it: something to cut into blocks, and to prefetch.
 pub trait Panel: Copy {
     /// The depth and the width.
     fn shape(&self) -> [usize; 2];
@@ -99,7 +101,8 @@ pub trait Panel: Copy {
     /// The memory that it takes.
     fn region(&self) -> Region;
 
-    /// Prefetches what follows this block of a packed matrix, while so many rows are multiplied by it.
+    /// What to prefetch while `rows` rows of A, in `tiles` tiles, are multiplied by this block. The
+    /// matrix is packed, so the next block follows this one in memory.
     fn prefetch_beyond(&self, rows: usize, tiles: usize) -> Prefetch;
 }
 
@@ -125,7 +128,7 @@ impl Panel for MatRef<'_> {
         let distance = match (core.prefers_few_prefetches() && rows == 1, self.format()) {
             (true, Format::F32) => return Prefetch::none(),
             (true, Format::F16 | Format::Bf16) => core.prefetch_distance(),
-            // The first of several tiles reads all of a block.
+            // The first tile reads the whole block, so the prefetch distance must be a whole block.
             _ => region.bytes(),
         };
         Prefetch::new(region.shifted(distance), tiles)
@@ -143,7 +146,7 @@ pub struct Staging([[u32; PANEL]; PANEL], [[u32; PANEL]; SPARE_ROWS]);
 
 // SAFETY: it is arrays of integers, whose sizes are multiples of its alignment.
 unsafe impl Zeroable for Staging {}
-// SAFETY: as above.
+// SAFETY: it is arrays of integers with no padding, for which any bits are valid.
 unsafe impl Pod for Staging {}
 
 impl Staging {

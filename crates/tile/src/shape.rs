@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use tilewise_strided::Placement;
 
-/// The columns of B and C in a panel: BLIS's NR, as a unit of packing.
+/// The columns of B and C in a panel, which is the unit in which B is packed: BLIS's NR. 64 columns
+/// are four AVX-512 vectors. Narrower tiers cover a panel in several passes.
 pub const PANEL: usize = 64;
-/// The narrowest panel. It is a whole number of vectors on every tier.
+/// Panels are padded to a multiple of this many columns, which is one vector of the widest tier.
 pub const COLUMN_GROUP: usize = 16;
 /// The most rows in a register tile. Six rows of four vectors take 24 of AVX-512's 32 registers,
 /// and six rows of two take 12 of AVX2's 16.
@@ -26,15 +27,17 @@ pub struct Blocking {
     pub strip_rows: usize,
     /// Rows times blocks in the slab of packed A that stays in L2: BLIS's MC x KC.
     pub slab_size: usize,
-    /// Whether packing A is so slow that workers should never each pack the same rows.
+    /// Whether packing A is so slow that it should be done once for all workers, and not by each.
     pub packs_once: bool,
     /// The multiply-adds that take about 10 µs, and so make another thread worth waking.
     pub grain: usize,
 }
 
 impl Blocking {
-    /// For the register tile in `loops`. A packed row of a block is 256 bytes, so a slab of 1032 is
-    /// 258 KiB: half of Zen 3's L2. The accumulators of four panels take the other half.
+    /// The block sizes for the register tile in `loops`. A strip is 43 tiles, or 258 rows: the
+    /// fewest whole tiles that cover a batch of 256. One packed row of a block is 256 bytes, so a
+    /// slab of 4 x 258 rows is 258 KiB, or half of Zen 3's L2. The accumulators of four panels take
+    /// the other half. At 50 multiply-adds a nanosecond, the grain is 10 µs.
     pub(crate) const fn of_register_tile(depth: usize) -> Self {
         let strip_rows = 43 * TILE_ROWS;
         let slab_size = 4 * strip_rows;
@@ -48,7 +51,7 @@ impl Blocking {
         }
     }
 
-    /// Up to this many rows, a product is bound by reading B.
+    /// Up to this many rows, a product is bound by reading B from memory, and not by arithmetic.
     #[inline]
     pub const fn streaming_rows(&self) -> usize {
         4 * self.tile_rows
@@ -66,21 +69,22 @@ impl Blocking {
         &self,
         rows: usize,
     ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
-        let [taller, shorter] = Stack::covering(rows, self.tile_rows);
+        let [taller, shorter] = TileRun::covering(rows, self.tile_rows);
         let start = move |tile: usize| tile * shorter.height + tile.min(taller.tiles);
         (0..taller.tiles + shorter.tiles).map(move |tile| start(tile)..start(tile + 1))
     }
 }
 
-/// Tiles of one height, one below another.
+/// Consecutive register tiles of one height.
 #[derive(Clone, Copy)]
-pub(crate) struct Stack {
+pub(crate) struct TileRun {
     pub(crate) height: usize,
     pub(crate) tiles: usize,
 }
 
-impl Stack {
-    /// The tiles of [`Blocking::row_tiles`]. Either stack may be empty.
+impl TileRun {
+    /// The tiles of [`Blocking::row_tiles`]: the taller ones, and then those that are one row
+    /// shorter. Either run may be empty.
     #[inline]
     pub(crate) fn covering(rows: usize, tile_rows: usize) -> [Self; 2] {
         let tiles = rows.div_ceil(tile_rows);

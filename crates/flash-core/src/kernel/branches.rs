@@ -1,48 +1,48 @@
-//! The steps in which the branches of a tree differ.
+//! The key blocks in which the branches of a tree differ.
 //!
-//! Each query takes such a step alone, with its branch's keys moved to their positions. So its sums
-//! are cut, and ordered, just as if that branch were the whole sequence.
+//! Each query takes such a key block alone, with its branch's keys moved to their positions. So it
+//! accumulates in the same order as if that branch were the whole sequence.
 
 use tilewise_tile::PANEL;
 
+use super::key_block::{Buffers, KeyBlock};
 use super::rows::{StripRows, with_list};
-use super::source::{Branch, Source};
+use super::source::{Branch, KvSource};
 use super::state::State;
-use super::step::{Buffers, Step};
-use crate::schedule::{STEP_KEYS, STEP_PAGES};
+use crate::schedule::{BLOCK_PAGES, KEY_BLOCK};
 
-/// A worker's memory, as a step of one query uses it.
+/// A worker's memory, as a key block of one query uses it.
 pub(super) struct BranchScratch<'a> {
     pub(super) buffers: Buffers<'a>,
     pub(super) state: &'a mut [f32],
     pub(super) pages: &'a mut [f32],
 }
 
-/// Fills `state` with the strip's result over one step.
+/// Fills `state` with the strip's result over one key block.
 #[inline(never)]
-pub(super) fn run_step(
+pub(super) fn run_key_block(
     rows: &StripRows<'_>,
-    step: usize,
+    key_block: usize,
     state: &mut [f32],
     scratch: &mut BranchScratch<'_>,
 ) {
     let value_dim = rows.job.schedule.heads.value_dim;
     let state = State::empty(state, rows.len());
-    let first = step * STEP_KEYS;
+    let first = key_block * KEY_BLOCK;
     let mut first_row = 0;
     for own in rows.by_query() {
         let place = first_row..first_row + own.len();
         first_row = place.end;
         let part = &mut scratch.state[..State::len(own.len(), value_dim)];
-        if own.first_key_from(first) >= first + STEP_KEYS {
+        if own.first_key_from(first) >= first + KEY_BLOCK {
             continue;
         }
         let branch = Branch { first, keys: rows.tree().branch(own.own_key(&own[0]), first) };
-        let source = Source::new(&own, Some((&branch, &mut *scratch.pages)));
+        let source = KvSource::new(&own, Some((&branch, &mut *scratch.pages)));
         own.load_queries(&source, scratch.buffers.queries);
-        with_list(own.len(), [0; STEP_PAGES], &mut |visible| {
-            let mut alone = Step::new(&own, &source, visible, scratch.buffers.reborrow());
-            if !alone.select(step) {
+        with_list(own.len(), [0; BLOCK_PAGES], &mut |visible| {
+            let mut alone = KeyBlock::new(&own, &source, visible, scratch.buffers.reborrow());
+            if !alone.select(key_block) {
                 return;
             }
             alone.run(part, false);

@@ -1,25 +1,25 @@
 //! Running a plan's tasks.
 //!
-//! Every buffer is a stack of panels, `[panel][row][64]`, which is what the register tile reads and
-//! writes. A step's scores are the only part of the score matrix that ever exists.
+//! Every buffer is laid out in panels, as `[panel][row][64]`, which is what the register tile reads
+//! and writes. Only one key block of the score matrix exists at a time.
 
 mod branches;
-mod fold;
+mod key_block;
+mod merge_tree;
 mod rotation;
 mod rows;
 mod segment;
 mod softmax;
 mod source;
 mod state;
-mod step;
 mod visible;
 
 use bytemuck::cast_slice_mut;
-use fold::Fold;
+use key_block::{Buffers, KeyBlock};
+use merge_tree::MergeTree;
 use rows::{StripRows, with_list};
-use source::{Gathered, Source};
+use source::{Gathered, KvSource};
 use state::State;
-use step::{Buffers, Step};
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
 use tilewise_kv_pack::internal::Pages;
@@ -27,11 +27,12 @@ use tilewise_strided::{RawMut, Scratch};
 use tilewise_tile::{PANEL, Staging};
 
 use crate::job::Job;
-use crate::schedule::{STEP_KEYS, STEP_PAGES, Schedule, Task};
+use crate::schedule::{BLOCK_PAGES, KEY_BLOCK, Schedule, StripTask};
 
-/// Sequences with so few queries are decoding, and get scratch for more keys than they have yet.
+/// A batch whose sequences have at most this many queries counts as decoding. Its scratch is sized
+/// for eight million keys, so that later decode steps do not allocate.
 const DECODE_QUERIES: usize = 64;
-/// Enough states for 2^15 steps, or eight million keys.
+/// The depth of the merge tree's stack for 2^15 key blocks, or eight million keys.
 const DECODE_DEPTH: usize = 17;
 /// The elements of partial results that make another thread worth waking to merge them.
 const MERGE_GRAIN: usize = 1 << 12;
@@ -52,7 +53,7 @@ impl ScratchSizes {
     pub(crate) fn new(schedule: &Schedule) -> Result<Self> {
         let rows = schedule.strips.iter().map(|strip| strip.rows.len()).max().unwrap_or(0);
         let keys = schedule.strips.iter().map(|strip| strip.keys.end).max().unwrap_or(0);
-        let depth = (keys / STEP_KEYS + 1).ilog2() as usize + 2;
+        let depth = (keys / KEY_BLOCK + 1).ilog2() as usize + 2;
         let queries = schedule.segments.iter().map(|segment| segment.queries.len());
         let (depth, workers, slots) = if queries.max() <= Some(DECODE_QUERIES) {
             (depth.max(DECODE_DEPTH), schedule.threads, schedule.slot_limit().max(schedule.slots))
@@ -60,10 +61,10 @@ impl ScratchSizes {
             (depth, schedule.workers, schedule.slots)
         };
         let queries = rows * schedule.heads.dim.next_multiple_of(PANEL);
-        let scores = rows * STEP_KEYS;
+        let scores = rows * KEY_BLOCK;
         let state = State::len(rows, schedule.heads.value_dim);
         let pages =
-            STEP_PAGES * Pages::room_to_rearrange(schedule.heads.dim, schedule.heads.value_dim);
+            BLOCK_PAGES * Pages::scratch_to_rearrange(schedule.heads.dim, schedule.heads.value_dim);
         let branches = if schedule.nodes.is_empty() { 0 } else { state + pages };
         let states = element_count("scratch", &[depth, state])?;
         let worker = (size_of::<Staging>() + size_of::<Gathered>()) / 4
@@ -113,13 +114,13 @@ pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [u8]) {
             let splits = &tasks[strips[index].tasks.clone()];
             if splits.len() > 1 {
                 StripRows::with(job, &strips[index], |rows| {
-                    let mut fold = Fold::new(rows, cast_slice_mut(memory));
+                    let mut merge_tree = MergeTree::new(rows, cast_slice_mut(memory));
                     for (task, slot) in splits.iter().filter_map(|task| Some((task, task.slot?))) {
-                        let state = fold.push(task.keys.start / STEP_KEYS);
+                        let state = merge_tree.push(task.keys.start / KEY_BLOCK);
                         state.copy_from_slice(&slot_memory[slot * sizes.state..][..state.len()]);
                     }
                     // SAFETY: this function owns the output, and each split strip is merged once.
-                    unsafe { rows.finish(fold.finish()) };
+                    unsafe { rows.finish(merge_tree.finish()) };
                 });
             }
         },
@@ -129,7 +130,7 @@ pub(crate) fn run(job: Job<'_>, sizes: &ScratchSizes, scratch: &mut [u8]) {
 /// Takes a strip through one task's keys, and returns its state.
 fn attend<'s>(
     rows: &StripRows<'_>,
-    task: &Task,
+    task: &StripTask,
     sizes: &ScratchSizes,
     memory: &'s mut [u8],
 ) -> &'s mut [f32] {
@@ -142,28 +143,32 @@ fn attend<'s>(
     };
     let for_branches = memory.take(sizes.branches);
     let states = cast_slice_mut(memory.0);
-    let source = Source::new(rows, None);
+    let source = KvSource::new(rows, None);
     rows.load_queries(&source, buffers.queries);
-    let mut fold = Fold::new(rows, states);
-    let steps = task.keys.start / STEP_KEYS..task.keys.end.div_ceil(STEP_KEYS);
-    let fork =
-        rows.segment.forking_step.map_or(steps.end, |step| step.clamp(steps.start, steps.end));
-    with_list(rows.len(), [0; STEP_PAGES], &mut |visible| {
-        let mut step = Step::new(rows, &source, visible, buffers.reborrow());
-        let mut index = steps.start;
+    let mut merge_tree = MergeTree::new(rows, states);
+    let key_blocks = task.keys.start / KEY_BLOCK..task.keys.end.div_ceil(KEY_BLOCK);
+    let fork = rows
+        .segment
+        .forking_block
+        .map_or(key_blocks.end, |key_block| key_block.clamp(key_blocks.start, key_blocks.end));
+    with_list(rows.len(), [0; BLOCK_PAGES], &mut |visible| {
+        let mut key_block = KeyBlock::new(rows, &source, visible, buffers.reborrow());
+        let mut index = key_blocks.start;
         while index < fork {
-            if step.select(index) {
-                step.run(fold.push(index), index + 1 < steps.end);
+            if key_block.select(index) {
+                key_block.run(merge_tree.push(index), index + 1 < key_blocks.end);
                 index += 1;
             } else {
-                index = rows.first_key_from((index + 1) * STEP_KEYS) / STEP_KEYS;
+                index = rows.first_key_from((index + 1) * KEY_BLOCK) / KEY_BLOCK;
             }
         }
     });
-    if fork < steps.end {
+    if fork < key_blocks.end {
         let (state, pages) = for_branches.split_at_mut(sizes.state);
         let scratch = &mut branches::BranchScratch { buffers, state, pages };
-        (fork..steps.end).for_each(|step| branches::run_step(rows, step, fold.push(step), scratch));
+        (fork..key_blocks.end).for_each(|key_block| {
+            branches::run_key_block(rows, key_block, merge_tree.push(key_block), scratch)
+        });
     }
-    fold.finish()
+    merge_tree.finish()
 }

@@ -9,7 +9,7 @@ use tilewise_tile::{PANEL, PacksInPlace, RowSlot, panel_range};
 
 use super::rotation;
 use super::segment::SegmentLayout;
-use super::source::{InPlace, Source};
+use super::source::{InPlace, KvSource};
 use super::state::State;
 use crate::job::{Job, with_product};
 use crate::schedule::{BLOCKING, MAX_STRIP_ROWS, SegmentPlan, StripPlan};
@@ -43,7 +43,7 @@ impl StripRows<'_> {
         });
     }
 
-    /// The rows of each query in turn.
+    /// The rows, grouped by query.
     pub(super) fn by_query(&self) -> impl Iterator<Item = Self> {
         self.rows.chunk_by(|a, b| a.query == b.query).map(|rows| Self { rows, ..*self })
     }
@@ -93,7 +93,7 @@ impl StripRows<'_> {
     }
 
     /// Fills `slots` with the scaled queries, in the basis of the source's keys, packed for the product.
-    pub(super) fn load_queries(&self, source: &Source<'_>, slots: &mut [RowSlot]) {
+    pub(super) fn load_queries(&self, source: &KvSource<'_>, slots: &mut [RowSlot]) {
         let panels = RowSlot::floats(slots).as_flattened_mut();
         let queries = self.job.queries;
         let dim = self.job.schedule.heads.dim;
@@ -121,7 +121,7 @@ impl StripRows<'_> {
         if self.job.context.is_rotated() {
             rotation::each_row(panels, [self.len(), dim], rotate);
         }
-        if let Source::InPlace(InPlace::Cached(cached)) = source {
+        if let KvSource::InPlace(InPlace::Cached(cached)) = source {
             let rotated = cached.pages.rotated_key_elements();
             let panels = panels.as_chunks_mut().0.chunks_exact_mut(self.len());
             for (index, rows) in panels.take(rotated.end.div_ceil(PANEL)).enumerate() {
@@ -158,7 +158,8 @@ impl StripRows<'_> {
             let padded = out.values.shape().len() == 4;
             let first_token = self.segment.queries.start;
             let layout = SegmentLayout::new(to.layout(), padded, self.strip.segment, first_token);
-            // SAFETY: the caller vouches for the rows, and the view does not overlap itself.
+            // SAFETY: nothing else touches these rows, by this method's safety condition, and
+            // `ViewMut` checked that the output does not overlap itself.
             let cell = unsafe { to.line(layout.offset(row.query, row.head), 1) };
             cell[0] = value;
         };
@@ -187,7 +188,8 @@ impl StripRows<'_> {
             self.segment.queries.start,
         );
         self.for_each_matrix(layout, dim, |rows, placement| {
-            // SAFETY: the caller vouches for the rows, and the view does not overlap itself.
+            // SAFETY: nothing else touches these rows, by this method's safety condition, and
+            // `ViewMut` checked that the output does not overlap itself.
             let mut matrix = unsafe { out.values.matrix(placement) };
             for index in 0..dim.div_ceil(PANEL) {
                 let dims = panel_range(index, dim);
@@ -220,8 +222,9 @@ fn scale_rows<S: Simd>(s: S, panels: &mut [f32], dim: usize, factors: &[f32]) {
     }
 }
 
-/// Lends `task` one copy of `value` for each row of a strip, on the stack. A decode task is so
-/// short that filling room for the tallest strip would show.
+/// Calls `task` with one copy of `value` for each row of a strip, on the stack. A short strip gets
+/// a short array, since initialising one for the tallest strip would be a noticeable part of a
+/// decode task.
 pub(super) fn with_list<T: Clone>(rows: usize, value: T, task: &mut dyn FnMut(&mut [T])) {
     if rows <= 2 * BLOCKING.tile_rows {
         task(&mut std::array::repeat::<_, { 2 * BLOCKING.tile_rows }>(value)[..rows]);

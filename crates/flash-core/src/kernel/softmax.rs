@@ -1,7 +1,8 @@
-//! Turning one step's dot products into weights.
+//! Turning one key block's dot products into weights.
 //!
-//! Each pass is a function of its own, so that the two which always run keep their constants in
-//! registers. They take a tile at a time, which stays in L1 between them.
+//! Each optional pass over the scores is a function of its own, so that the maximum and the
+//! exponentials, which always run, keep their constants in registers. The passes take one tile at a
+//! time, whose scores stay in L1 between them.
 
 use std::ops::Range;
 
@@ -11,9 +12,9 @@ use tilewise_tile::{PANEL, RowSlot};
 
 use super::rows::StripRows;
 use super::state::State;
-use super::visible::{Bits, bias_row, prefetch_bias};
+use super::visible::{KeyBits, bias_row, prefetch_bias};
 use crate::online::finite_shift;
-use crate::schedule::{STEP_KEYS, STEP_PAGES};
+use crate::schedule::{BLOCK_PAGES, KEY_BLOCK};
 
 const LANE_INDICES: [f32; MAX_LANES] =
     [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
@@ -21,19 +22,19 @@ const LANE_INDICES: [f32; MAX_LANES] =
 /// One row's scores for the keys of one page.
 type Page = [f32; PANEL];
 /// A factor for each key of each page that is quantised and seen.
-pub(super) type Scales<'a> = [Option<&'a [f32]>; STEP_PAGES];
+pub(super) type Scales<'a> = [Option<&'a [f32]>; BLOCK_PAGES];
 
 pub(super) struct Softmax<'a> {
     pub(super) rows: &'a StripRows<'a>,
     pub(super) first_key: usize,
-    pub(super) visible: &'a [Bits],
+    pub(super) visible: &'a [KeyBits],
     pub(super) key_scales: Scales<'a>,
     pub(super) value_scales: Scales<'a>,
-    pub(super) bias_buffer: &'a mut [f32; STEP_KEYS],
+    pub(super) bias_buffer: &'a mut [f32; KEY_BLOCK],
 }
 
 /// The scores of one tile.
-struct Tile<'a> {
+struct ScoreTile<'a> {
     /// The strip's, as `[page][row]`.
     scores: &'a mut [Page],
     height: usize,
@@ -42,7 +43,7 @@ struct Tile<'a> {
     pages: Range<usize>,
 }
 
-impl Tile<'_> {
+impl ScoreTile<'_> {
     #[inline(always)]
     fn page(&mut self, page: usize, row: usize) -> &mut Page {
         &mut self.scores[page * self.height + row]
@@ -60,13 +61,14 @@ macro_rules! update {
 }
 
 impl Softmax<'_> {
-    /// Weighs some rows, which together see `seen`.
+    /// Turns the scores of one tile into packed weights. `seen` is the union of the keys that its
+    /// rows see.
     #[inline(always)]
     pub(super) fn tile<S: Simd>(
         &mut self,
         s: S,
         rows: Range<usize>,
-        seen: &Bits,
+        seen: &KeyBits,
         slots: &mut [RowSlot],
         state: &mut State<'_>,
     ) {
@@ -75,21 +77,23 @@ impl Softmax<'_> {
         let max = &mut state.max[rows.clone()];
         let sum = &mut state.sum[rows.clone()];
         let tile =
-            &mut Tile { scores: RowSlot::floats(slots), height: self.rows.len(), rows, pages };
+            &mut ScoreTile { scores: RowSlot::floats(slots), height: self.rows.len(), rows, pages };
         let scoring = &self.rows.job.scoring;
 
         if self.key_scales[first].is_some() {
             outline!(s, rescale(s, tile, &self.key_scales));
         }
-        let is_cut = |bits: &Bits| bits[tile.pages.clone()].iter().any(|&page| page != u64::MAX);
+        let is_cut = |bits: &KeyBits| bits[tile.pages.clone()].iter().any(|&page| page != u64::MAX);
         let hides = self.visible[tile.rows.clone()].iter().any(is_cut);
-        // These passes would disguise an infinite product. Without them, `weigh` finds it for less.
+        // An infinite dot product must become NaN. The passes below could turn it into a finite or
+        // a hidden score, so it is replaced first. If none of them runs, `exponentiate` detects it more
+        // cheaply.
         let is_adjusted = hides
             || scoring.soft_cap.is_some()
             || scoring.slopes.is_some()
             || scoring.bias.is_some();
         if is_adjusted {
-            outline!(s, spoil_infinities(s, tile));
+            outline!(s, infinities_to_nan(s, tile));
         }
         if let Some(cap) = scoring.soft_cap {
             outline!(s, soft_cap(s, tile, cap));
@@ -103,11 +107,11 @@ impl Softmax<'_> {
         if hides {
             outline!(s, hide(s, tile, self.visible));
         }
-        outline!(s, weigh(s, tile, !is_adjusted, max, sum));
+        outline!(s, exponentiate(s, tile, !is_adjusted, max, sum));
         if self.value_scales[first].is_some() {
             outline!(s, rescale(s, tile, &self.value_scales));
         }
-        let Tile { rows, pages, height, .. } = tile;
+        let ScoreTile { rows, pages, height, .. } = tile;
         let (rows, height) = (rows.clone(), *height);
         for page in pages.clone() {
             self.rows.pack(&mut slots[page * height..][rows.clone()]);
@@ -115,7 +119,7 @@ impl Softmax<'_> {
     }
 
     #[inline(always)]
-    fn add_alibi<S: Simd>(&self, s: S, tile: &mut Tile<'_>, slopes: &[f32]) {
+    fn add_alibi<S: Simd>(&self, s: S, tile: &mut ScoreTile<'_>, slopes: &[f32]) {
         for index in tile.rows.clone() {
             let row = &self.rows[index];
             let position = self.rows.tree().position(self.rows.own_key(row));
@@ -126,22 +130,22 @@ impl Softmax<'_> {
                     - s.vector(&LANE_INDICES);
                 let page = tile.page(page, index);
                 update!(s, page, |x, lane| {
-                    unhidden(s, s.mul_add(slope, s.abs(ahead - s.splat(lane as f32)), x))
+                    clamp_to_finite(s, s.mul_add(slope, s.abs(ahead - s.splat(lane as f32)), x))
                 });
             }
         }
     }
 
     #[inline(always)]
-    fn add_bias<S: Simd>(&mut self, s: S, tile: &mut Tile<'_>) {
+    fn add_bias<S: Simd>(&mut self, s: S, tile: &mut ScoreTile<'_>) {
         let (rows, Some(tensor)) = (self.rows, &self.rows.job.scoring.bias) else { return };
         for index in tile.rows.clone() {
-            prefetch_bias(rows, tensor, &rows[index], self.first_key + STEP_KEYS);
+            prefetch_bias(rows, tensor, &rows[index], self.first_key + KEY_BLOCK);
             let bias = bias_row(rows, tensor, &rows[index], self.first_key, self.bias_buffer);
             for page in tile.pages.clone() {
                 let bias = &bias.as_chunks::<PANEL>().0[page];
                 let page = tile.page(page, index);
-                update!(s, page, |x, lane| unhidden(s, x + s.load(&bias[lane..])));
+                update!(s, page, |x, lane| clamp_to_finite(s, x + s.load(&bias[lane..])));
             }
         }
     }
@@ -149,14 +153,14 @@ impl Softmax<'_> {
 
 /// Keeps a sum that overflows downwards finite: only the mask may hide a key.
 #[inline(always)]
-fn unhidden<S: Simd>(s: S, score: S::F32) -> S::F32 {
+fn clamp_to_finite<S: Simd>(s: S, score: S::F32) -> S::F32 {
     s.max(s.splat(f32::MIN), score)
 }
 
-/// Makes infinite products NaN. A key that overflowed its storage would otherwise drop out of
-/// every row that scores it -inf, and leave a result that looks sound.
+/// Replaces infinite dot products by NaN. Otherwise an infinite key would silently drop out of
+/// every row that scores it as -inf.
 #[inline(always)]
-fn spoil_infinities<S: Simd>(s: S, tile: &mut Tile<'_>) {
+fn infinities_to_nan<S: Simd>(s: S, tile: &mut ScoreTile<'_>) {
     for page in tile.pages.clone() {
         for row in tile.rows.clone() {
             let page = tile.page(page, row);
@@ -166,7 +170,7 @@ fn spoil_infinities<S: Simd>(s: S, tile: &mut Tile<'_>) {
 }
 
 #[inline(always)]
-fn rescale<S: Simd>(s: S, tile: &mut Tile<'_>, scales: &Scales<'_>) {
+fn rescale<S: Simd>(s: S, tile: &mut ScoreTile<'_>, scales: &Scales<'_>) {
     for page in tile.pages.clone() {
         let Some(&scales) = scales[page].and_then(<[f32]>::first_chunk::<PANEL>) else { continue };
         for row in tile.rows.clone() {
@@ -177,7 +181,7 @@ fn rescale<S: Simd>(s: S, tile: &mut Tile<'_>, scales: &Scales<'_>) {
 }
 
 #[inline(always)]
-fn soft_cap<S: Simd>(s: S, tile: &mut Tile<'_>, cap: f32) {
+fn soft_cap<S: Simd>(s: S, tile: &mut ScoreTile<'_>, cap: f32) {
     let g = Grouped(s);
     for page in tile.pages.clone() {
         for row in tile.rows.clone() {
@@ -190,14 +194,15 @@ fn soft_cap<S: Simd>(s: S, tile: &mut Tile<'_>, cap: f32) {
 }
 
 #[inline(always)]
-fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
+fn hide<S: Simd>(s: S, tile: &mut ScoreTile<'_>, visible: &[KeyBits]) {
     let hidden = s.splat(f32::NEG_INFINITY);
     for page in tile.pages.clone() {
         for row in tile.rows.clone() {
             let bits = visible[row][page];
             if bits != u64::MAX {
                 let page = tile.page(page, row);
-                // Left to itself this becomes a masked store, which is slow on AMD's cores.
+                // Without the barrier, the compiler makes this a masked store, which is slow on
+                // AMD's cores.
                 update!(s, page, |x, lane| {
                     s.barrier(s.select(s.bits_to_mask((bits >> lane) as u32), x, hidden))
                 });
@@ -208,9 +213,9 @@ fn hide<S: Simd>(s: S, tile: &mut Tile<'_>, visible: &[Bits]) {
 
 /// Replaces scores by weights, and writes each row's largest score and its sum of weights.
 #[inline(always)]
-fn weigh<S: Simd>(
+fn exponentiate<S: Simd>(
     s: S,
-    tile: &mut Tile<'_>,
+    tile: &mut ScoreTile<'_>,
     are_products: bool,
     maxima: &mut [f32],
     sums: &mut [f32],
@@ -220,7 +225,8 @@ fn weigh<S: Simd>(
     let first = tile.pages.start * height + tile.rows.start;
     let end = tile.pages.end * height;
 
-    // All the maxima first, so that one row's chain of them overlaps the next row's.
+    // Every row's maximum comes before any exponential, so that the dependency chains of successive
+    // rows overlap.
     let scores = &tile.scores[..end];
     let mut least = s.splat(0.0);
     for (row, max) in maxima.iter_mut().enumerate() {
@@ -236,11 +242,12 @@ fn weigh<S: Simd>(
             index += height;
         }
         *max = s.max_lanes(largest);
-        // A NaN spoils its own row, but must not cover up another's infinity.
+        // `min` returns its second operand if either is NaN. In this order, one row's NaN cannot
+        // hide another row's -inf.
         least = s.min(smallest, least);
     }
     if are_products && !s.all(s.lt(s.splat(f32::NEG_INFINITY), least)) {
-        outline!(s, spoil_infinities(s, tile));
+        outline!(s, infinities_to_nan(s, tile));
     }
 
     let scores = &mut tile.scores[..end];
@@ -249,7 +256,7 @@ fn weigh<S: Simd>(
         let mut total = s.splat(0.0);
         let mut index = first + row;
         while let Some(page) = scores.get_mut(index) {
-            // The next tile's maxima would otherwise wait for the second-level cache.
+            // Prefetch the next tile's scores from L2.
             prefetch_ahead(page, maxima.len() * size_of::<Page>());
             for lanes in page.chunks_exact_mut(Grouped::<S>::LANES) {
                 let weights @ Group([a, b, c, d]) = softmax_weight(g, g.load(lanes) - shift);

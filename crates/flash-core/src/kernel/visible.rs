@@ -1,4 +1,4 @@
-//! Which of a step's keys each row sees, as one bit a key.
+//! Which of a key block's keys each row sees, as one bit a key.
 //!
 //! Ranges, masks and biases all end up here, so one rule skips hidden blocks, trims edge blocks
 //! and hides scores.
@@ -11,17 +11,17 @@ use tilewise_tile::PANEL;
 
 use super::rows::StripRows;
 use crate::Row;
-use crate::schedule::{STEP_KEYS, STEP_PAGES};
+use crate::schedule::{BLOCK_PAGES, KEY_BLOCK};
 
-/// One word for each page of a step.
-pub(super) type Bits = [u64; STEP_PAGES];
+/// One word for each page of a key block.
+pub(super) type KeyBits = [u64; BLOCK_PAGES];
 
-/// Fills `visible` for the step that starts at `first_key`.
-pub(super) fn find(rows: &StripRows<'_>, first_key: usize, visible: &mut [Bits]) {
-    let mut last = (0..0, [0; STEP_PAGES]);
+/// Fills `visible` for the key block that starts at `first_key`.
+pub(super) fn find(rows: &StripRows<'_>, first_key: usize, visible: &mut [KeyBits]) {
+    let mut last = (0..0, [0; BLOCK_PAGES]);
     for (bits, row) in visible.iter_mut().zip(rows.iter()) {
         let within = row.keys.start.saturating_sub(first_key)
-            ..STEP_KEYS.min(row.keys.end.saturating_sub(first_key));
+            ..KEY_BLOCK.min(row.keys.end.saturating_sub(first_key));
         if within != last.0 {
             let below = |key: usize, page: usize| low_bits(key.saturating_sub(page * PANEL));
             last = (
@@ -31,17 +31,17 @@ pub(super) fn find(rows: &StripRows<'_>, first_key: usize, visible: &mut [Bits])
         }
         *bits = last.1;
     }
-    let keys = first_key..rows.segment.keys.len().min(first_key + STEP_KEYS);
+    let keys = first_key..rows.segment.keys.len().min(first_key + KEY_BLOCK);
     if let Some((keep, layout)) = &rows.job.scoring.mask {
         let stride = layout.strides()[3];
         restrict(rows, layout.strides(), visible, |_, offset| {
             let row = &keep[offset + first_key * stride..];
-            prefetch_step(row.as_ptr().wrapping_add(STEP_KEYS).cast(), 1);
+            prefetch_key_block(row.as_ptr().wrapping_add(KEY_BLOCK).cast(), 1);
             kept(row, stride, keys.len())
         });
     }
     if let Some(bias) = &rows.job.scoring.bias {
-        let mut buffer = [0.0; STEP_KEYS];
+        let mut buffer = [0.0; KEY_BLOCK];
         restrict(rows, bias.layout.strides(), visible, |row, _| {
             let values = bias_row(rows, bias, row, first_key, &mut buffer);
             dispatch!(|s| above_negative_infinity(s, values))
@@ -55,17 +55,17 @@ pub(super) fn extent(bits: u64) -> Range<usize> {
     bits.trailing_zeros() as usize..PANEL - bits.leading_zeros() as usize
 }
 
-/// A row's bias for the step that starts at `first_key`. Entries past the last key are unspecified.
+/// A row's bias for the key block that starts at `first_key`. Entries past the last key are unspecified.
 #[inline]
 pub(super) fn bias_row<'a>(
     rows: &StripRows<'_>,
     bias: &Raw<'a>,
     row: &Row,
     first_key: usize,
-    buffer: &'a mut [f32; STEP_KEYS],
-) -> &'a [f32; STEP_KEYS] {
+    buffer: &'a mut [f32; KEY_BLOCK],
+) -> &'a [f32; KEY_BLOCK] {
     let strides = bias.layout.strides();
-    let count = STEP_KEYS.min(rows.segment.keys.len() - first_key);
+    let count = KEY_BLOCK.min(rows.segment.keys.len() - first_key);
     let block = bias.matrix(Placement {
         offset: rows.mask_offset(row, strides) + first_key * strides[3],
         shape: [1, count],
@@ -78,8 +78,8 @@ pub(super) fn bias_row<'a>(
     buffer
 }
 
-/// Fetches a row's bias for the step that starts at `first_key`: rows are too far apart, and too
-/// many, for the hardware to follow.
+/// Prefetches a row's bias for the key block that starts at `first_key`. There are too many rows,
+/// too far apart, for the hardware prefetcher.
 #[inline]
 pub(super) fn prefetch_bias(rows: &StripRows<'_>, bias: &Raw<'_>, row: &Row, first_key: usize) {
     let strides = bias.layout.strides();
@@ -87,21 +87,21 @@ pub(super) fn prefetch_bias(rows: &StripRows<'_>, bias: &Raw<'_>, row: &Row, fir
     if strides[3] == 1 && first_key < row.keys.end {
         let start =
             bias.bytes.as_ptr().wrapping_add((rows.mask_offset(row, strides) + first_key) * size);
-        prefetch_step(start, size);
+        prefetch_key_block(start, size);
     }
 }
 
 #[inline]
-fn prefetch_step(start: *const u8, element_size: usize) {
-    prefetch_bytes(start, STEP_KEYS * element_size);
+fn prefetch_key_block(start: *const u8, element_size: usize) {
+    prefetch_bytes(start, KEY_BLOCK * element_size);
 }
 
 /// Clears the bits that `allowed` does not set. Rows that share a mask's entries share the work.
 fn restrict(
     rows: &StripRows<'_>,
     strides: &[usize],
-    visible: &mut [Bits],
-    mut allowed: impl FnMut(&Row, usize) -> Bits,
+    visible: &mut [KeyBits],
+    mut allowed: impl FnMut(&Row, usize) -> KeyBits,
 ) {
     let mut last = None;
     for (bits, row) in visible.iter_mut().zip(rows.iter()).filter(|(bits, _)| **bits != [0; _]) {
@@ -119,8 +119,8 @@ fn low_bits(count: usize) -> u64 {
     if count >= PANEL { u64::MAX } else { (1 << count) - 1 }
 }
 
-fn kept(keep: &[bool], stride: usize, count: usize) -> Bits {
-    let mut bits = [0; STEP_PAGES];
+fn kept(keep: &[bool], stride: usize, count: usize) -> KeyBits {
+    let mut bits = [0; BLOCK_PAGES];
     let mut done = 0;
     if stride == 0 {
         return [if keep[0] { u64::MAX } else { 0 }; _];
@@ -141,9 +141,9 @@ fn kept(keep: &[bool], stride: usize, count: usize) -> Bits {
 }
 
 #[inline(always)]
-fn above_negative_infinity<S: Simd>(s: S, bias: &[f32; STEP_KEYS]) -> Bits {
-    let mut bits = [u64::MAX; STEP_PAGES];
-    for page in 0..STEP_PAGES {
+fn above_negative_infinity<S: Simd>(s: S, bias: &[f32; KEY_BLOCK]) -> KeyBits {
+    let mut bits = [u64::MAX; BLOCK_PAGES];
+    for page in 0..BLOCK_PAGES {
         for lane in (0..PANEL).step_by(S::LANES) {
             let hidden = s.eq(s.load(&bias[page * PANEL + lane..]), s.splat(f32::NEG_INFINITY));
             bits[page] ^= u64::from(s.mask_to_bits(hidden)) << lane;

@@ -16,8 +16,8 @@ use tilewise_tile::rotation::unrotate;
 use wire::Maker;
 
 use crate::call::{batch_shape, context_shape, plan_and_run};
-use crate::schedule::STEP_KEYS;
-use crate::visibility::Part;
+use crate::schedule::KEY_BLOCK;
+use crate::visibility::ShardKeys;
 use crate::{Context, OnlineSoftmax, Output, Scoring, Visibility};
 
 /// Unfinished attention over one shard of the keys. However the keys are cut into shards, their
@@ -61,7 +61,7 @@ pub struct ShardState {
 
 impl ShardState {
     /// A shard starts at a multiple of this many keys.
-    pub const KEY_MULTIPLE: usize = STEP_KEYS;
+    pub const KEY_MULTIPLE: usize = KEY_BLOCK;
 
     /// Attends to a `context` that holds a sequence's keys from `first_key` on.
     ///
@@ -101,27 +101,27 @@ impl ShardState {
             subtrees: Vec::new(),
         };
         let confined = |keys: Range<usize>| {
-            let part = Part { first_key, start: keys.start, end: keys.end };
+            let part = ShardKeys { first_key, start: keys.start, end: keys.end };
             visibility.confined_to(part, scoring.slopes.is_some())
         };
-        let attend = |step: usize, visibility: Visibility<'_>| -> Result<Subtree> {
-            let mut subtree = Subtree::new(step, &state.rows)?;
+        let attend = |key_block: usize, visibility: Visibility<'_>| -> Result<Subtree> {
+            let mut subtree = Subtree::new(key_block, &state.rows)?;
             plan_and_run(queries, context, subtree.output(&state.rows)?, visibility, scoring)?;
             Ok(subtree)
         };
 
         confined(0..len)?.check(tokens, len)?;
-        for steps in subtree::cover(steps_of(&state.keys)).filter(|_| state.rows.count() > 0) {
-            let local = |step: usize| step * STEP_KEYS - first_key;
-            let visibility = confined(local(steps.start)..local(steps.end))?;
+        for key_blocks in subtree::cover(steps_of(&state.keys)).filter(|_| state.rows.count() > 0) {
+            let local = |key_block: usize| key_block * KEY_BLOCK - first_key;
+            let visibility = confined(local(key_blocks.start)..local(key_blocks.end))?;
             if visibility.shows_any(tokens, len) {
                 let count = state.subtrees.len() + 1;
                 reserve(&mut state.subtrees, count)?;
-                state.subtrees.push(attend(steps.start, visibility)?);
+                state.subtrees.push(attend(key_blocks.start, visibility)?);
             }
         }
         if state.subtrees.is_empty() {
-            // A shard with nothing to do refuses what its neighbours would.
+            // Even a shard with no keys checks its arguments, so that all shards fail alike.
             attend(0, confined(0..0)?)?;
         }
         state.terms = Terms::new(queries, visibility, scoring);
@@ -208,14 +208,14 @@ impl fmt::Debug for ShardState {
 
 fn shard_keys(first_key: usize, len: usize) -> Result<Range<usize>> {
     ensure!(
-        len == 0 || first_key.is_multiple_of(STEP_KEYS),
+        len == 0 || first_key.is_multiple_of(KEY_BLOCK),
         Index,
-        "a shard starts at key {first_key}, which is not a multiple of {STEP_KEYS}"
+        "a shard starts at key {first_key}, which is not a multiple of {KEY_BLOCK}"
     );
     element_count("the sequence's keys", &[first_key.saturating_add(len), 2])?;
     Ok(first_key..first_key + len)
 }
 
 fn steps_of(keys: &Range<usize>) -> Range<usize> {
-    keys.start.div_ceil(STEP_KEYS)..keys.end.div_ceil(STEP_KEYS)
+    keys.start.div_ceil(KEY_BLOCK)..keys.end.div_ceil(KEY_BLOCK)
 }

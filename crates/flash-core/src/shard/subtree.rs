@@ -1,4 +1,4 @@
-//! The states of aligned powers of two of steps, and their merging along the kernel's tree.
+//! The states of aligned powers of two of key blocks, and their merging along the kernel's tree.
 
 use std::ops::Range;
 
@@ -49,16 +49,16 @@ impl ResultShape {
 }
 
 pub(super) struct Subtree {
-    /// Any one of its steps, which is enough to place it in the tree.
-    pub(super) step: usize,
+    /// Any one of its key blocks, which is enough to place it in the tree.
+    pub(super) key_block: usize,
     /// Every row's maximum, then every row's sum, then the rows of weighted values.
     pub(super) state: Buffer,
 }
 
 impl Subtree {
     /// For the caller to fill.
-    pub(super) fn new(step: usize, rows: &ResultShape) -> Result<Self> {
-        Ok(Self { step, state: Buffer::zeroed(rows.state_bytes())? })
+    pub(super) fn new(key_block: usize, rows: &ResultShape) -> Result<Self> {
+        Ok(Self { key_block, state: Buffer::zeroed(rows.state_bytes())? })
     }
 
     /// The result over no keys.
@@ -83,23 +83,24 @@ impl Subtree {
     }
 }
 
-/// The fewest subtrees that make up `steps`.
-pub(super) fn cover(mut steps: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+/// The fewest subtrees that make up `key_blocks`.
+pub(super) fn cover(mut key_blocks: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {
-        let height = steps.len().checked_ilog2()?.min(steps.start.trailing_zeros());
-        let first = steps.start;
-        steps.start += 1 << height;
-        Some(first..steps.start)
+        let height = key_blocks.len().checked_ilog2()?.min(key_blocks.start.trailing_zeros());
+        let first = key_blocks.start;
+        key_blocks.start += 1 << height;
+        Some(first..key_blocks.start)
     })
 }
 
-/// Merges the neighbours that meet within `steps`, lowest in the tree first. Any other pair must
-/// wait, as one of the two may still have to merge with a step that is not here.
-pub(super) fn fold(subtrees: &mut Vec<Subtree>, steps: Range<usize>, rows: &ResultShape) {
+/// Merges each pair of neighbours whose lowest common subtree lies within `key_blocks`, from the bottom
+/// of the tree up. Any other pair has to wait, because one of the two may first have to merge with
+/// a key block of another shard.
+pub(super) fn fold(subtrees: &mut Vec<Subtree>, key_blocks: Range<usize>, rows: &ResultShape) {
     while let Some((index, _)) = (subtrees.array_windows())
-        .map(|[earlier, later]| meeting(earlier.step, later.step))
+        .map(|[earlier, later]| meeting(earlier.key_block, later.key_block))
         .enumerate()
-        .filter(|(_, meeting)| steps.start <= meeting.start && meeting.end <= steps.end)
+        .filter(|(_, meeting)| key_blocks.start <= meeting.start && meeting.end <= key_blocks.end)
         .min_by_key(|(_, meeting)| meeting.len())
     {
         let mut later = subtrees.remove(index + 1);
@@ -108,7 +109,7 @@ pub(super) fn fold(subtrees: &mut Vec<Subtree>, steps: Range<usize>, rows: &Resu
     }
 }
 
-/// The least subtree that holds two different steps.
+/// The least subtree that holds two different key blocks.
 fn meeting(earlier: usize, later: usize) -> Range<usize> {
     let len = 2 << (earlier ^ later).ilog2();
     let first = earlier - earlier % len;

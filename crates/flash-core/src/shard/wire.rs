@@ -3,7 +3,7 @@
 //! ```text
 //! the maker, as padded text; 8 words: the rank, 4 extents, the first key, the keys, the subtrees
 //! 6 words: the hashes of the call's arguments
-//! for each subtree: a word for its step, and its floats
+//! for each subtree: a word for its key block, and its floats
 //! a word: the XXH64 of all the above
 //! ```
 //!
@@ -86,7 +86,7 @@ impl ShardState {
         bytes.extend(header.iter().flat_map(|&word| (word as u64).to_ne_bytes()));
         bytes.extend(self.terms.0.iter().flat_map(|word| word.to_ne_bytes()));
         for subtree in &self.subtrees {
-            bytes.extend((subtree.step as u64).to_ne_bytes());
+            bytes.extend((subtree.key_block as u64).to_ne_bytes());
             bytes.extend_from_slice(subtree.state.as_slice());
         }
         bytes.extend(xxh64(&bytes, 0).to_ne_bytes());
@@ -135,13 +135,13 @@ impl ShardState {
         reserve(&mut subtrees, count)?;
         let mut later_steps = steps_of(&keys);
         for bytes in body.chunks_exact(subtree_bytes) {
-            let ([step], state) = words(bytes)?;
-            let step = size(step);
-            if !later_steps.contains(&step) {
+            let ([key_block], state) = words(bytes)?;
+            let key_block = size(key_block);
+            if !later_steps.contains(&key_block) {
                 return Err(malformed());
             }
-            later_steps.start = step + 1;
-            let mut subtree = Subtree::new(step, &rows)?;
+            later_steps.start = key_block + 1;
+            let mut subtree = Subtree::new(key_block, &rows)?;
             subtree.state.as_mut_slice().copy_from_slice(state);
             subtrees.push(subtree);
         }

@@ -9,18 +9,19 @@ use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_strided::{Buffer, Raw};
 
 use super::{range, rows_of};
-use crate::layers::Home;
-use crate::page::{Half, KeyBasis, PAGE_TOKENS, PageLayout, by_page};
+use crate::layers::LayerSlot;
+use crate::page::{KeyBasis, KvKind, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::table::Growth;
 use crate::{KvCache, SequenceId};
 
-/// The pages that are written at once.
+/// The most pages that are written in one parallel job. Their list is on the stack.
 const ROUND: usize = 64;
 /// The elements that make another thread worth waking: about 4 µs.
 const GRAIN: usize = 8192;
-/// A lone token writes to a cache line for each element of its key, so it costs as much as this many.
+/// Keys are stored transposed, so a single token touches one cache line for each element. It then
+/// costs as much as this many tokens do in a full page.
 const LEAST_TOKENS: usize = 4;
 /// With few tokens, a task takes enough heads to have this many rows.
 const TASK_ROWS: usize = 8;
@@ -29,7 +30,7 @@ impl KvCache {
     /// Adds tokens to one layer. `keys` is `[tokens, kv_heads, head_dim]` and `values` is
     /// `[tokens, kv_heads, value_dim]`.
     ///
-    /// The first layer to append reserves room for all, so only it can find the cache full.
+    /// The first layer to append reserves pages for all layers, so only it can find the cache full.
     ///
     /// # Errors
     ///
@@ -39,7 +40,7 @@ impl KvCache {
     ///
     /// # Panics
     ///
-    /// If the executor does. No token is added then, though its room may stay reserved.
+    /// If the executor does. No token is added then, though its pages may stay reserved.
     pub fn append<K: AnyFloat, V: AnyFloat>(
         &mut self,
         sequence: SequenceId,
@@ -73,28 +74,30 @@ impl KvCache {
         layer: usize,
         tensors: &[Raw<'_>; 2],
     ) -> Result<()> {
-        let home = self.layers.home(layer)?;
+        let slot = self.layers.slot(layer)?;
         self.check_tensors(steps, tensors)?;
         let growth = |sequence: &Sequence, tokens: usize| {
-            let ahead = sequence.kept(layer, home).end - sequence.len();
+            let ahead = sequence.kept(layer, slot).end - sequence.len();
             Growth { len: sequence.len(), tokens: tokens.saturating_add(ahead) }
         };
-        // The values are read only once there is room for them: a broadcast view may be of any length.
-        let room = self.prepare_room(steps, &growth)?;
-        // A pass over a long input would add a third to the time. So whole pages are written first,
-        // if that can be undone, and are checked while they are still in L1.
+        // Pages are reserved before the values are checked. A broadcast view may claim any length,
+        // and a full cache refuses it without reading it.
+        let reservation = self.prepare_reservation(steps, &growth)?;
+        // A separate range check of a long input would add a third to the time. So if the append
+        // can be undone, whole pages are written first, and are checked while they are still in L1.
         let storage = self.layout.config.storage;
-        let checks_pages = room.is_reversible
+        let checks_pages = reservation.is_reversible
             && tensors[0].shape()[0] >= steps.len() * PAGE_TOKENS
             && tensors.iter().any(|tensor| range::can_exceed(storage, tensor));
         if !checks_pages {
-            range::check(storage, tensors).inspect_err(|_| room.cancel(&mut self.pool))?;
+            range::check(storage, tensors).inspect_err(|_| reservation.cancel(&mut self.pool))?;
         }
-        self.take_room(room, steps, &growth)?;
+        self.commit_reservation(reservation, steps, &growth)?;
         let is_suspect = checks_pages.then(AtomicBool::default);
         self.write(steps, layer, tensors, is_suspect.as_ref())?;
         if is_suspect.is_some_and(AtomicBool::into_inner) {
-            range::check(storage, tensors).inspect_err(|_| self.return_room(room, steps))?;
+            range::check(storage, tensors)
+                .inspect_err(|_| self.undo_reservation(reservation, steps))?;
         }
         for &(id, tokens) in steps {
             self.sequences.get_mut(id)?.advance(layer, tokens);
@@ -111,16 +114,16 @@ impl KvCache {
         tensors: &[Raw<'_>; 2],
         is_suspect: Option<&AtomicBool>,
     ) -> Result<()> {
-        let home = self.layers.home(layer)?;
+        let slot = self.layers.slot(layer)?;
         let Self { layout, pool, sequences, .. } = self;
         let pieces = std::array::from_fn(|_| Piece::default());
-        let mut writer = Writer { layout, pool, home, tensors, is_suspect, pieces, len: 0 };
+        let mut writer = Writer { layout, pool, slot, tensors, is_suspect, pieces, len: 0 };
         let mut first_row = 0;
         for &(id, tokens) in steps {
             let sequence = sequences.get(id)?;
-            let start = sequence.kept(layer, home).end;
+            let start = sequence.kept(layer, slot).end;
             for (page, first, part) in by_page(start..start + tokens) {
-                let page = sequence.tables[home.table].page(page);
+                let page = sequence.tables[slot.table].page(page);
                 let rows = first_row + part.start..first_row + part.end;
                 writer.push(Piece { page, first, rows, basis: sequence.basis, ..Piece::default() });
             }
@@ -152,7 +155,8 @@ impl KvCache {
     }
 }
 
-/// The tokens that go to one page, whose memory is out of the pool so that tasks can share it.
+/// The tokens that go to one page. The page's memory is moved out of the pool meanwhile, so that
+/// tasks can borrow several pages at once.
 #[derive(Default)]
 struct Piece {
     memory: Buffer,
@@ -164,11 +168,11 @@ struct Piece {
     basis: KeyBasis,
 }
 
-/// Collects pieces, and writes a round of them at a time.
+/// Collects pieces, and writes up to `ROUND` of them in each parallel job.
 struct Writer<'a> {
     layout: &'a PageLayout,
     pool: &'a mut Pool,
-    home: Home,
+    slot: LayerSlot,
     tensors: &'a [Raw<'a>; 2],
     is_suspect: Option<&'a AtomicBool>,
     pieces: [Piece; ROUND],
@@ -192,9 +196,9 @@ impl Writer<'_> {
     }
 
     fn flush(&mut self) {
-        // Heads with no elements may be any number.
+        // With a head size of 0 there is nothing to write, and the number of heads is unbounded.
         if self.layout.page_bytes > 0 {
-            self.share_out();
+            self.write_in_parallel();
         }
         self.return_memory();
     }
@@ -205,8 +209,8 @@ impl Writer<'_> {
         }
     }
 
-    fn share_out(&mut self) {
-        let Self { layout, home, tensors, is_suspect, len, .. } = *self;
+    fn write_in_parallel(&mut self) {
+        let Self { layout, slot, tensors, is_suspect, len, .. } = *self;
         let pieces = &mut self.pieces[..len];
         let PageLayout { config, record_bytes, .. } = *layout;
         let heads_per_task = |piece: &Piece| TASK_ROWS.div_ceil(piece.rows.len());
@@ -219,18 +223,18 @@ impl Writer<'_> {
         let tasks = pieces.iter_mut().flat_map(|piece| {
             let heads = heads_per_task(piece);
             let Piece { ref mut memory, first, ref rows, basis, .. } = *piece;
-            let records = &mut memory.as_mut_slice()[layout.records(home, 0..config.kv_heads)];
+            let records = &mut memory.as_mut_slice()[layout.records(slot, 0..config.kv_heads)];
             let tasks = records.chunks_mut(heads.saturating_mul(record_bytes)).enumerate();
             tasks.map(move |(task, records)| (records, task * heads, first, rows, basis))
         });
         tilewise_tasks::for_each_of(workers, count, tasks, &|task| {
             let (records, first_head, first, rows, basis) = task;
             for (head, record) in (first_head..).zip(records.chunks_exact_mut(record_bytes)) {
-                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(tensors) {
+                for (kind, tensor) in [KvKind::Keys, KvKind::Values].into_iter().zip(tensors) {
                     let rows = tensor.matrix(rows_of(&tensor.layout, rows.clone(), head));
-                    layout.write(record, (half, basis), first, rows);
+                    layout.write(record, (kind, basis), first, rows);
                     if let Some(flag) = is_suspect
-                        && layout.may_have_overflowed(record, half)
+                        && layout.may_have_overflowed(record, kind)
                     {
                         flag.store(true, Relaxed);
                     }

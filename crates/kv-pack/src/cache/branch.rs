@@ -9,7 +9,7 @@ impl KvCache {
     /// Of the tokens from position `start` on, keeps only those at the offsets in `kept`, and closes
     /// the gaps. The sequence is then, bit for bit, as if they alone had been appended.
     ///
-    /// Like [`truncate`](Self::truncate), it gives up any reserved room.
+    /// Like [`truncate`](Self::truncate), it gives up any reserved pages.
     ///
     /// # Errors
     ///

@@ -4,7 +4,7 @@ use tilewise_dtypes::{AnyFloat, Result, ViewMut, ensure};
 use tilewise_strided::RawMut;
 
 use super::rows_of;
-use crate::page::{Half, by_page};
+use crate::page::{KvKind, by_page};
 use crate::sequence::Sequence;
 use crate::{KvCache, SequenceId};
 
@@ -37,8 +37,8 @@ impl KvCache {
         start: usize,
         mut tensors: [RawMut<'_>; 2],
     ) -> Result<()> {
-        let home = self.layers.home(layer)?;
-        let kept = sequence.kept(layer, home);
+        let slot = self.layers.slot(layer)?;
+        let kept = sequence.kept(layer, slot);
         let tokens =
             start..start.saturating_add(self.tokens_in(tensors[0].shape(), tensors[1].shape())?);
         ensure!(
@@ -57,12 +57,12 @@ impl KvCache {
             return Ok(());
         }
         for (page, first, part) in by_page(tokens) {
-            let page = self.pool.bytes(sequence.tables[home.table].page(page));
+            let page = self.pool.bytes(sequence.tables[slot.table].page(page));
             for head in 0..self.layout.config.kv_heads {
-                for (half, tensor) in [Half::Keys, Half::Values].into_iter().zip(&mut tensors) {
+                for (kind, tensor) in [KvKind::Keys, KvKind::Values].into_iter().zip(&mut tensors) {
                     let rows = tensor.own_matrix(rows_of(tensor.layout(), part.clone(), head));
-                    let record = &page[self.layout.record(home, head)];
-                    self.layout.read(record, (half, sequence.basis), first, rows);
+                    let record = &page[self.layout.record(slot, head)];
+                    self.layout.read(record, (kind, sequence.basis), first, rows);
                 }
             }
         }

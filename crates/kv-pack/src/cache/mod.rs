@@ -4,7 +4,7 @@ mod append;
 mod branch;
 mod export;
 mod range;
-mod room;
+mod reservation;
 
 use std::fmt;
 use std::ops::Range;
@@ -151,7 +151,7 @@ impl KvCache {
     ///
     /// If the handle is stale, or there is no such layer.
     pub fn layer_positions(&self, sequence: SequenceId, layer: usize) -> Result<Range<usize>> {
-        Ok(self.sequences.get(sequence)?.kept(layer, self.layers.home(layer)?))
+        Ok(self.sequences.get(sequence)?.kept(layer, self.layers.slot(layer)?))
     }
 
     /// The tokens in a page. Memory is taken, shared and freed a page at a time.
@@ -201,7 +201,7 @@ impl KvCache {
 
     /// A layer's [own window](Self::with_layer_windows), if there is such a layer and it has one.
     pub fn layer_window(&self, layer: usize) -> Option<Window> {
-        self.layers.windows[self.layers.home(layer).ok()?.table]
+        self.layers.windows[self.layers.slot(layer).ok()?.table]
     }
 }
 

@@ -7,7 +7,7 @@ use tilewise_tile::nibbles::{self, MAX_DIM, NibbleBlock, PER_SCALE, PER_WORD};
 use tilewise_tile::{PANEL, panel_range, rotation};
 
 use super::plane::Order;
-use super::{PAGE_TOKENS, Stored};
+use super::{KvPlanes, PAGE_TOKENS};
 
 /// One token on its way in or out.
 struct Token {
@@ -22,7 +22,7 @@ impl Token {
     /// The elements, words and scale of each group in a row of `dim`.
     fn groups(
         &mut self,
-        stored: &Stored,
+        stored: &KvPlanes,
         dim: usize,
     ) -> impl Iterator<Item = ((&mut [f32], &mut [i32]), &mut f32)> {
         let len = if stored.has_scales_in_blocks() { PER_SCALE } else { MAX_DIM };
@@ -31,7 +31,7 @@ impl Token {
     }
 }
 
-pub(super) fn write(stored: &Stored, record: &mut [u8], first: usize, rows: MatRef<'_>) {
+pub(super) fn write(stored: &KvPlanes, record: &mut [u8], first: usize, rows: MatRef<'_>) {
     let [tokens, dim] = rows.shape();
     let mut token = Token::ZERO;
     for index in 0..tokens {
@@ -44,17 +44,17 @@ pub(super) fn write(stored: &Stored, record: &mut [u8], first: usize, rows: MatR
             }
             nibbles::quantize(values, *scale, words);
         }
-        let Stored { elements, scales } = stored;
+        let KvPlanes { elements, scales } = stored;
         elements.write(record, first + index, MatRef::row(&token.words[..elements.len]));
         scales.write(record, first + index, MatRef::row(&token.scales[..scales.len]));
     }
 }
 
-pub(super) fn read(stored: &Stored, record: &[u8], first: usize, mut rows: MatMut<'_>) {
+pub(super) fn read(stored: &KvPlanes, record: &[u8], first: usize, mut rows: MatMut<'_>) {
     let [tokens, dim] = rows.as_ref().shape();
     let mut token = Token::ZERO;
     for index in 0..tokens {
-        let Stored { elements, scales } = stored;
+        let KvPlanes { elements, scales } = stored;
         elements.read(record, first + index, MatMut::row(&mut token.words[..elements.len]));
         scales.read(record, first + index, MatMut::row(&mut token.scales[..scales.len]));
         for ((values, words), scale) in token.groups(stored, dim) {
@@ -67,8 +67,8 @@ pub(super) fn read(stored: &Stored, record: &[u8], first: usize, mut rows: MatMu
 
 /// One panel as the right operand of its product.
 #[inline]
-pub(super) fn block<'a>(stored: &Stored, record: &'a [u8], panel: usize) -> NibbleBlock<'a> {
-    let Stored { elements, scales } = stored;
+pub(super) fn block<'a>(stored: &KvPlanes, record: &'a [u8], panel: usize) -> NibbleBlock<'a> {
+    let KvPlanes { elements, scales } = stored;
     let words = elements.elements(record);
     if elements.order == Order::NibblePanels {
         let (start, width) = elements.nibble_panel(panel);

@@ -11,7 +11,7 @@ use tilewise_strided::{MatMut, MatRef, copy, int8_scale};
 use tilewise_tile::rotation::{in_panel, rotate_rows, unrotate};
 use tilewise_tile::{PANEL, panel_range};
 
-use super::Stored;
+use super::KvPlanes;
 
 /// The tokens that are transposed at once.
 const TOKENS: usize = 16;
@@ -19,17 +19,17 @@ const TOKENS: usize = 16;
 /// to find the scale, and to be rounded.
 const HELD_PANELS: usize = 4;
 
-type Row = [f32; PANEL];
+type PanelRow = [f32; PANEL];
 
 /// Stores `rows`, of which the elements in `rotated` are rotated.
 pub(super) fn write(
-    stored: &Stored,
+    stored: &KvPlanes,
     record: &mut [u8],
     first: usize,
     rows: MatRef<'_>,
     rotated: Range<usize>,
 ) {
-    // A decode step's one token is written in less time than it takes to clear room for sixteen.
+    // For one token, zeroing scratch for sixteen would take longer than the write itself.
     if rows.shape()[0] == 1 {
         write_through(stored, record, first, rows, rotated, &mut [[0.0; _]; HELD_PANELS]);
     } else {
@@ -38,19 +38,19 @@ pub(super) fn write(
 }
 
 fn write_through(
-    stored: &Stored,
+    stored: &KvPlanes,
     record: &mut [u8],
     first: usize,
     rows: MatRef<'_>,
     rotated: Range<usize>,
-    scratch: &mut [Row],
+    scratch: &mut [PanelRow],
 ) {
     let [tokens, dim] = rows.shape();
     let panels = dim.div_ceil(PANEL);
     for start in (0..tokens).step_by(TOKENS) {
         let count = TOKENS.min(tokens - start);
         let place = |panel: usize| panel % HELD_PANELS * count..(panel % HELD_PANELS + 1) * count;
-        let prepare = |panel, block: &mut [Row]| {
+        let prepare = |panel, block: &mut [PanelRow]| {
             let part = rows.part(start..start + count, panel_range(panel, dim));
             copy(part, MatMut::rows(block.as_flattened_mut(), part.shape(), PANEL));
             if part.shape()[1] < PANEL {
@@ -88,7 +88,7 @@ fn write_through(
 }
 
 #[inline(always)]
-fn divide<S: Simd>(s: S, block: &mut [Row], scales: &[f32]) {
+fn divide<S: Simd>(s: S, block: &mut [PanelRow], scales: &[f32]) {
     for (row, &scale) in block.iter_mut().zip(scales) {
         for lanes in row.chunks_exact_mut(S::LANES) {
             s.store_whole(lanes, s.load_whole(lanes) / s.splat(scale));
@@ -98,7 +98,7 @@ fn divide<S: Simd>(s: S, block: &mut [Row], scales: &[f32]) {
 
 /// The inverse of [`write`].
 pub(super) fn read(
-    stored: &Stored,
+    stored: &KvPlanes,
     record: &[u8],
     first: usize,
     mut rows: MatMut<'_>,

@@ -21,7 +21,7 @@ use tilewise_strided::{MatMut, MatRef, Placement, largest_magnitude};
 use tilewise_tile::nibbles::{self, MAX_DIM, PER_SCALE, PER_WORD};
 use tilewise_tile::{PANEL, panel_range};
 
-use crate::layers::Home;
+use crate::layers::LayerSlot;
 use crate::{CacheConfig, Storage};
 
 /// The tokens in a page.
@@ -29,7 +29,7 @@ pub const PAGE_TOKENS: usize = PANEL;
 
 /// Keys or values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Half {
+pub enum KvKind {
     /// The keys.
     Keys,
     /// The values.
@@ -45,14 +45,14 @@ pub(crate) enum KeyBasis {
     Plain,
 }
 
-/// Where one half is.
+/// Where the keys, or the values, of a record are.
 #[derive(Clone, Copy, Debug)]
-struct Stored {
+struct KvPlanes {
     elements: Plane,
     scales: Plane,
 }
 
-impl Stored {
+impl KvPlanes {
     /// Whether the scales change along a row, and so belong to the product, not to the softmax.
     #[inline]
     fn has_scales_in_blocks(&self) -> bool {
@@ -69,7 +69,7 @@ pub(crate) struct PageLayout {
     pub(crate) token_bytes: usize,
     planes: [Plane; 4],
     /// Latent values are a part of the keys' planes.
-    halves: [Stored; 2],
+    by_kind: [KvPlanes; 2],
 }
 
 impl PageLayout {
@@ -82,11 +82,11 @@ impl PageLayout {
             start = plane.end();
             plane
         });
-        let keys = Stored { elements: planes[0], scales: planes[2] };
+        let keys = KvPlanes { elements: planes[0], scales: planes[2] };
         let values = if config.is_latent {
-            Stored { elements: Plane { len: config.value_dim, ..keys.elements }, ..keys }
+            KvPlanes { elements: Plane { len: config.value_dim, ..keys.elements }, ..keys }
         } else {
-            Stored { elements: planes[1], scales: planes[3] }
+            KvPlanes { elements: planes[1], scales: planes[3] }
         };
         Ok(Self {
             config,
@@ -94,20 +94,20 @@ impl PageLayout {
             record_bytes: start,
             token_bytes: planes.iter().map(Plane::token_bytes).sum(),
             planes,
-            halves: [keys, values],
+            by_kind: [keys, values],
         })
     }
 
     /// The bytes of some heads' records within a page.
     #[inline]
-    pub(crate) fn records(&self, home: Home, heads: Range<usize>) -> Range<usize> {
-        let start = (home.within * self.config.kv_heads + heads.start) * self.record_bytes;
+    pub(crate) fn records(&self, slot: LayerSlot, heads: Range<usize>) -> Range<usize> {
+        let start = (slot.within * self.config.kv_heads + heads.start) * self.record_bytes;
         start..start + heads.len() * self.record_bytes
     }
 
     #[inline]
-    pub(crate) fn record(&self, home: Home, head: usize) -> Range<usize> {
-        self.records(home, head..head + 1)
+    pub(crate) fn record(&self, slot: LayerSlot, head: usize) -> Range<usize> {
+        self.records(slot, head..head + 1)
     }
 
     /// The bytes of every record in a page.
@@ -117,53 +117,54 @@ impl PageLayout {
     }
 
     #[inline]
-    fn stored(&self, half: Half) -> &Stored {
-        &self.halves[half as usize]
+    fn stored(&self, kind: KvKind) -> &KvPlanes {
+        &self.by_kind[kind as usize]
     }
 
     #[inline]
-    pub(crate) fn panel<'a>(&self, record: &'a [u8], half: Half, panel: usize) -> MatRef<'a> {
-        self.stored(half).elements.panel(record, panel)
+    pub(crate) fn panel<'a>(&self, record: &'a [u8], kind: KvKind, panel: usize) -> MatRef<'a> {
+        self.stored(kind).elements.panel(record, panel)
     }
 
     #[inline]
-    pub(crate) fn format_of_stretches(&self) -> Option<Format> {
+    pub(crate) fn in_place_format(&self) -> Option<Format> {
         // Latent values are transposed, as their keys are.
         let is_plain = !self.config.is_latent && self.config.storage != Storage::Int4;
         is_plain.then_some(self.planes[0].format)
     }
 
     #[inline]
-    pub(crate) fn stretch<'a>(&self, record: &'a [u8], half: Half) -> &'a [u8] {
-        self.stored(half).elements.elements(record)
+    pub(crate) fn elements<'a>(&self, record: &'a [u8], kind: KvKind) -> &'a [u8] {
+        self.stored(kind).elements.elements(record)
     }
 
     #[inline]
     pub(crate) fn nibbles<'a>(
         &self,
         record: &'a [u8],
-        half: Half,
+        kind: KvKind,
         panel: usize,
     ) -> nibbles::NibbleBlock<'a> {
-        int4::block(self.stored(half), record, panel)
+        int4::block(self.stored(kind), record, panel)
     }
 
-    /// One scale for each token, if the half has them.
+    /// One scale for each token, if the storage has them.
     #[inline]
-    pub(crate) fn scales<'a>(&self, record: &'a [u8], half: Half) -> Option<&'a [f32]> {
-        let stored = self.stored(half);
+    pub(crate) fn scales<'a>(&self, record: &'a [u8], kind: KvKind) -> Option<&'a [f32]> {
+        let stored = self.stored(kind);
         (stored.scales.len > 0 && !stored.has_scales_in_blocks())
             .then(|| stored.scales.elements(record))
     }
 
-    /// The elements of a row that an int8 cache rotates, each panel apart. Those that also serve
-    /// as a latent value are not, so attention never has to rotate its result back.
+    /// The elements of a row that an int8 cache rotates. Each panel of 64 is rotated separately.
+    /// Elements that also serve as a latent value are left alone, so attention never has to rotate
+    /// its result back.
     #[inline]
-    pub(crate) fn rotated_elements(&self, half: Half, basis: KeyBasis) -> Range<usize> {
+    pub(crate) fn rotated_elements(&self, kind: KvKind, basis: KeyBasis) -> Range<usize> {
         let CacheConfig { head_dim, value_dim, is_latent, storage, .. } = self.config;
-        match (storage, half, basis) {
-            (Storage::Int8, Half::Keys, KeyBasis::Rotated) if is_latent => value_dim..head_dim,
-            (Storage::Int8, Half::Keys, KeyBasis::Rotated) => 0..head_dim,
+        match (storage, kind, basis) {
+            (Storage::Int8, KvKind::Keys, KeyBasis::Rotated) if is_latent => value_dim..head_dim,
+            (Storage::Int8, KvKind::Keys, KeyBasis::Rotated) => 0..head_dim,
             _ => 0..0,
         }
     }
@@ -172,14 +173,14 @@ impl PageLayout {
     pub(crate) fn write(
         &self,
         record: &mut [u8],
-        (half, basis): (Half, KeyBasis),
+        (kind, basis): (KvKind, KeyBasis),
         first: usize,
         rows: MatRef<'_>,
     ) {
-        let stored = self.stored(half);
-        let rotated = self.rotated_elements(half, basis);
+        let stored = self.stored(kind);
+        let rotated = self.rotated_elements(kind, basis);
         match self.config.storage {
-            _ if half == Half::Values && self.config.is_latent => {}
+            _ if kind == KvKind::Values && self.config.is_latent => {}
             Storage::Int8 => int8::write(stored, record, first, rows, rotated),
             Storage::Int4 => int4::write(stored, record, first, rows),
             _ => stored.elements.write(record, first, rows),
@@ -188,10 +189,10 @@ impl PageLayout {
 
     /// Whether any token of a record is not finite, or is nearly too large for the storage. That is
     /// so of every token that overflowed as it was written.
-    pub(crate) fn may_have_overflowed(&self, record: &[u8], half: Half) -> bool {
+    pub(crate) fn may_have_overflowed(&self, record: &[u8], kind: KvKind) -> bool {
         /// Far below the scale of any row that is out of range, and far above that of a real one.
         const LARGE_SCALE: f32 = 1e18;
-        let Stored { elements, scales } = self.stored(half);
+        let KvPlanes { elements, scales } = self.stored(kind);
         match (elements.format, scales.format) {
             (Format::F32, _) => false,
             (Format::F16, _) => reaches(elements.elements(record), f16::INFINITY.to_bits()),
@@ -207,12 +208,12 @@ impl PageLayout {
     pub(crate) fn read(
         &self,
         record: &[u8],
-        (half, basis): (Half, KeyBasis),
+        (kind, basis): (KvKind, KeyBasis),
         first: usize,
         rows: MatMut<'_>,
     ) {
-        let stored = self.stored(half);
-        let rotated = self.rotated_elements(half, basis);
+        let stored = self.stored(kind);
+        let rotated = self.rotated_elements(kind, basis);
         match self.config.storage {
             Storage::Int8 => int8::read(stored, record, first, rows, rotated),
             Storage::Int4 => int4::read(stored, record, first, rows),
@@ -234,7 +235,7 @@ impl PageLayout {
         }
     }
 
-    /// Where each plane's share is in so many packed `tokens`.
+    /// Where each plane's elements lie within a buffer of packed `tokens`.
     fn packed_planes(&self, tokens: usize) -> impl Iterator<Item = (&Plane, Placement)> {
         let mut start = 0;
         self.planes.iter().map(move |plane| {

@@ -14,7 +14,7 @@ use tilewise_dtypes::{Result, ensure};
 use tilewise_strided::Buffer;
 
 use crate::layers::Layers;
-use crate::page::{Half, KeyBasis, PAGE_TOKENS, PageLayout, by_page};
+use crate::page::{KeyBasis, KvKind, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::{KvCache, SequenceId};
@@ -45,22 +45,22 @@ impl KvCache {
         let len = sequence.len_between_steps("saving")?;
         let mut run = run_buffer(layout, len)?;
         // The oldest version that can hold the sequence, so that older releases read all that they can.
-        let is_rotated = !layout.rotated_elements(Half::Keys, sequence.basis).is_empty();
+        let is_rotated = !layout.rotated_elements(KvKind::Keys, sequence.basis).is_empty();
         let mut sections = Sections::create(writer, if is_rotated { 2 } else { 1 })?;
         sections.write_numbers(shape_numbers(&layout.config))?;
         sections.write_numbers(span_numbers(len, sequence.window))?;
         for layer in 0..layers.count {
-            let home = layers.home(layer)?;
-            let first_kept = sequence.kept(layer, home).start;
-            sections.write_numbers(span_numbers(first_kept, layers.windows[home.table]))?;
+            let slot = layers.slot(layer)?;
+            let first_kept = sequence.kept(layer, slot).start;
+            sections.write_numbers(span_numbers(first_kept, layers.windows[slot.table]))?;
         }
         for layer in 0..layers.count {
-            let home = layers.home(layer)?;
-            for (page, _, tokens) in by_page(sequence.kept(layer, home)) {
-                let page = pool.bytes(sequence.tables[home.table].page(page));
+            let slot = layers.slot(layer)?;
+            for (page, _, tokens) in by_page(sequence.kept(layer, slot)) {
+                let page = pool.bytes(sequence.tables[slot.table].page(page));
                 let run = &mut run.as_mut_slice()[..run_bytes(layout, tokens.len())];
                 for (head, packed) in heads_of(run, layout, tokens.len()) {
-                    layout.pack(&page[layout.record(home, head)], 0..tokens.len(), packed);
+                    layout.pack(&page[layout.record(slot, head)], 0..tokens.len(), packed);
                 }
                 sections.write(run)?;
             }
@@ -106,20 +106,20 @@ impl Restorer<'_> {
         self.read_layers(sequence)?;
         let pages =
             sequence.tables.iter().map(|table| (len - table.first_kept()).div_ceil(PAGE_TOKENS));
-        pool.check_room(pages.fold(0, usize::saturating_add))?;
+        pool.check_capacity(pages.fold(0, usize::saturating_add))?;
         sequence.set_len(len);
 
         let mut run = run_buffer(layout, len)?;
         for layer in 0..layers.count {
-            let home = layers.home(layer)?;
-            for (page, _, tokens) in by_page(sequence.kept(layer, home)) {
+            let slot = layers.slot(layer)?;
+            for (page, _, tokens) in by_page(sequence.kept(layer, slot)) {
                 let run = &mut run.as_mut_slice()[..run_bytes(layout, tokens.len())];
                 self.sections.read(run)?;
                 // Pages are taken as their data arrives, so a header alone cannot claim memory.
-                let page = sequence.tables[home.table].page_or_new(page, pool)?;
+                let page = sequence.tables[slot.table].page_or_new(page, pool)?;
                 let page = pool.memory_mut(page).as_mut_slice();
                 for (head, packed) in heads_of(run, layout, tokens.len()) {
-                    layout.unpack(&mut page[layout.record(home, head)], 0..tokens.len(), packed);
+                    layout.unpack(&mut page[layout.record(slot, head)], 0..tokens.len(), packed);
                 }
             }
         }
@@ -130,16 +130,16 @@ impl Restorer<'_> {
     fn read_layers(&mut self, sequence: &mut Sequence) -> Result<()> {
         ensure!(isize::try_from(self.len).is_ok(), Format, "the saved sequence is impossibly long");
         for layer in 0..self.layers.count {
-            let home = self.layers.home(layer)?;
+            let slot = self.layers.slot(layer)?;
             let (first_kept, window) = span_of(self.sections.read_numbers()?);
-            let own = self.layers.windows[home.table];
+            let own = self.layers.windows[slot.table];
             ensure!(
                 window == own,
                 Parameter,
                 "layer {layer} was saved with the window {window:?}, but the cache's is {own:?}"
             );
-            let table = &mut sequence.tables[home.table];
-            if home.within == 0 {
+            let table = &mut sequence.tables[slot.table];
+            if slot.within == 0 {
                 table.start_at(first_kept / PAGE_TOKENS);
             }
             ensure!(

@@ -7,7 +7,7 @@ use tilewise_dtypes::{Error, ErrorKind, Result, ensure};
 
 use super::checksum::xxh64;
 
-/// The line ending shows up a transfer that took the data for text.
+/// The CR LF detects a transfer that converted line endings, as PNG's signature does.
 const SIGNATURE: [u8; 8] = *b"TILEKV\r\n";
 const LATEST_VERSION: u64 = 2;
 
@@ -65,7 +65,8 @@ impl<'a> Sections<&'a mut dyn Read> {
         Ok(())
     }
 
-    /// A number beyond `usize` is as good as its largest: no such size fits, and no such window ends.
+    /// A number beyond `usize` is read as `usize::MAX`. That changes nothing: no such size fits in
+    /// memory, and no such window is ever reached.
     pub(super) fn read_numbers<const N: usize>(&mut self) -> Result<[usize; N]> {
         let mut words = [[0; 8]; N];
         self.read(words.as_flattened_mut())?;

@@ -34,8 +34,9 @@ const UNIT: Axis = Axis { extent: 1, strides: [0; 4] };
 
 /// Makes the matrices of a C that is not empty as few and as tall as the strides allow.
 pub(super) fn fold_into_rows(mut operands: Operands<'_>, c: &mut RawMut<'_>, order: RowOrder) {
-    // A's rows can be packed from several matrices. So if A alone stands in the way of one matrix, as
-    // the last tokens of each sequence do, it keeps its own axes.
+    // Packing can gather the rows of A from several matrices. So if A is the only operand whose
+    // rows are unevenly spaced, as the last token of each sequence is, it keeps its own axes and
+    // the others are still folded.
     let is_even = |layout: &Layout| {
         let rows = layout.axes().rev().skip(1).filter(|&(extent, _)| extent > 1);
         rows.clone()

@@ -1,7 +1,8 @@
 //! The loops round the micro-kernel, for every kind of product. `docs/architecture.md` draws them.
 //!
-//! Each element's sum is cut at fixed multiples of depth and added up in order, on every path, so
-//! a row's bits do not depend on the other rows, on the threads, or on whether B is packed.
+//! On every path, an element of C is accumulated in blocks at fixed multiples of depth, and the
+//! blocks are added in order. So a row's result is bit-identical whatever the other rows and the
+//! threads are, and whether or not B is packed.
 
 use std::ops::Range;
 
@@ -9,17 +10,17 @@ use tilewise_dtypes::Result;
 use tilewise_strided::{Placement, Scratch};
 use tilewise_tile::{Extent, Operands, PANEL, Panel, Prefetch, Product, Staging};
 
-use super::epilogue::{Epilogue, Origin};
+use super::epilogue::{Corner, Epilogue};
 use super::matrix::PanelOfB;
-use super::packed_a::{Source, Strip};
-use super::plan::{Plan, Task, work};
-use super::prefetch::{UpcomingRows, prefetch_for};
+use super::packed_a::{PackedStrip, SourceOfA};
+use super::plan::{Task, TaskPlan, work};
+use super::prefetch::{RowPrefetcher, prefetch_for};
 use super::problem::Problem;
 use crate::work::{pieces, with_workspace};
 
 pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
     product: P,
-    a: Source<'_, P::PackedA>,
+    a: SourceOfA<'_, P::PackedA>,
     problem: Problem<'a>,
     epilogue: &dyn Epilogue<P::Accumulator>,
 ) -> Result<()> {
@@ -29,11 +30,11 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
     let problem = &problem;
     let size = a.size(problem.k.div_ceil(P::BLOCKING.depth));
     with_workspace(tilewise_tasks::workers(work(problem), P::BLOCKING.grain), |memory, workers| {
-        let plan = &Plan::new(problem, &P::BLOCKING, size, workers);
+        let plan = &TaskPlan::new(problem, &P::BLOCKING, size, workers);
         let shared_len =
             if plan.shares_a && !size.is_packed_already { size.rows * size.blocks } else { 0 };
         let (own_len, open_rows) =
-            (Strip::<P>::own_len(problem, plan), plan.open_panels * plan.rows);
+            (PackedStrip::<P>::own_len(problem, plan), plan.open_panels * plan.rows);
         let per_worker = size_of::<Staging>()
             + Scratch::bytes_for::<P::PackedA>(own_len)
             + Scratch::bytes_for::<[P::Accumulator; PANEL]>(open_rows);
@@ -44,9 +45,9 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
 
         let shared = memory.take(shared_len);
         let a = match a {
-            Source::Unpacked(a) if plan.shares_a => {
+            SourceOfA::Unpacked(a) if plan.shares_a => {
                 a.pack_all(product, size.rows, shared);
-                Source::Packed(shared, size.rows)
+                SourceOfA::Packed(shared, size.rows)
             }
             as_given => as_given,
         };
@@ -54,12 +55,13 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
             let Some(task) = &plan.task(problem, drawn.index) else { return };
             let mut memory = Scratch(memory);
             let staging = &mut memory.take(1)[0];
-            let a = Strip::new(product, problem, a, task, memory.take(own_len));
+            let a = PackedStrip::new(product, problem, a, task, memory.take(own_len));
             let has_same_rows =
                 |index| plan.task(problem, index).is_some_and(|last| last.rows == task.rows);
             let is_packed = a.is_kept && own_len > 0 && drawn.previous.is_some_and(has_same_rows);
-            let mut worker = Worker { product, problem, task, epilogue, staging, a };
-            // SAFETY: `run` owns C, the plan's tasks partition it, and each index is drawn once.
+            let mut worker = TaskRunner { product, problem, task, epilogue, staging, a };
+            // SAFETY: this function owns C, the plan's tasks cover disjoint parts of it, and
+            // `run_drawn` runs each index once.
             unsafe { worker.run(is_packed || own_len == 0, memory.take(open_rows)) };
         });
         Ok(())
@@ -67,26 +69,28 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
 }
 
 /// The accumulators of one panel.
-type Sums<P> = [[<P as Product>::Accumulator; PANEL]];
+type Accumulators<P> = [[<P as Product>::Accumulator; PANEL]];
 
-struct Worker<'w, 'a, P: Product> {
+struct TaskRunner<'w, 'a, P: Product> {
     product: P,
     problem: &'w Problem<'a>,
     task: &'w Task,
     epilogue: &'w dyn Epilogue<P::Accumulator>,
     staging: &'w mut Staging,
-    a: Strip<'w, P>,
+    a: PackedStrip<'w, P>,
 }
 
-impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
+impl<'a, P: Product<B<'a>: PanelOfB<'a>>> TaskRunner<'_, 'a, P> {
     /// # Safety
     ///
     /// Nothing else touches the task's part of C meanwhile.
-    unsafe fn run(&mut self, mut is_packed: bool, accumulators: &mut Sums<P>) {
+    unsafe fn run(&mut self, mut is_packed: bool, accumulators: &mut Accumulators<P>) {
         let (task, k, slab_depth) = (self.task, self.problem.k, self.a.slab_depth);
         let height = task.rows.len();
         let slab_from = |start: usize| start..k.min(start + slab_depth);
-        // Later slabs are packed as their prefetches arrive. Scattered rows cannot be prefetched.
+        // While one slab is multiplied, the next is prefetched and then packed, a few rows at a
+        // time. Gathered rows cannot be prefetched that way, so they are all packed at the start if
+        // they fit.
         let unpacked = if is_packed || k <= slab_depth { None } else { self.a.unpacked() };
         if !is_packed {
             is_packed = self.a.is_kept && unpacked.is_none();
@@ -99,14 +103,15 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
             let next_rows = unpacked.map(|a| a.part(0..height, next_slab.clone()));
             let rows_to_pack = if is_packed { 0 } else { height };
             let next_rows =
-                &mut UpcomingRows::new(next_rows, rows_to_pack, blocks * task.panels.len());
+                &mut RowPrefetcher::new(next_rows, rows_to_pack, blocks * task.panels.len());
             for (index, panel) in task.panels.clone().enumerate() {
                 let c =
                     &mut accumulators[if k <= slab_depth { 0 } else { index * height }..][..height];
                 if slab.end < k {
                     self.add_slab(&slab, panel, c, next_rows);
                 } else {
-                    // SAFETY: this function has the same condition.
+                    // SAFETY: nothing else touches the task's part of C, by this function's safety
+                    // condition.
                     unsafe { self.finish_panel(&slab, panel, c) };
                 }
             }
@@ -117,12 +122,17 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
     ///
     /// # Safety
     ///
-    /// As [`run`](Self::run).
+    /// Nothing else touches the task's part of C meanwhile.
     #[inline(always)]
-    unsafe fn finish_panel(&mut self, slab: &Range<usize>, panel: usize, sums: &mut Sums<P>) {
+    unsafe fn finish_panel(
+        &mut self,
+        slab: &Range<usize>,
+        panel: usize,
+        acc: &mut Accumulators<P>,
+    ) {
         let Task { matrix, first_row, ref rows, ref columns, .. } = *self.task;
         let of_b = columns.start.max(panel * PANEL)..columns.end.min((panel + 1) * PANEL);
-        let at = Origin {
+        let at = Corner {
             matrix,
             row: rows.start - first_row,
             column: of_b.start - columns.start,
@@ -135,28 +145,28 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> Worker<'_, 'a, P> {
         let c = unsafe { self.problem.c.matrix(placement) };
         self.epilogue.prefetch(of_b.start);
         if slab.is_empty() {
-            sums.fill([Default::default(); PANEL]);
+            acc.fill([Default::default(); PANEL]);
         }
         let blocks = slab.len().div_ceil(P::BLOCKING.depth);
         let prefetched = if rows.len() > P::BLOCKING.streaming_rows() { rows.len() } else { 0 };
-        let rows_of_c = &mut UpcomingRows::new(Some(c.as_ref()), prefetched, blocks);
-        self.add_slab(slab, panel, sums, rows_of_c);
+        let rows_of_c = &mut RowPrefetcher::new(Some(c.as_ref()), prefetched, blocks);
+        self.add_slab(slab, panel, acc, rows_of_c);
         // An expert's columns may start within a panel.
         if !of_b.start.is_multiple_of(PANEL) {
-            sums.as_flattened_mut().copy_within(of_b.start % PANEL.., 0);
+            acc.as_flattened_mut().copy_within(of_b.start % PANEL.., 0);
         }
-        self.epilogue.finish(sums, c, at, self.staging);
+        self.epilogue.finish(acc, c, at, self.staging);
     }
 
-    /// Adds one slab's products to the accumulators of one panel. `upcoming` is the next slab of A,
-    /// or after the last slab the panel of C.
+    /// Adds one slab's products to the accumulators of one panel. Meanwhile it prefetches
+    /// `upcoming`, which is the next slab of A or, during the last slab, the panel of C.
     #[inline(always)]
     fn add_slab(
         &mut self,
         slab: &Range<usize>,
         panel: usize,
-        c: &mut Sums<P>,
-        upcoming: &mut UpcomingRows<'_>,
+        c: &mut Accumulators<P>,
+        upcoming: &mut RowPrefetcher<'_>,
     ) {
         let (product, problem, k) = (self.product, self.problem, self.problem.k);
         let b = P::B::of(&problem.b, self.task.matrix, panel);

@@ -9,7 +9,7 @@ use tilewise_tile::floats::Floats;
 use super::batch::RowOrder;
 use super::epilogue::{FloatEpilogue, RowScaled};
 use super::matrix::{Matrix, MatrixB};
-use super::packed_a::{Source, Unpacked};
+use super::packed_a::{SourceOfA, Unpacked};
 use super::problem::{Problem, broadcast};
 use super::rounding::with_scales;
 use super::{PackedMatrix, RoundedRows, Rounding, driver, small};
@@ -228,7 +228,7 @@ pub(super) fn multiply(
         Choice::IntegerBlocks(product) => driver::run(product, a.into(), problem, epilogue),
         Choice::Int16Pairs(product) => with_scales(a, problem.b, |scales| {
             let epilogue = &RowScaled { scales, sources: problem.sources, then: epilogue };
-            driver::run(product, Source::Unpacked(Unpacked { a, scales }), problem, epilogue)
+            driver::run(product, SourceOfA::Unpacked(Unpacked { a, scales }), problem, epilogue)
         }),
         other => unreachable!("{other:?} takes no matrix"),
     }

@@ -6,19 +6,19 @@ use tilewise_simd::{LINE, prefetch_bytes};
 use tilewise_strided::{MatRef, Placement, Raw};
 use tilewise_tile::Product;
 
-use super::plan::{PackedSize, Plan, Task};
+use super::plan::{PackedSize, Task, TaskPlan};
 use super::problem::Problem;
 use crate::work::Batches;
 
 /// Where the rows of A come from. `T` is a micro-kernel's packed row.
 #[derive(Clone, Copy)]
-pub(super) enum Source<'a, T> {
+pub(super) enum SourceOfA<'a, T> {
     Unpacked(Unpacked<'a>),
-    /// So many rows, as `[block][row]`.
+    /// Rows that are packed already, as `[block][row]`, and their number.
     Packed(&'a [T], usize),
 }
 
-impl<'a, T: Copy> Source<'a, T> {
+impl<'a, T: Copy> SourceOfA<'a, T> {
     #[inline]
     pub(super) fn size(&self, blocks: usize) -> PackedSize {
         let (rows, is_packed_already) = match *self {
@@ -29,7 +29,7 @@ impl<'a, T: Copy> Source<'a, T> {
     }
 }
 
-impl<'a, T> From<&'a Raw<'a>> for Source<'a, T> {
+impl<'a, T> From<&'a Raw<'a>> for SourceOfA<'a, T> {
     fn from(a: &'a Raw<'a>) -> Self {
         Self::Unpacked(Unpacked { a, scales: &[] })
     }
@@ -43,7 +43,7 @@ pub(super) struct Unpacked<'a> {
 }
 
 impl<'a> Unpacked<'a> {
-    /// The first of `rows`, and as many of the others as lie in its matrix.
+    /// The longest prefix of some rows that lies within one matrix of the batch.
     #[inline]
     fn adjacent_rows(self, Range { start, end }: Range<usize>) -> MatRef<'a> {
         let [.., height, k] = *self.a.shape() else { unreachable!("A is a matrix") };
@@ -99,23 +99,23 @@ impl<'a> Unpacked<'a> {
 }
 
 /// One task's rows of A, packed as `[block][row]`.
-pub(super) struct Strip<'a, P: Product> {
+pub(super) struct PackedStrip<'a, P: Product> {
     product: P,
     problem: &'a Problem<'a>,
-    source: Source<'a, P::PackedA>,
+    source: SourceOfA<'a, P::PackedA>,
     /// The worker's own copy. There is none if the rows are read from the source.
     own: Option<&'a mut [P::PackedA]>,
     rows: Range<usize>,
     /// The columns of A that are multiplied by all the task's panels before the next ones.
     pub(super) slab_depth: usize,
-    /// Whether `own` has room for every slab, and not just two.
+    /// Whether `own` holds every slab. If not, it is a double buffer of two slabs.
     pub(super) is_kept: bool,
 }
 
-impl<'a, P: Product> Strip<'a, P> {
+impl<'a, P: Product> PackedStrip<'a, P> {
     /// The packed rows that a worker needs for its own copy.
     #[inline]
-    pub(super) fn own_len(problem: &Problem<'_>, plan: &Plan) -> usize {
+    pub(super) fn own_len(problem: &Problem<'_>, plan: &TaskPlan) -> usize {
         match (plan.shares_a && problem.sources.is_none(), plan.keeps_a) {
             (true, _) => 0,
             (false, true) => plan.rows.saturating_mul(problem.k.div_ceil(P::BLOCKING.depth)),
@@ -127,14 +127,14 @@ impl<'a, P: Product> Strip<'a, P> {
     pub(super) fn new(
         product: P,
         problem: &'a Problem<'a>,
-        source: Source<'a, P::PackedA>,
+        source: SourceOfA<'a, P::PackedA>,
         task: &Task,
         own: &'a mut [P::PackedA],
     ) -> Self {
         let (height, blocks) = (task.rows.len(), problem.k.div_ceil(P::BLOCKING.depth));
         let most = P::BLOCKING.slab_size;
         let slab_blocks = if height * blocks <= most { blocks } else { most / height };
-        let is_borrowed = matches!(source, Source::Packed(..)) && problem.sources.is_none();
+        let is_borrowed = matches!(source, SourceOfA::Packed(..)) && problem.sources.is_none();
         Self {
             product,
             problem,
@@ -149,7 +149,9 @@ impl<'a, P: Product> Strip<'a, P> {
     /// The rows before packing, if they are one matrix.
     #[inline]
     pub(super) fn unpacked(&self) -> Option<MatRef<'a>> {
-        let (Source::Unpacked(a), None) = (self.source, self.problem.sources) else { return None };
+        let (SourceOfA::Unpacked(a), None) = (self.source, self.problem.sources) else {
+            return None;
+        };
         Some(a.adjacent_rows(self.rows.clone())).filter(|rows| rows.shape()[0] == self.rows.len())
     }
 
@@ -157,7 +159,7 @@ impl<'a, P: Product> Strip<'a, P> {
     #[inline]
     pub(super) fn block(&self, column: usize) -> &[P::PackedA] {
         match (&self.own, self.source) {
-            (None, Source::Packed(all, rows)) => {
+            (None, SourceOfA::Packed(all, rows)) => {
                 &all[column / P::BLOCKING.depth * rows + self.rows.start..]
             }
             (own, _) => &own.as_deref().unwrap_or_default()[self.own_start(column)..],
@@ -167,7 +169,8 @@ impl<'a, P: Product> Strip<'a, P> {
     /// Whether this is a single row whose blocks lie end to end.
     #[inline]
     pub(super) fn is_one_row(&self) -> bool {
-        self.rows.len() == 1 && (self.own.is_some() || matches!(self.source, Source::Packed(_, 1)))
+        self.rows.len() == 1
+            && (self.own.is_some() || matches!(self.source, SourceOfA::Packed(_, 1)))
     }
 
     /// Packs some of the strip's `rows`, for one slab or for all of a strip that is kept.
@@ -177,13 +180,13 @@ impl<'a, P: Product> Strip<'a, P> {
         let (own, rows) =
             (&mut own[start..], self.rows.start + rows.start..self.rows.start + rows.end);
         match (self.source, self.problem.sources) {
-            (Source::Unpacked(a), None) => a.pack(self.product, [rows, depth], own, height),
-            (Source::Unpacked(a), Some(sources)) => {
+            (SourceOfA::Unpacked(a), None) => a.pack(self.product, [rows, depth], own, height),
+            (SourceOfA::Unpacked(a), Some(sources)) => {
                 for (index, &row) in sources[rows].iter().enumerate() {
                     a.pack(self.product, [row..row + 1, depth.clone()], &mut own[index..], height);
                 }
             }
-            (Source::Packed(all, all_rows), _) => {
+            (SourceOfA::Packed(all, all_rows), _) => {
                 let blocks = depth.start / P::BLOCKING.depth..depth.end.div_ceil(P::BLOCKING.depth);
                 for (block, own) in blocks.zip(own.chunks_mut(height)) {
                     for (own, row) in own.iter_mut().zip(rows.clone()) {

@@ -1,4 +1,4 @@
-//! Cutting a product into tasks. No size here affects the bits of a result.
+//! Cutting a product into tasks. No size that is chosen here affects a result.
 
 use std::ops::Range;
 
@@ -12,12 +12,15 @@ use crate::routing::Expert;
 const MAX_AREA: usize = 1032;
 /// The most packed A that a worker keeps from one task to the next: 258 rows at a depth of 4,096.
 const KEPT_BYTES: usize = 258 * 4096 * size_of::<f32>();
-/// The most of A that is packed once for all workers: as much as they would keep, within these bounds.
+/// A is packed once for all workers only if that takes no more memory than their own copies would,
+/// clamped to this range.
 pub(super) const SHARED_BYTES: Range<usize> = 8 << 20..64 << 20;
-/// What staging a block of B costs, in rows of A packed: as it lies, and if it is transposed.
+/// Staging one block of B takes about as long as packing this many rows of A, or four times as long
+/// if B must be transposed.
 const BLOCK_COST: usize = 16;
 const TRANSPOSED_BLOCK_COST: usize = 64;
-/// Enough tasks that a slow core holds nobody up. Fewer are better if each must pack its own rows.
+/// With 16 tasks each, workers finish within a sixteenth of each other. If each task must pack its
+/// own rows of A, fewer tasks are faster.
 const TASKS_PER_WORKER: usize = 16;
 const PACKING_TASKS_PER_WORKER: usize = 4;
 /// If more workers than this would each pack the same strip, A is packed once for all.
@@ -45,7 +48,7 @@ pub(super) struct PackedSize {
     pub(super) is_packed_already: bool,
 }
 
-pub(super) struct Plan {
+pub(super) struct TaskPlan {
     pub(super) tasks: usize,
     /// The most rows in a task, and the most panels whose accumulators it holds at once.
     pub(super) rows: usize,
@@ -54,11 +57,11 @@ pub(super) struct Plan {
     pub(super) shares_a: bool,
     /// Whether a worker holds all blocks of its strip. If not, it alternates between two slabs.
     pub(super) keeps_a: bool,
-    grid: Grid,
+    grid: TaskGrid,
 }
 
 /// How a task's index maps to its rows and panels.
-struct Grid {
+struct TaskGrid {
     /// The most rows in any strip, as whole tiles.
     strip_rows: usize,
     tile_rows: usize,
@@ -78,7 +81,7 @@ pub(super) struct Task {
     pub(super) panels: Range<usize>,
 }
 
-impl Plan {
+impl TaskPlan {
     /// The product has at least one result.
     #[inline]
     pub(super) fn new(
@@ -88,12 +91,13 @@ impl Plan {
         workers: usize,
     ) -> Self {
         let panels = problem.n.div_ceil(PANEL);
-        // The divisions in `cut` would show in a product this small.
+        // A product this small is one task. The divisions in `cut` would be a noticeable part of
+        // its time.
         if let Groups::Matrices { count, rows } = problem.groups
             && workers == 1
             && rows.saturating_mul(panels.max(a.blocks)) <= MAX_AREA / 2
         {
-            let grid = Grid { strip_rows: rows, tile_rows: 1, tasks_per_strip: 1, panels };
+            let grid = TaskGrid { strip_rows: rows, tile_rows: 1, tasks_per_strip: 1, panels };
             let shares_a = a.is_packed_already;
             return Self { tasks: count, rows, open_panels: 1, shares_a, keeps_a: true, grid };
         }
@@ -143,21 +147,22 @@ impl Plan {
             (2 * MAX_AREA, PACKING_TASKS_PER_WORKER)
         };
         let for_balance = if workers == 1 { 1 } else { (workers * per_worker).div_ceil(strips) };
-        // The panels of a task share its slabs of A. With only one slab they gain nothing from that,
-        // and a task need only be long enough to be worth drawing.
+        // The panels of a task reuse each slab of A while it is in L2, so more panels are better,
+        // up to the size of the accumulators. With only one slab there is no such gain, and a task
+        // needs only enough panels to outweigh its overhead.
         let panel_work = (rows + READ_ROWS).saturating_mul(k.max(1)).saturating_mul(PANEL);
         let most_panels = if is_one_slab { blocking.grain / panel_work } else { max_area / rows };
         let tasks_per_strip = panels.div_ceil(most_panels.max(1)).max(for_balance).min(panels);
         let open_panels = if is_one_slab { 1 } else { panels.div_ceil(tasks_per_strip) };
-        let grid = Grid { strip_rows, tile_rows, tasks_per_strip, panels };
+        let grid = TaskGrid { strip_rows, tile_rows, tasks_per_strip, panels };
         Self { tasks: strips * tasks_per_strip, rows, open_panels, shares_a, keeps_a, grid }
     }
 
-    /// Tasks that follow each other share their rows of A, or go on to the next ones. An expert may
-    /// leave a few tasks with nothing to do.
+    /// The task with this index. Consecutive tasks have the same rows of A, or the next ones, so a
+    /// worker can often reuse what it packed. With experts, a few indices have no task.
     #[inline]
     pub(super) fn task(&self, problem: &Problem<'_>, index: usize) -> Option<Task> {
-        let Grid { strip_rows, tile_rows, tasks_per_strip, panels } = self.grid;
+        let TaskGrid { strip_rows, tile_rows, tasks_per_strip, panels } = self.grid;
         let (strip, panels) = match tasks_per_strip {
             1 => (index, 0..panels),
             parts => {
@@ -179,7 +184,8 @@ impl Plan {
                 return Some(Task { matrix, first_row, rows, columns: 0..problem.n, panels });
             }
         };
-        // Numbering each expert's strips from here leaves room for them all, and needs no table.
+        // Each expert's strips are numbered from `rank + first slot / strip_rows`. That leaves
+        // enough numbers for all of them, so a binary search finds the expert with no table.
         let first_strip = |expert: &Expert| expert.rank + expert.slots.start / strip_rows;
         let expert = &experts[experts.partition_point(|expert| first_strip(expert) <= strip) - 1];
         let height = even_height(expert.slots.len(), strip_rows, tile_rows);
@@ -214,7 +220,8 @@ fn cheapest_height(area: usize, most: usize, is_transposed: bool, blocking: &Blo
 fn quickest_height(m: usize, panels: usize, workers: usize, blocking: &Blocking) -> usize {
     let fewest = m.div_ceil(blocking.strip_rows);
     let height = |strips: usize| m.div_ceil(strips).next_multiple_of(blocking.tile_rows).min(m);
-    // Four times the cost of the busiest worker's tasks, plus a quarter of a task in case it starts late.
+    // The time of the busiest worker, plus a quarter of a task in case it starts late. Both are
+    // multiplied by 4 to stay in integers.
     let time = |&height: &usize| {
         let rounds = (m.div_ceil(height) * panels).div_ceil(workers);
         rounds.saturating_mul(4 * (height + READ_ROWS)).saturating_add(height)

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | Few, on packed weights | The memory that follows the block | |
 //! | Few, on a plain B | The next block | |
-//! | More | The next block | A few [rows](UpcomingRows) of the next slab of A, or else of C |
+//! | More | The next block | A few [rows](RowPrefetcher) of the next slab of A, or else of C |
 //!
 //! A single row that [takes a whole panel](Product::multiply_row) does its own prefetching.
 
@@ -48,17 +48,19 @@ pub(super) fn prefetch_for<'a, P: Product<B<'a>: PanelOfB<'a>>>(
     Prefetch::of_both(next_block, rows, tiles)
 }
 
-/// Rows that are prefetched a few with each block. All at once, rows that are a power of two apart
-/// would evict each other. The last blocks get them, so that they are still in cache when needed.
-pub(super) struct UpcomingRows<'a> {
-    /// `None` if the rows are scattered, and are only counted out.
+/// A schedule that prefetches a few rows during each block. If all were prefetched at once, rows
+/// that are a power of two apart would evict each other. The rows go with the last blocks, so that
+/// they are still in cache when they are needed.
+pub(super) struct RowPrefetcher<'a> {
+    /// `None` if the rows are gathered from several places. They are then scheduled, but not
+    /// prefetched.
     matrix: Option<MatRef<'a>>,
     rows: usize,
     rows_per_block: usize,
     blocks_left: usize,
 }
 
-impl<'a> UpcomingRows<'a> {
+impl<'a> RowPrefetcher<'a> {
     #[inline]
     pub(super) fn new(matrix: Option<MatRef<'a>>, rows: usize, blocks: usize) -> Self {
         let rows_per_block = if rows <= Region::ROWS {

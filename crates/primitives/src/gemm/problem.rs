@@ -23,7 +23,7 @@ pub(super) struct Problem<'a> {
 /// Sets of adjacent rows that meet the same weights. A plain product is one group.
 #[derive(Clone, Copy)]
 pub(super) enum Groups<'a> {
-    /// So many matrices of so many rows. A plain B has a matrix for each.
+    /// A batch of `count` matrices of `rows` rows each. An unpacked B has one matrix for each.
     Matrices { count: usize, rows: usize },
     /// Rows of one matrix. Each expert has its own columns of B.
     Experts(&'a [Expert]),

@@ -7,7 +7,7 @@ use tilewise_dtypes::{AnyFloat, Result, View, ensure};
 use tilewise_strided::Raw;
 use tilewise_tile::blocks::{CHUNK, GROUP, IntegerBlocks, RoundedChunk};
 
-use super::packed_a::{Source, Unpacked};
+use super::packed_a::{SourceOfA, Unpacked};
 use crate::rows::RowShape;
 
 /// Activations rounded as [`Rounding::I8`](crate::Rounding::I8) says, for several products to share.
@@ -45,8 +45,8 @@ impl RoundedRows {
         rows.saturating_mul(k.div_ceil(CHUNK) * size_of::<RoundedChunk>())
     }
 
-    pub(super) fn as_source(&self) -> Source<'_, RoundedChunk> {
-        Source::Packed(&self.chunks, self.shape().iter().rev().skip(1).product())
+    pub(super) fn as_source(&self) -> SourceOfA<'_, RoundedChunk> {
+        SourceOfA::Packed(&self.chunks, self.shape().iter().rev().skip(1).product())
     }
 
     fn round_raw(&mut self, a: &Raw<'_>) -> Result<()> {

@@ -24,12 +24,14 @@ pub enum Rounding {
     /// Nothing: the products are in `f32`.
     #[default]
     None,
-    /// To 16-bit integers with a scale for each row, for [quantised](crate::PackedMatrix::quantized)
-    /// weights. The step is the row's largest magnitude over 32,767, or the sum of its magnitudes
-    /// over 2^24 if that is more: over 2^23 for weights that hold -128.
+    /// To 16-bit integers with a scale for each row, for
+    /// [quantised](crate::PackedMatrix::quantized) weights. The scale is the row's largest
+    /// magnitude over 32,767. If that could overflow the `i32` accumulators, it is the sum of the
+    /// row's magnitudes over 2^24, or over 2^23 if a weight is -128.
     I16,
     /// To 8-bit integers with an `f32` scale for every 32, for
-    /// [block](crate::PackedMatrix::from_blocks) weights. The step is their largest magnitude over 127.
+    /// [block](crate::PackedMatrix::from_blocks) weights. The scale is their largest magnitude over
+    /// 127.
     I8,
     /// To bf16, for any weights. On bf16 weights, AVX-512 BF16 then doubles the peak, and
     /// counts subnormals as zero. Otherwise the rounded values are multiplied in `f32`, and the last
@@ -70,11 +72,12 @@ impl Rounding {
     }
 }
 
-/// The most that a row's magnitudes add up to before rounding. Rounding adds at most 2^16 at the
-/// greatest depth, and 127 times the total still fits in an `i32`.
+/// The limit on the sum of a row's magnitudes, in units of its scale. Rounding adds at most 2^16 to
+/// that at the greatest depth, and 127 x (2^24 + 2^16) still fits in an `i32`.
 const BUDGET: f64 = (1 << 24) as f64;
 
-/// Lends `job` a scale for each row of `a`, with which its product with `b` cannot overflow.
+/// Calls `job` with a scale for each row of `a`, chosen so that its product with `b` cannot
+/// overflow.
 pub(super) fn with_scales(
     a: &Raw<'_>,
     b: MatrixB<'_>,

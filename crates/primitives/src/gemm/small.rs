@@ -1,6 +1,7 @@
-//! Products so small that packing A and copying out C would show.
+//! The path for small products, in which packing A and copying C would be a noticeable part of the
+//! time.
 //!
-//! The sums are cut and added as in the driver, so the bits are the same.
+//! It accumulates in the same blocks as the driver, so the results are bit-identical.
 
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{Format, cast};
@@ -13,7 +14,8 @@ use super::problem::{Groups, Problem};
 use crate::work::{pieces, with_workspace};
 
 const BLOCKING: Blocking = Floats::BLOCKING;
-/// The most rows for which the accumulators of a ragged last panel go through scratch.
+/// If the last panel is not whole column groups, its accumulators go through scratch, which holds
+/// this many rows.
 const MAX_RAGGED_ROWS: usize = 2 * PANEL;
 
 /// Whether the tile can read A and write C in place, and one thread is enough.

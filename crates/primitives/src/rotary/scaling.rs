@@ -24,13 +24,15 @@ impl Yarn {
         Self { factor, trained_positions, fast: 32.0, slow: 1.0, is_truncated: true }
     }
 
-    /// A pair that makes more than `fast` turns in the trained positions keeps its frequency, and
-    /// one that makes fewer than `slow` has it divided by the factor. The defaults are 32 and 1.
+    /// YaRN's `beta_fast` and `beta_slow`. A pair that makes more than `fast` full rotations over
+    /// the trained positions keeps its frequency, and one that makes fewer than `slow` has it
+    /// divided by the factor. The defaults are 32 and 1.
     pub const fn betas(self, fast: f64, slow: f64) -> Self {
         Self { fast, slow, ..self }
     }
 
-    /// Does not move those two bounds out to whole pairs, as gpt-oss does not.
+    /// Leaves those two bounds fractional, where by default they are rounded outwards to whole
+    /// pairs. This is `truncate: false` in a model's config, as gpt-oss has.
     pub const fn untruncated(self) -> Self {
         Self { is_truncated: false, ..self }
     }

@@ -48,7 +48,7 @@ impl<T: Ordered, const LEAST: bool> Arg<T, LEAST> {
             for (i, total) in totals.iter_mut().enumerate() {
                 *total = Self::merge(
                     *total,
-                    (best[i], indices.first + usize::from(at[i]) * indices.step),
+                    (best[i], indices.first + usize::from(at[i]) * indices.index_stride),
                 );
             }
         }
@@ -93,7 +93,8 @@ impl<T: Ordered, const LEAST: bool> Accumulator for Arg<T, LEAST> {
             let rank = T::tied(extreme[0]);
             if Self::merge(*total, (rank, indices.first)) != *total {
                 let position = Self::position(values, rank);
-                *total = Self::merge(*total, (rank, indices.first + position * indices.step));
+                *total =
+                    Self::merge(*total, (rank, indices.first + position * indices.index_stride));
             }
         }
     }

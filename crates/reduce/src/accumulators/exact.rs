@@ -4,12 +4,12 @@
 use tilewise_dtypes::Element;
 use tilewise_simd::{Cpu, LINE, Simd, dispatch, outline, prefetch_ahead, with_tier};
 
-use super::{Access, Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
+use super::{Access, Accumulator, INTERLEAVED_ROWS, Indices, Resume, Rows};
 
-/// The bytes in a row that repay a few scalar steps.
+/// From this many bytes in a row, it pays to start with a scalar loop up to a cache-line boundary.
 const WORTH_ALIGNING: usize = 16 << 10;
 
-/// The loop that prefetches takes four lines or more at a time, so its totals are seldom stored.
+/// The prefetching loop keeps 64 totals, and merges four elements into each before it stores them.
 const PREFETCHING_LANES: usize = LINE;
 const PREFETCHING_GROUP: usize = 4 * PREFETCHING_LANES;
 
@@ -57,7 +57,7 @@ impl<M: Monoid> Accumulator for Exact<M> {
             Access::Prefetched if const { size_of::<M::Total>() <= 2 } => {
                 dispatch!(|_s| along_prefetching::<M>(rows, len, totals))
             }
-            Access::Interleaved => with_tier!(|s| side_by_side_on::<_, M>(s, rows, len, totals)),
+            Access::Interleaved => with_tier!(|s| interleaved_on::<_, M>(s, rows, len, totals)),
             _ => 0,
         };
         let rest = Rows { data: &rows.data[done..], ..rows };
@@ -116,24 +116,25 @@ fn along_prefetching<M: Monoid>(
 }
 
 /// The cores that gain from this have AVX2, so it is compiled for no other tier.
-fn side_by_side_on<S: Simd, M: Monoid>(
+fn interleaved_on<S: Simd, M: Monoid>(
     s: S,
     rows: Rows<'_, M::Input>,
     len: usize,
     totals: &mut [M::Total],
 ) -> usize {
-    if const { S::LANES == 8 } { outline!(s, side_by_side::<M>(rows, len, totals)) } else { 0 }
+    if const { S::LANES == 8 } { outline!(s, interleaved::<M>(rows, len, totals)) } else { 0 }
 }
 
-/// The rows take turns at four lines each. Returns the length that makes whole turns.
+/// Reads four cache lines of each row alternately. Returns how many elements of each row that
+/// covers.
 #[inline(always)]
-fn side_by_side<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) -> usize {
+fn interleaved<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M::Total]) -> usize {
     let per_line = LINE / size_of::<M::Input>();
-    let turns = len / (4 * per_line);
-    let mut lanes = [[M::IDENTITY; LINE]; SIDE_BY_SIDE];
-    for turn in 0..turns {
+    let rounds = len / (4 * per_line);
+    let mut lanes = [[M::IDENTITY; LINE]; INTERLEAVED_ROWS];
+    for round in 0..rounds {
         for (row, lanes) in lanes[..totals.len()].iter_mut().enumerate() {
-            let lines = rows.run(row, turn * 4 * per_line, 4 * per_line);
+            let lines = rows.run(row, round * 4 * per_line, 4 * per_line);
             for lane in 0..per_line {
                 let mut total = lanes[lane];
                 for line in 0..4 {
@@ -148,7 +149,7 @@ fn side_by_side<M: Monoid>(rows: Rows<'_, M::Input>, len: usize, totals: &mut [M
             *total = M::merge(*total, lane);
         }
     }
-    turns * 4 * per_line
+    rounds * 4 * per_line
 }
 
 /// Four rows a sweep, so that the totals are loaded and stored a quarter as often.

@@ -1,4 +1,4 @@
-//! Float sums with the same bits on every tier.
+//! Float sums that are bit-identical on every tier.
 //!
 //! Elements go to 64 fixed lanes, whatever the vector width. A lane adds at most 16 of them in
 //! `f32`, and those blocks are added in `f64`, so the error does not grow with the length.
@@ -10,13 +10,13 @@ use tilewise_dtypes::internal::bytes;
 use tilewise_simd::{Cpu, Lane, Simd, dispatch, lanes_of, prefetch_ahead};
 use tilewise_strided::with_float;
 
-use super::{Access, Accumulator, Indices, Resume, Rows, SIDE_BY_SIDE};
+use super::{Access, Accumulator, INTERLEAVED_ROWS, Indices, Resume, Rows};
 
 const LANES: usize = 64;
 const BLOCK: usize = 16 * LANES;
 /// Vectors enough for `LANES` on the narrowest tier.
 const VECTORS: usize = 16;
-/// Shorter rows come from cache more often than not, and there a prefetch only costs.
+/// Rows of fewer bytes are usually in cache, where a prefetch is only overhead.
 const WORTH_PREFETCHING: usize = 4096;
 
 pub(crate) struct FloatSum<T, const SQUARED: bool, const MEAN: bool = false>(PhantomData<T>);
@@ -53,7 +53,7 @@ fn as_lanes<T: Float, L: Lane>(Rows { data, stride, count, access }: Rows<'_, T>
 
 fn rows<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mut [f64]) {
     if rows.access == Access::Interleaved {
-        return dispatch!(|s| side_by_side_on::<_, T, SQUARED>(s, rows, len, totals));
+        return dispatch!(|s| interleaved_on::<_, T, SQUARED>(s, rows, len, totals));
     }
     dispatch!(|s| {
         for (row, total) in totals.iter_mut().enumerate() {
@@ -88,9 +88,9 @@ fn row_on<S: Simd, T: Lane, const SQUARED: bool>(s: S, mut total: f64, values: &
     total
 }
 
-/// The additions of [`row_on`], with the rows taking turns.
+/// The same additions as [`row_on`], interleaved over a few rows.
 #[inline(always)]
-fn side_by_side_on<S: Simd, T: Lane, const SQUARED: bool>(
+fn interleaved_on<S: Simd, T: Lane, const SQUARED: bool>(
     s: S,
     rows: Rows<'_, T>,
     len: usize,
@@ -99,7 +99,7 @@ fn side_by_side_on<S: Simd, T: Lane, const SQUARED: bool>(
     for start in (0..len).step_by(BLOCK) {
         let end = len.min(start + BLOCK);
         let tail = end - end % LANES;
-        let mut sums = [[s.splat(0.0); VECTORS]; SIDE_BY_SIDE];
+        let mut sums = [[s.splat(0.0); VECTORS]; INTERLEAVED_ROWS];
         let sums = &mut sums[..totals.len()];
         for first in (start..tail).step_by(LANES) {
             for (row, sums) in sums.iter_mut().enumerate() {
@@ -113,7 +113,7 @@ fn side_by_side_on<S: Simd, T: Lane, const SQUARED: bool>(
     }
 }
 
-/// Halves the lanes again and again: across vectors first, and then within one.
+/// Adds up the lanes pairwise, in a fixed tree: across vectors first, and then within one.
 #[inline(always)]
 fn sum_of_lanes<S: Simd>(s: S, mut sums: [S::F32; VECTORS]) -> f64 {
     for level in 0..(LANES / S::LANES).ilog2() {

@@ -18,7 +18,7 @@ pub(crate) struct LogSumExp<T>(PhantomData<T>);
 /// The maximum, and the sum of `e^(x - maximum)`.
 type Total = (f32, f64);
 
-/// So that the speed does not depend on where the stack lies.
+/// Aligns a stack buffer to a cache line, so that no load straddles two.
 #[repr(align(64))]
 struct Aligned<T>(T);
 

@@ -14,8 +14,8 @@ pub(crate) use monoids::{AbsMax, Extreme, IntegerMean, IntegerSum, MinMax};
 use tilewise_dtypes::Element;
 use tilewise_dtypes::internal::{Format, cast};
 
-/// The most rows that are read side by side.
-pub(crate) const SIDE_BY_SIDE: usize = 4;
+/// The most rows that are interleaved.
+pub(crate) const INTERLEAVED_ROWS: usize = 4;
 
 /// Turns an earlier result back into a total, if that can be done.
 pub(crate) type Resume<Output, Total> = Option<fn(Output) -> Total>;
@@ -77,7 +77,7 @@ const fn format_of<T: Element>() -> Format {
 #[derive(Clone, Copy)]
 pub(crate) struct Indices {
     pub(crate) first: usize,
-    pub(crate) step: usize,
+    pub(crate) index_stride: usize,
 }
 
 /// Contiguous rows.
@@ -127,12 +127,12 @@ mod tests {
 
     use super::*;
 
-    fn side_by_side_agrees<A: Accumulator<Input: Number, Total: PartialEq + Debug>>() {
+    fn interleaving_agrees<A: Accumulator<Input: Number, Total: PartialEq + Debug>>() {
         let stride = 2500;
-        let data = random::<A::Input>(1, SIDE_BY_SIDE * stride);
-        let indices = Indices { first: 0, step: 1 };
+        let data = random::<A::Input>(1, INTERLEAVED_ROWS * stride);
+        let indices = Indices { first: 0, index_stride: 1 };
         for len in [0, 63, 64, 257, 1024, 1025, 2499] {
-            for count in 1..=SIDE_BY_SIDE {
+            for count in 1..=INTERLEAVED_ROWS {
                 let rows = Rows { data: &data, stride, count, access: Access::Sequential };
                 let mut got = vec![A::IDENTITY; count];
                 let mut want = got.clone();
@@ -148,12 +148,12 @@ mod tests {
 
     /// Only some CPUs choose this access, so the test asks for it.
     #[test]
-    fn rows_side_by_side_have_the_totals_of_rows_in_order() {
-        side_by_side_agrees::<FloatSum<f32, false>>();
-        side_by_side_agrees::<FloatSum<f16, true>>();
-        side_by_side_agrees::<Exact<IntegerSum<i8, false>>>();
-        side_by_side_agrees::<Exact<Extreme<f32, false>>>();
-        side_by_side_agrees::<Exact<Extreme<i8, true>>>();
-        side_by_side_agrees::<Exact<MinMax<f16>>>();
+    fn interleaved_rows_have_the_totals_of_sequential_ones() {
+        interleaving_agrees::<FloatSum<f32, false>>();
+        interleaving_agrees::<FloatSum<f16, true>>();
+        interleaving_agrees::<Exact<IntegerSum<i8, false>>>();
+        interleaving_agrees::<Exact<Extreme<f32, false>>>();
+        interleaving_agrees::<Exact<Extreme<i8, true>>>();
+        interleaving_agrees::<Exact<MinMax<f16>>>();
     }
 }

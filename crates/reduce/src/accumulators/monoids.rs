@@ -11,10 +11,11 @@ use tilewise_strided::Ordered;
 use super::Resume;
 use super::exact::{Monoid, fold_each};
 
-/// The elements in a row that repay reducing three vectors to scalars, rather than one.
-const WORTH_SHORTLISTING: usize = 512;
+/// From this row length, [`extreme_candidates`] is faster, although it ends with three horizontal reductions
+/// and not one.
+const WORTH_CANDIDATES: usize = 512;
 
-/// So many bytes, signed or not, add up within an `i16`.
+/// The sum of this many bytes, signed or not, fits in an `i16`: 128 x 255 is 32,640.
 const BYTES_IN_AN_I16: usize = 128;
 
 pub(crate) struct IntegerSum<T, const SQUARED: bool>(PhantomData<T>);
@@ -116,22 +117,24 @@ impl<T: Ordered, const LEAST: bool> Monoid for Extreme<T, LEAST> {
 
     #[inline(always)]
     fn fold<S: Simd>(total: T::Key, values: &[T]) -> T::Key {
-        // AVX-512 makes a key in fewer steps, and may have only one port for maxima.
-        if T::FORMAT == Format::F32 && S::LANES < MAX_LANES && values.len() >= WORTH_SHORTLISTING {
-            let shortlist = shortlist(cast(values));
+        // AVX-512 does not gain from this. It makes a sort key in fewer instructions, and may have
+        // only one port for maxima.
+        if T::FORMAT == Format::F32 && S::LANES < MAX_LANES && values.len() >= WORTH_CANDIDATES {
+            let extreme_candidates = extreme_candidates(cast(values));
             // Which of several NaNs wins must not depend on where a row was cut.
-            if !shortlist.iter().any(|x| x.is_nan()) {
-                return fold_each::<Self>(total, cast(&shortlist));
+            if !extreme_candidates.iter().any(|x| x.is_nan()) {
+                return fold_each::<Self>(total, cast(&extreme_candidates));
             }
         }
         fold_each::<Self>(total, values)
     }
 }
 
-/// Three of the floats with these bits, which include both extremes, and a NaN if there is one.
-/// Each costs one operation a vector, where a key and its maximum cost five.
+/// Picks three of the floats with these bits, such that the three include the minimum, the maximum,
+/// and a NaN if there is one. Each takes one integer instruction a vector, whereas making a sort
+/// key and taking its maximum takes five.
 #[inline(always)]
-fn shortlist(floats: &[i32]) -> [f32; 3] {
+fn extreme_candidates(floats: &[i32]) -> [f32; 3] {
     let mut most_positive = i32::MIN;
     let mut most_negative = 0_u32;
     // Nearest to zero, if all have one sign.

@@ -1,8 +1,9 @@
 //! The kinds of codes, and how a kernel gets a quad of them from their words.
 //!
-//! A group of `BITS`-bit codes takes `BITS` words a column. Widths that are no power of two are a
-//! low part and a high part. The quads of a part fill each byte of its words from the lowest bit up,
-//! and the words lie in the order in which they are first needed. So six bits are:
+//! One column's group of 32 codes of `n` bits takes `n` words. If `n` is not a power of two, each
+//! code is split into a low and a high bit field. Within a word, byte `i` holds bits of the `i`th
+//! code of several quads, from its lowest bit up. The words are stored in the order in which the
+//! kernel first needs them. For example, six-bit codes are:
 //!
 //! ```text
 //! word 0     word 1     word 2     word 3     word 4     word 5
@@ -10,19 +11,19 @@
 //! high       low        low        high       low        low
 //! ```
 //!
-//! Read in any other order, a single row came from memory at half the speed on Zen 4.
+//! The order matters: in any other, Zen 4 reads the weights for a single row at half the speed.
 
 use std::marker::PhantomData;
 
 use tilewise_simd::Simd;
 
-use super::Plane;
+use super::WordRow;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Codes {
     pub(super) bits: usize,
     /// The weights that share a scale.
-    pub(super) span: usize,
+    pub(super) sub_block: usize,
     /// What is taken off each code, after the table.
     pub(super) offset: i32,
     pub(super) has_minimum: bool,
@@ -32,29 +33,30 @@ pub(super) struct Codes {
 }
 
 impl Codes {
-    const fn centred(bits: usize, span: usize) -> Self {
+    const fn centred(bits: usize, sub_block: usize) -> Self {
         let largest = (1 << bits) - 1;
-        Self { bits, span, offset: 1 << (bits - 1), has_minimum: false, largest, table: None }
+        Self { bits, sub_block, offset: 1 << (bits - 1), has_minimum: false, largest, table: None }
     }
 
-    const fn from_minimum(bits: usize, span: usize) -> Self {
-        Self { offset: 0, has_minimum: true, ..Self::centred(bits, span) }
+    const fn from_minimum(bits: usize, sub_block: usize) -> Self {
+        Self { offset: 0, has_minimum: true, ..Self::centred(bits, sub_block) }
     }
 
     /// 2 if each scale comes with a minimum, else 1.
     #[inline(always)]
-    pub(super) const fn sides(&self) -> usize {
+    pub(super) const fn coefficient_count(&self) -> usize {
         1 + self.has_minimum as usize
     }
 
-    /// Whether codes need all eight bits, and so are not small enough for every instruction.
+    /// Whether a code can be 128 or more. Then `vpmaddubsw` could saturate, and `sdot` would take
+    /// it as negative.
     pub(super) const fn is_wide(&self) -> bool {
         self.largest >= 128
     }
 
     /// Where the high and the low bits of a quad lie. The high ones may have no width.
     #[inline(always)]
-    pub(super) const fn parts(&self, quad: usize) -> [Part; 2] {
+    pub(super) const fn parts(&self, quad: usize) -> [BitField; 2] {
         let low = 1 << self.bits.ilog2();
         let high = self.bits - low;
         let high_word = quad * high / 8;
@@ -62,13 +64,13 @@ impl Codes {
         // Only six bits have a second high word, which follows half of the low ones.
         let lows_before_high = high_word * low / 2;
         [
-            Part {
+            BitField {
                 word: high_word + lows_before_high,
                 stored_at: quad * high % 8,
                 width: high,
                 at: low,
             },
-            Part {
+            BitField {
                 word: quad * low / 8 + highs_so_far,
                 stored_at: quad * low % 8,
                 width: low,
@@ -80,15 +82,16 @@ impl Codes {
 
 /// Some bits of a quad's codes.
 #[derive(Clone, Copy)]
-pub(super) struct Part {
+pub(super) struct BitField {
     pub(super) word: usize,
-    /// Their lowest bit in each byte of the word, and in each code.
+    /// The position of the field's lowest bit in each byte of the word (`stored_at`), and in the
+    /// code (`at`).
     pub(super) stored_at: usize,
     pub(super) at: usize,
     pub(super) width: usize,
 }
 
-impl Part {
+impl BitField {
     /// The part's bits in four codes.
     #[inline(always)]
     pub(super) const fn mask(self) -> u32 {
@@ -132,10 +135,10 @@ const NON_LINEAR: [u8; 16] =
 /// Twice the values of a sign, two bits of exponent and one of fraction, plus 12.
 const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-/// The same codes, staged as a byte each.
-pub(super) struct Staged<C>(PhantomData<C>);
+/// The same codes, after they have been unpacked to one byte each.
+pub(super) struct Unpacked<C>(PhantomData<C>);
 
-impl<C: Coding> Coding for Staged<C> {
+impl<C: Coding> Coding for Unpacked<C> {
     const CODES: Codes = Codes { bits: 8, table: None, ..C::CODES };
     const STORED_BITS: usize = C::STORED_BITS;
 }
@@ -158,8 +161,8 @@ pub(super) use eight_times;
 #[inline(always)]
 pub(super) fn quad<S: Simd, C: Coding>(
     s: S,
-    group: &[Plane],
-    [high, low]: [Part; 2],
+    group: &[WordRow],
+    [high, low]: [BitField; 2],
     column: usize,
 ) -> S::I32 {
     if const { C::CODES.bits == 8 } {
@@ -177,7 +180,7 @@ pub(super) fn quad<S: Simd, C: Coding>(
 }
 
 #[inline(always)]
-fn bits<S: Simd>(s: S, group: &[Plane], part: Part, column: usize) -> S::I32 {
+fn bits<S: Simd>(s: S, group: &[WordRow], part: BitField, column: usize) -> S::I32 {
     let word = s.load_int_from(&group[part.word], column);
     let down = part.stored_at as i32 - part.at as i32;
     let moved = if down >= 0 { s.shr(word, down) } else { s.shl(word, -down) };

@@ -1,9 +1,10 @@
-//! One column of a chunk with every number in a place of its own: the form between all others.
+//! One column of a chunk, fully unpacked. Every conversion among ggml's blocks, packed panels and
+//! floats goes through this form.
 
 use tilewise_dtypes::f16;
 use tilewise_simd::dispatch;
 
-use super::coding::{Coding, Part, eight_times};
+use super::coding::{BitField, Coding, eight_times};
 use super::formats::Scales;
 use super::layout::ChunkLayout;
 use super::{BlockSpec, CHUNK, GROUP, QUADS};
@@ -32,14 +33,15 @@ impl Fields {
         if let Some(table) = codes.table {
             self.codes.iter_mut().for_each(|code| *code = table[usize::from(*code & 15)]);
         }
-        let spans = out[..layout.depth].chunks_mut(codes.span).zip(self.codes.chunks(codes.span));
+        let sub_blocks =
+            out[..layout.depth].chunks_mut(codes.sub_block).zip(self.codes.chunks(codes.sub_block));
         dispatch!(|_s| {
-            for (span, (out, span_codes)) in spans.enumerate() {
-                let scale = self.coefficient(layout, span, 0);
-                // Adding -0 changes no number, and no zero.
+            for (sub_block, (out, own_codes)) in sub_blocks.enumerate() {
+                let scale = self.coefficient(layout, sub_block, 0);
+                // Adding -0 changes no value, not even the sign of a zero.
                 let minimum =
-                    if codes.has_minimum { self.coefficient(layout, span, 1) } else { -0.0 };
-                let sixteens = span_codes.as_chunks::<16>().0;
+                    if codes.has_minimum { self.coefficient(layout, sub_block, 1) } else { -0.0 };
+                let sixteens = own_codes.as_chunks::<16>().0;
                 for (out, &sixteen) in out.as_chunks_mut::<16>().0.iter_mut().zip(sixteens) {
                     for i in 0..16 {
                         out[i] = (i32::from(sixteen[i]) - codes.offset) as f32 * scale + minimum;
@@ -49,17 +51,18 @@ impl Fields {
         });
     }
 
-    /// A span's scale for side 0, and its minimum for side 1.
+    /// A sub-block's scale if `side` is 0, and its minimum if it is 1.
     #[inline(always)]
-    fn coefficient(&self, layout: &ChunkLayout, span: usize, side: usize) -> f32 {
-        let index = span * layout.spec.codes.sides() + side;
-        let half = |index: usize| f16::from_bits(self.factors[index]).to_f32();
+    fn coefficient(&self, layout: &ChunkLayout, sub_block: usize, side: usize) -> f32 {
+        let index = sub_block * layout.spec.codes.coefficient_count() + side;
+        let factor = |index: usize| f16::from_bits(self.factors[index]).to_f32();
         match layout.spec.scales {
-            Scales::Halves => half(index),
+            Scales::F16 => factor(index),
             Scales::Multiples { offset, .. } => {
-                half(side) * (i32::from(self.multipliers[index]) - offset) as f32
+                factor(side) * (i32::from(self.multipliers[index]) - offset) as f32
             }
-            // Half of 2^(exponent - 127), as the table is doubled. The two least are subnormal.
+            // Half of 2^(exponent - 127), because the table holds doubled values. Exponents 0 and 1
+            // give subnormals.
             Scales::Exponents => f32::from_bits(match u32::from(self.factors[index]) {
                 exponent @ 0..2 => (exponent + 1) << 21,
                 exponent => (exponent - 1) << 23,
@@ -110,7 +113,7 @@ impl Fields {
         let parts: [_; QUADS] = std::array::from_fn(|quad| layout.spec.codes.parts(quad));
         let codes = self.codes.as_chunks_mut::<GROUP>().0;
         for (words, codes) in groups.chunks_exact(4 * layout.spec.codes.bits).zip(codes) {
-            let bits = |part: Part| {
+            let bits = |part: BitField| {
                 let word = u32::from_le_bytes(words.as_chunks().0[part.word]);
                 word >> part.stored_at << part.at & part.mask()
             };

@@ -1,7 +1,7 @@
 //! Block weights as `f32`, for activations that are not rounded.
 //!
-//! The weights are exact, and the sums are cut as the float tile cuts them. So the bits are those
-//! of a plain product with the dequantised matrix.
+//! Dequantising is exact, and products are accumulated in the same blocks of 64 as in the float
+//! tile. So the result is bit-identical to a plain product with the dequantised matrix.
 
 use tilewise_simd::{Simd, dispatch};
 
@@ -66,7 +66,7 @@ fn add_block<S: Simd, C: Coding>(
     a: &[f32; PANEL],
     b: DecodedChunk<'_>,
     block: usize,
-    sums: &mut [f32; PANEL],
+    acc: &mut [f32; PANEL],
     stream: &mut Stream,
 ) {
     stream.prefetch(0..BLOCK_GROUPS * 4 * C::CODES.bits);
@@ -84,8 +84,8 @@ fn add_block<S: Simd, C: Coding>(
             },
         );
         for vector in 0..VECTORS {
-            let sums = &mut sums[column + vector * S::LANES..];
-            s.store_whole(sums, chains[vector] + s.load_whole(sums));
+            let acc = &mut acc[column + vector * S::LANES..];
+            s.store_whole(acc, chains[vector] + s.load_whole(acc));
         }
     }
 }
@@ -100,19 +100,20 @@ fn for_each_weight<S: Simd, C: Coding>(
     column: usize,
     mut each: impl FnMut(usize, usize, S::F32),
 ) {
-    let sides = const { C::CODES.sides() };
+    let coefficient_count = const { C::CODES.coefficient_count() };
     let groups = b.codes[block * BLOCK_GROUPS * C::CODES.bits..].chunks_exact(C::CODES.bits);
     for (group, words) in groups.take(BLOCK_GROUPS).enumerate() {
         for index in 0..QUADS {
             let parts = C::CODES.parts(index);
             let first_row = group * GROUP + 4 * index;
-            let span = (block * PANEL + first_row) / C::CODES.span;
-            let coefficients = &b.coefficients[span * sides..][..sides];
+            let sub_block = (block * PANEL + first_row) / C::CODES.sub_block;
+            let coefficients =
+                &b.coefficients[sub_block * coefficient_count..][..coefficient_count];
             for vector in 0..VECTORS {
                 let column = column + vector * S::LANES;
                 let codes = quad::<S, C>(s, words, parts, column);
                 let scales = s.load_from(&coefficients[0], column);
-                let minima = s.load_from(&coefficients[sides - 1], column);
+                let minima = s.load_from(&coefficients[coefficient_count - 1], column);
                 for byte in 0..4 {
                     let code = s.shr(codes, 8 * byte as i32) & s.splat_int(0xFF);
                     let weights = if const { C::CODES.has_minimum } {

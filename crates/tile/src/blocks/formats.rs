@@ -10,11 +10,11 @@ use super::quantize::{self, Quantizer};
 use super::{PanelRow, RoundedChunk, floats, ggml, integers};
 use crate::{PANEL, Staging};
 
-/// How the scale of each span, and its minimum if the codes have one, are stored.
+/// How the scale of each sub-block, and its minimum if the codes have one, are stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Scales {
     /// As an `f16` each.
-    Halves,
+    F16,
     /// As the exponent of a power of two, in a byte.
     Exponents,
     /// As one `f16` for the chunk, times an integer of so many `bits` less the `offset`.
@@ -71,17 +71,17 @@ impl BlockSpec {
         use Scales::*;
         table! { format;
             //      codes            scales                             reader                     quantiser
-            Q8_0:   Eight,           Halves,                            ggml::q8_0,                Some(quantize::Q8_0);
-            Q4_0:   Four,            Halves,                            ggml::nibbles::<18, 1>,    Some(quantize::Q4_0);
-            Q4_1:   FourFromMinimum, Halves,                            ggml::nibbles::<20, 2>,    None;
-            Q5_0:   Five,            Halves,                            ggml::nibbles::<22, 1>,    None;
-            Q5_1:   FiveFromMinimum, Halves,                            ggml::nibbles::<24, 2>,    None;
+            Q8_0:   Eight,           F16,                            ggml::q8_0,                Some(quantize::Q8_0);
+            Q4_0:   Four,            F16,                            ggml::nibbles::<18, 1>,    Some(quantize::Q4_0);
+            Q4_1:   FourFromMinimum, F16,                            ggml::nibbles::<20, 2>,    None;
+            Q5_0:   Five,            F16,                            ggml::nibbles::<22, 1>,    None;
+            Q5_1:   FiveFromMinimum, F16,                            ggml::nibbles::<24, 2>,    None;
             Q2_K:   TwoFromMinimum,  Multiples { bits: 4, offset: 0 },   ggml::q2_k,                None;
             Q3_K:   Three,           Multiples { bits: 6, offset: 32 },  ggml::q3_k,                None;
             Q4_K:   FourFromMinimum, Multiples { bits: 6, offset: 0 },   ggml::q4_k_or_q5_k::<144>, Some(quantize::Q4_K);
             Q5_K:   FiveFromMinimum, Multiples { bits: 6, offset: 0 },   ggml::q4_k_or_q5_k::<176>, None;
             Q6_K:   Six,             Multiples { bits: 8, offset: 128 }, ggml::q6_k,                None;
-            IQ4_NL: NonLinear,       Halves,                            ggml::nibbles::<18, 1>,    None;
+            IQ4_NL: NonLinear,       F16,                            ggml::nibbles::<18, 1>,    None;
             IQ4_XS: NonLinear,       Multiples { bits: 8, offset: 32 },  ggml::iq4_xs,              None;
             MXFP4:  Fp4,             Exponents,                         ggml::mxfp4,               None;
         }

@@ -4,19 +4,20 @@
 //! for each group of the chunk
 //!     for each pass, of as many vectors as the registers hold
 //!         for each quad:  dots[row][vector] += codes[vector] . values[row]
-//!         sums[row][vector] += dots * the row's scale * the column's scale
+//!         acc[row][vector] += dots * the row's scale * the column's scale
 //!                              + the row's total * the column's minimum
 //! ```
 //!
-//! The float sums stay in L1, which leaves the registers to the integers. Each
-//! takes its groups one by one in order, so its bits depend on neither the height nor the staging.
+//! The float accumulators stay in L1, which leaves the registers to the integer ones. Each adds its
+//! groups one by one in order, so the result depends neither on the tile's height nor on whether
+//! the codes were staged.
 
 use tilewise_simd::{Dots, Extended, Simd, outline, with_dots};
 
-use super::coding::{Codes, Coding, Staged, eight_times, quad};
+use super::coding::{Codes, Coding, Unpacked, eight_times, quad};
 use super::pass::Pass;
 use super::scales::DecodedChunk;
-use super::{BlockPanel, GROUP, GROUPS, PanelRow, Plane, QUADS, RoundedChunk};
+use super::{BlockPanel, GROUP, GROUPS, PanelRow, QUADS, RoundedChunk, WordRow};
 use crate::prefetch::Stream;
 use crate::{PANEL, Staging};
 
@@ -50,27 +51,27 @@ fn multiply_decoded<D: Dots, C: Coding>(
     d: D,
     mut a: &[RoundedChunk],
     b: DecodedChunk<'_>,
-    mut sums: &mut [PanelRow],
-    staging: &mut [Plane],
+    mut acc: &mut [PanelRow],
+    staging: &mut [WordRow],
     ahead: &mut Stream,
 ) {
     if const { !<D::Tier>::IS_MINIMAL } && a.len() >= WORTH_STAGING {
         let staged = DecodedChunk { codes: stage::<D::Tier, C>(d.tier(), b.codes, staging), ..b };
-        multiply_tiles::<D, Staged<C>, STAGED_ROWS>(d, &mut a, staged, &mut sums, ahead);
+        multiply_tiles::<D, Unpacked<C>, STAGED_ROWS>(d, &mut a, staged, &mut acc, ahead);
     }
-    multiply_tiles::<D, C, UNPACKING_ROWS>(d, &mut a, b, &mut sums, ahead);
+    multiply_tiles::<D, C, UNPACKING_ROWS>(d, &mut a, b, &mut acc, ahead);
     if const { !<D::Tier>::IS_MINIMAL } {
-        multiply_tiles::<D, C, 2>(d, &mut a, b, &mut sums, ahead);
+        multiply_tiles::<D, C, 2>(d, &mut a, b, &mut acc, ahead);
     }
-    multiply_tiles::<D, C, 1>(d, &mut a, b, &mut sums, ahead);
+    multiply_tiles::<D, C, 1>(d, &mut a, b, &mut acc, ahead);
 }
 
 /// The codes as a byte each.
 fn stage<'a, S: Simd, C: Coding>(
     s: S,
-    codes: &'a [Plane],
-    staging: &'a mut [Plane],
-) -> &'a [Plane] {
+    codes: &'a [WordRow],
+    staging: &'a mut [WordRow],
+) -> &'a [WordRow] {
     if const { C::CODES.bits == 8 } {
         return codes;
     }
@@ -97,33 +98,33 @@ fn multiply_tiles<D: Dots, C: Coding, const ROWS: usize>(
     d: D,
     a: &mut &[RoundedChunk],
     b: DecodedChunk<'_>,
-    sums: &mut &mut [PanelRow],
+    acc: &mut &mut [PanelRow],
     ahead: &mut Stream,
 ) {
     let (a_tiles, a_left) = a.as_chunks::<ROWS>();
-    let (sum_tiles, sums_left) = std::mem::take(sums).as_chunks_mut::<ROWS>();
-    for (a, sums) in a_tiles.iter().zip(sum_tiles) {
+    let (acc_tiles, acc_left) = std::mem::take(acc).as_chunks_mut::<ROWS>();
+    for (a, acc) in a_tiles.iter().zip(acc_tiles) {
         outline!(d, {
             if const { vectors::<D>(ROWS, &C::CODES) == 8 } {
-                tile::<D, C, ROWS, 8>(d, a, b, sums, ahead);
+                tile::<D, C, ROWS, 8>(d, a, b, acc, ahead);
             } else if const { vectors::<D>(ROWS, &C::CODES) == 4 } {
-                tile::<D, C, ROWS, 4>(d, a, b, sums, ahead);
+                tile::<D, C, ROWS, 4>(d, a, b, acc, ahead);
             } else {
-                tile::<D, C, ROWS, 2>(d, a, b, sums, ahead);
+                tile::<D, C, ROWS, 2>(d, a, b, acc, ahead);
             }
         });
     }
     *a = a_left;
-    *sums = sums_left;
+    *acc = acc_left;
 }
 
-/// The vectors in a pass: the most whose sums fit in the registers beside their operands. Fewer
-/// than two are slower than spilling.
+/// The width of a pass in vectors: the most for which the accumulators and the operands fit in
+/// registers. It is at least two, because one is slower than two with some spills.
 const fn vectors<D: Dots>(rows: usize, codes: &Codes) -> usize {
-    let sums = 1 + (codes.span < GROUP) as usize + (D::NARROW && codes.largest > 15) as usize;
+    let acc = 1 + (codes.sub_block < GROUP) as usize + (D::NARROW && codes.largest > 15) as usize;
     // Packed words stay in registers until their last quad is out.
     let operands = 1 + (codes.bits < 8) as usize + !codes.bits.is_power_of_two() as usize;
-    let fitting = (<D::Tier>::REGISTERS - 4) / (rows * sums + operands);
+    let fitting = (<D::Tier>::REGISTERS - 4) / (rows * acc + operands);
     if fitting >= 8 && PANEL / <D::Tier>::LANES >= 8 {
         8
     } else if fitting >= 4 {
@@ -138,12 +139,13 @@ fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
     d: D,
     a: &[RoundedChunk; ROWS],
     b: DecodedChunk<'_>,
-    sums: &mut [PanelRow; ROWS],
+    acc: &mut [PanelRow; ROWS],
     ahead: &mut Stream,
 ) {
     let passes = PANEL / (VECTORS * <D::Tier>::LANES);
-    let per_group = const { GROUP / C::CODES.span * C::CODES.sides() };
-    // A group is four lines for each bit of a code, and there are at least two staged tiles.
+    let per_group = const { GROUP / C::CODES.sub_block * C::CODES.coefficient_count() };
+    // A group of a panel takes four cache lines for each bit of a code. Those prefetches are
+    // divided among the passes, and among the two or more tiles that share staged codes.
     let prefetches =
         (4 * C::STORED_BITS).div_ceil(passes * if ROWS == STAGED_ROWS { 2 } else { 1 });
     let mut stream = *ahead;
@@ -157,11 +159,11 @@ fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
                 let prefetched = |quads: usize| index * prefetches + quads * prefetches / QUADS;
                 stream.prefetch(prefetched(QUAD)..prefetched(QUAD + 1));
                 pass.add::<QUAD>(words);
-                if const { 4 * QUAD + 4 == C::CODES.span && C::CODES.span < GROUP } {
+                if const { 4 * QUAD + 4 == C::CODES.sub_block && C::CODES.sub_block < GROUP } {
                     pass.finish_first_half(&coefficients[0]);
                 }
             });
-            pass.finish(coefficients, sums);
+            pass.finish(coefficients, acc);
         }
         stream.advance();
     }

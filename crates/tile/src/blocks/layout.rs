@@ -1,10 +1,10 @@
-//! Where a chunk's numbers lie.
+//! The memory layout of one chunk of a packed panel.
 //!
-//! A chunk is a stack of planes, each with one element for every column of the panel:
+//! A chunk is a sequence of rows, each of which has one element for every column of the panel:
 //!
 //! ```text
-//! factors       a scale for each block, each followed by its minimum if the codes have one
-//! multipliers   for blocks of 256: the small integers that give each span its own, as a bit stream
+//! factors       each block's scale (ggml's d), followed by its minimum (m or dmin) if it has one
+//! multipliers   for blocks of 256: each sub-block's integer scale and minimum, as a bit stream
 //! codes         the words of each group, as `coding.rs` draws them
 //! ```
 
@@ -19,17 +19,18 @@ pub(super) struct ChunkLayout {
 }
 
 impl ChunkLayout {
-    /// The next chunk, when `depth` is left.
+    /// The layout of the next chunk, when `depth` weights of each column are left.
     #[inline]
     pub(super) fn new(spec: &'static BlockSpec, depth: usize) -> Self {
         Self { spec, depth: depth.min(CHUNK) }
     }
 
-    /// The scales and minima of the first so many rows.
+    /// How many scales and minima one column has in its first `rows` rows.
     #[inline]
     pub(super) fn coefficients(&self, rows: usize) -> usize {
         let codes = &self.spec.codes;
-        (if codes.span == GROUP { rows / GROUP } else { rows / (GROUP / 2) }) * codes.sides()
+        (if codes.sub_block == GROUP { rows / GROUP } else { rows / (GROUP / 2) })
+            * codes.coefficient_count()
     }
 
     #[inline]
@@ -37,7 +38,7 @@ impl ChunkLayout {
         if self.multiplier_bits() == 0 {
             self.coefficients(self.depth)
         } else {
-            self.spec.codes.sides()
+            self.spec.codes.coefficient_count()
         }
     }
 

@@ -1,12 +1,13 @@
 //! Products with block weights, as GGUF files hold them.
 //!
-//! Thirteen formats are a few bit widths of *codes*, and ways to scale them. Every weight is
-//! `(code - offset) * scale + minimum`, where a *span* of 16 or 32 weights shares the last two.
-//! Weights are repacked without loss, with columns along the lanes and four consecutive codes, a
-//! *quad*, in each lane. A multiplication is then a broadcast and one dot product.
+//! The thirteen formats differ only in the width of their *codes* (ggml's quants), and in how those
+//! are scaled. Every weight is `(code - offset) * scale + minimum`, where a *sub-block* of 16 or 32
+//! weights shares the scale and the minimum. Weights are repacked without loss, so that each lane
+//! of a vector is one column and holds four consecutive codes, a *quad*. Multiplying four
+//! activations by a vector of columns is then one broadcast and one dot-product instruction.
 //!
-//! Depth is cut into *groups* of 32, which is what one scale of rounded activations covers, and
-//! eight groups make a *chunk*. A panel is its chunks, one after another.
+//! Depth is cut into *groups* of 32, which share one scale of the rounded activations. Eight groups
+//! make a *chunk* of 256, the size of a K-quant's super-block. A panel is stored chunk by chunk.
 
 mod coding;
 mod fields;
@@ -36,6 +37,6 @@ const GROUPS: usize = CHUNK / GROUP;
 const QUADS: usize = GROUP / 4;
 
 /// One word for each column of a panel.
-type Plane = [i32; crate::PANEL];
+type WordRow = [i32; crate::PANEL];
 /// One number for each column of a panel.
 type PanelRow = [f32; crate::PANEL];

@@ -47,7 +47,8 @@ fn pack_chunk(
     let words = layout.words();
     let (factors, planes) = chunk.split_at_mut(PANEL * layout.factors() * layout.factor_bytes());
     for (column, blocks) in columns.enumerate() {
-        // The hardware does not follow 64 rows at once, so each prefetches its own next chunk.
+        // The hardware prefetcher cannot track 64 streams, so each row prefetches its own next
+        // chunk.
         blocks.chunks(LINE).for_each(|line| prefetch_l2(line.as_ptr().wrapping_add(blocks.len())));
         let mut fields = Fields::ZERO;
         (layout.spec.read)(blocks, &mut fields);

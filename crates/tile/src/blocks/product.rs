@@ -9,14 +9,14 @@ use tilewise_strided::{MatRef, widened};
 use super::layout::ChunkLayout;
 use super::scales::{self, DecodedChunk};
 use super::{BlockSpec, CHUNK, GROUP, PanelRow, RoundedChunk, integers};
-use crate::floats::{self, Block, Floats};
+use crate::floats::{self, FloatBlock, Floats};
 use crate::prefetch::Stream;
 use crate::{Blocking, Extent, Operands, PANEL, Panel, Prefetch, Product, Region};
 
 /// Some rows of up to 64 columns, as [`BlockSpec::pack_panel`] leaves them.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockPanel<'a> {
-    /// That of the chunk in which the rows start, whose bytes come first in `bytes`.
+    /// The layout of the chunk in which the rows start. `bytes` starts with that chunk.
     pub(super) layout: ChunkLayout,
     bytes: &'a [u8],
     /// The first row within that chunk, and the number of rows.
@@ -61,14 +61,14 @@ impl<'a> BlockPanel<'a> {
         self.chunk().len() - later_words * 4 * self.width
     }
 
-    /// Prefetches as many codes as the chunk has, in the course of so many `advances`.
+    /// A prefetch stream for the codes of later chunks, spread over the given number of `advances`.
     #[inline(always)]
     pub(super) fn stream(&self, advances: usize) -> Stream {
         Stream::beyond(self.chunk(), &self.chunk()[self.codes_offset(0)..], advances)
     }
 
-    /// Works out the scales of the rows, which lie in one chunk. The kernels know only panels of
-    /// full width, so a narrower chunk is padded here.
+    /// Decodes the scales and minima of these rows, which lie in one chunk. The kernels take only
+    /// panels of full width, so a narrower chunk is padded here.
     pub(super) fn decode(&self, spare: &'a mut [PanelRow]) -> DecodedChunk<'a> {
         let (layout, mut chunk) = (&self.layout, self.chunk());
         let (coefficients, spare) = spare.split_first_chunk_mut().expect("staging has the rows");
@@ -106,7 +106,8 @@ impl Panel for BlockPanel<'_> {
         Region::of_bytes(&self.chunk()[start..end])
     }
 
-    /// A block is too small a distance, so this prefetches the same rows of the next chunk.
+    /// One block ahead would be too short a prefetch distance, so this prefetches the same rows of
+    /// the next chunk.
     #[inline(always)]
     fn prefetch_beyond(&self, _: usize, tiles: usize) -> Prefetch {
         Prefetch::new(self.region().shifted(self.chunk_bytes), tiles)
@@ -143,7 +144,7 @@ impl Product for IntegerBlocks {
         for (chunk, first) in (0..depth).step_by(CHUNK).enumerate() {
             for (row, packed) in packed[chunk * stride..][..rows].iter_mut().enumerate() {
                 let piece = a.part(row..row + 1, first..depth.min(first + CHUNK));
-                // The pieces are too short, and too far apart, for the hardware to follow.
+                // The pieces are too short and too far apart for the hardware prefetcher.
                 let two_rows_down =
                     piece.as_ptr().wrapping_add(a.strides()[0].wrapping_mul(2 * size));
                 prefetch_bytes(two_rows_down, if rows > 1 { CHUNK * size } else { 0 });
@@ -183,7 +184,7 @@ impl Product for DequantizedBlocks {
     fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
         let Operands { a, b, c, staging, prefetch } = operands;
         (b.layout.spec.kernels.dequantize_block)(&b, staging);
-        let block = &mut Block::staged(staging.floats(), [b.depth, PANEL]);
+        let block = &mut FloatBlock::staged(staging.floats(), [b.depth, PANEL]);
         parts.iter().for_each(|extent| floats::multiply(extent, a, block, c, prefetch));
     }
 

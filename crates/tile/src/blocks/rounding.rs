@@ -29,7 +29,7 @@ const _: () = assert!(size_of::<RoundedGroup>() == GROUP + 12 && align_of::<Roun
 
 // SAFETY: it is integers and floats, with no padding as asserted above.
 unsafe impl Zeroable for RoundedChunk {}
-// SAFETY: as above.
+// SAFETY: it has no padding, as asserted above, and any bits are valid for its fields.
 unsafe impl Pod for RoundedChunk {}
 
 impl RoundedChunk {

@@ -1,4 +1,4 @@
-//! Working out the scales and minima of a chunk, once for all the rows that it meets.
+//! Decoding the scales and minima of a chunk to `f32`, once for all the rows of A.
 
 use std::ops::Range;
 
@@ -8,17 +8,17 @@ use tilewise_simd::{Bits, F16, LINE, Simd, lanes_of};
 use super::coding::eight_times;
 use super::formats::Scales;
 use super::layout::ChunkLayout;
-use super::{CHUNK, PanelRow, Plane};
+use super::{CHUNK, PanelRow, WordRow};
 use crate::PANEL;
 use crate::prefetch::Stream;
 
-/// Each span's scale for every column, followed by its minimum if the codes have one.
+/// Each sub-block's scale for every column, followed by its minimum if the codes have one.
 pub(super) type Coefficients = [[f32; PANEL]; 2 * CHUNK / 16];
 
 /// One chunk of a panel, ready to multiply.
 #[derive(Clone, Copy)]
 pub(super) struct DecodedChunk<'a> {
-    pub(super) codes: &'a [Plane],
+    pub(super) codes: &'a [WordRow],
     pub(super) coefficients: &'a Coefficients,
 }
 
@@ -30,11 +30,11 @@ pub(super) fn decode<'a, S: Simd>(
     chunk: &'a [u8],
     rows: Range<usize>,
     out: &mut Coefficients,
-) -> &'a [Plane] {
+) -> &'a [WordRow] {
     let (factors, words) = chunk.split_at(PANEL * layout.factors() * layout.factor_bytes());
     let (stream, codes) = cast(words).as_chunks().0.split_at(layout.multiplier_words());
     if rows.len() == layout.depth {
-        // The kernels prefetch as much as the codes take, and this is the rest.
+        // The kernels prefetch the codes of later chunks. This prefetches their scales.
         let header = &chunk[..chunk.len() - size_of_val(codes)];
         Stream::beyond(chunk, header, 1).prefetch(0..header.len() / LINE);
     }
@@ -43,7 +43,7 @@ pub(super) fn decode<'a, S: Simd>(
         Scales::Exponents => {
             powers_of_two(s, &lanes_of(factors).as_chunks().0[wanted.clone()], &mut out[wanted]);
         }
-        Scales::Halves => {
+        Scales::F16 => {
             let planes = &lanes_of::<F16>(factors).as_chunks::<PANEL>().0[wanted.clone()];
             for (plane, out) in planes.iter().zip(&mut out[wanted]) {
                 tilewise_simd::convert(s, plane, out);
@@ -52,7 +52,7 @@ pub(super) fn decode<'a, S: Simd>(
         Scales::Multiples { bits, offset } => {
             let (factors, eighths) =
                 (lanes_of(factors).as_chunks().0, wanted.start / 8..wanted.end.div_ceil(8));
-            match [bits, layout.spec.codes.sides()] {
+            match [bits, layout.spec.codes.coefficient_count()] {
                 [4, _] => multiples::<S, 4, 2>(s, factors, stream, offset, eighths, out),
                 [6, 1] => multiples::<S, 6, 1>(s, factors, stream, offset, eighths, out),
                 [6, _] => multiples::<S, 6, 2>(s, factors, stream, offset, eighths, out),
@@ -63,7 +63,8 @@ pub(super) fn decode<'a, S: Simd>(
     codes
 }
 
-/// Half of `2^(exponent - 127)`, as the table is doubled. The two least are subnormal.
+/// Half of `2^(exponent - 127)`, because the table holds doubled values. Exponents 0 and 1 give
+/// subnormals.
 #[inline(always)]
 fn powers_of_two<S: Simd>(s: S, exponents: &[[Bits<u8>; PANEL]], out: &mut [PanelRow]) {
     let one = s.splat_int(1);
@@ -82,7 +83,7 @@ fn powers_of_two<S: Simd>(s: S, exponents: &[[Bits<u8>; PANEL]], out: &mut [Pane
 fn multiples<S: Simd, const BITS: usize, const SIDES: usize>(
     s: S,
     factors: &[[F16; PANEL]],
-    stream: &[Plane],
+    stream: &[WordRow],
     offset: i32,
     eighths: Range<usize>,
     out: &mut Coefficients,
@@ -110,11 +111,12 @@ fn multiples<S: Simd, const BITS: usize, const SIDES: usize>(
     }
 }
 
-/// Eight multipliers from the bit `skip` of `words`, as four at the bottom of each half.
+/// Extracts eight multipliers, starting at bit `skip` of `words`. Each of the two results has four
+/// of them in its lowest bits.
 #[inline(always)]
 fn halves<S: Simd, const BITS: usize>(
     s: S,
-    words: &[Plane],
+    words: &[WordRow],
     skip: i32,
     column: usize,
 ) -> [S::I32; 2] {

@@ -9,33 +9,34 @@ use tilewise_strided::{MatMut, MatRef, copy};
 use super::kernels::{Staged, Widening};
 use crate::{COLUMN_GROUP, PANEL};
 
-type Floats = [[f32; PANEL]; PANEL];
+type StagingBlock = [[f32; PANEL]; PANEL];
 
 /// At most 64 x 64 floats or `i8`, with contiguous rows of whole column groups.
-pub(crate) struct Block<'a> {
+pub(crate) struct FloatBlock<'a> {
     start: *const u8,
     format: Format,
     /// The elements between rows.
     stride: usize,
     shape: [usize; 2],
-    /// Memory for a copy that is faster to read, until one is made.
+    /// Where a staged copy would go, if one would be faster to read and has not been made yet.
     spare: Option<*mut f32>,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-impl<'a> Block<'a> {
+impl<'a> FloatBlock<'a> {
     /// The top left corner of `values`.
     #[inline]
-    pub(crate) fn staged(values: &'a Floats, shape: [usize; 2]) -> Self {
+    pub(crate) fn staged(values: &'a StagingBlock, shape: [usize; 2]) -> Self {
         assert!(shape[0] <= PANEL && shape[1] <= PANEL);
         let start = values.as_ptr().cast();
         Self { start, format: Format::F32, stride: PANEL, shape, spare: None, borrow: PhantomData }
     }
 
-    /// Reads `b` in place if its rows allow that. Unless it is as good as a staged copy already, the
-    /// first tile of a tall product makes one, or this function does if `copies_now`.
+    /// Reads `b` in place if its rows are contiguous and whole column groups, and otherwise copies
+    /// it to `staging`. Aligned `f32` rows that are one panel apart never need a copy. Any other
+    /// `b` is copied now if `copies_now` is set, and otherwise by the first tile of a tall product.
     #[inline(always)]
-    pub(super) fn new(b: MatRef<'a>, staging: &'a mut Floats, copies_now: bool) -> Self {
+    pub(super) fn new(b: MatRef<'a>, staging: &'a mut StagingBlock, copies_now: bool) -> Self {
         let (start, format, shape, [stride, column_stride]) =
             (b.as_ptr(), b.format(), b.shape(), b.strides());
         let is_ideal =
@@ -52,9 +53,9 @@ impl<'a> Block<'a> {
     }
 
     /// Widens `b` into `staging`, and pads its width with zeros.
-    // If a call returned the block, its callers would keep every block in memory, and stall on copying it.
+    // Inlined, because a block that is returned through memory causes a store-forwarding stall.
     #[inline(always)]
-    pub(super) fn copied(b: MatRef<'_>, staging: &'a mut Floats) -> Self {
+    pub(super) fn copied(b: MatRef<'_>, staging: &'a mut StagingBlock) -> Self {
         let [depth, width] = b.shape();
         copy_padded(b, staging);
         Self::staged(staging, [depth, width.next_multiple_of(COLUMN_GROUP)])
@@ -98,7 +99,7 @@ impl<'a> Block<'a> {
     }
 }
 
-fn copy_padded(b: MatRef<'_>, staging: &mut Floats) {
+fn copy_padded(b: MatRef<'_>, staging: &mut StagingBlock) {
     let [depth, width] = b.shape();
     if !width.is_multiple_of(COLUMN_GROUP) {
         for row in &mut staging[..depth] {

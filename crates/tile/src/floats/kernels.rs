@@ -19,8 +19,8 @@ macro_rules! in_f32 {
         }
 
         #[inline(always)]
-        fn mul_add(self, s: S, a: S::F32, b: S::F32, sums: S::F32) -> S::F32 {
-            s.barrier(s.mul_add(a, b, sums))
+        fn mul_add(self, s: S, a: S::F32, b: S::F32, acc: S::F32) -> S::F32 {
+            s.barrier(s.mul_add(a, b, acc))
         }
     };
 }
@@ -77,13 +77,13 @@ impl<S: Simd, T: Lane> Kernel<S> for Widening<T> {
 /// Like [`Widening`], and stages what it widens. The stores hide behind the multiplications, which
 /// a separate copy's would not.
 #[derive(Clone, Copy)]
-pub(super) struct Keeping<T> {
+pub(super) struct WidenAndStage<T> {
     pub(super) source: Widening<T>,
     /// Part of the block: it has room for every row.
     pub(super) copy: *mut f32,
 }
 
-impl<T: Lane> Position for Keeping<T> {
+impl<T: Lane> Position for WidenAndStage<T> {
     #[inline(always)]
     fn moved(self, rows: usize, columns: usize) -> Self {
         let copy = self.copy.wrapping_add(rows * PANEL + columns);
@@ -91,7 +91,7 @@ impl<T: Lane> Position for Keeping<T> {
     }
 }
 
-impl<S: Simd, T: Lane> Kernel<S> for Keeping<T> {
+impl<S: Simd, T: Lane> Kernel<S> for WidenAndStage<T> {
     in_f32!();
     type B = T;
 

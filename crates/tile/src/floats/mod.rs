@@ -2,17 +2,17 @@
 
 mod block;
 mod kernels;
-mod stretches;
+mod paged;
 
-pub(crate) use block::Block;
-use kernels::{Keeping, Staged, Widening};
-pub use stretches::{Along, Stretches};
+pub(crate) use block::FloatBlock;
+use kernels::{Staged, WidenAndStage, Widening};
+pub use paged::{Along, PagedB};
 use tilewise_dtypes::internal::Format;
 use tilewise_simd::math::round_to_bf16;
 use tilewise_simd::{Simd, dispatch, outline, with_tier};
 use tilewise_strided::{MatRef, with_float};
 
-use crate::loops::{Kernel, Position, Tiles, for_each_stack, row};
+use crate::loops::{Kernel, Position, Tiles, for_each_tile_height, row};
 use crate::prefetch::policy::{Cached, Policy, Small, Streamed, Tall};
 use crate::product::copy_blocks;
 use crate::shape::TILE_ROWS;
@@ -21,8 +21,9 @@ use crate::{
     Staging,
 };
 
-/// Above this many rows, keeping a widened copy of B is cheaper than widening it in each tile.
-pub(crate) const WORTH_KEEPING: usize = 2 * TILE_ROWS;
+/// Above this many rows, or two tiles, it is cheaper to stage a widened copy of B than to widen it
+/// again in each tile.
+pub(crate) const WORTH_STAGING: usize = 2 * TILE_ROWS;
 /// Up to this many rows of A and C, which take 12 KiB, stay beside a block of B in an L1 of 32 KiB.
 pub(crate) const ROWS_IN_L1: usize = 24;
 
@@ -70,14 +71,15 @@ impl Product for Floats {
         let b = &mut if self.0 == Activations::BothBf16
             && matches!(b.format(), Format::F32 | Format::F16)
         {
-            let shape = Block::copied(b, staging).shape();
+            let shape = FloatBlock::copied(b, staging).shape();
             round(&mut staging[..shape[0]]);
-            Block::staged(staging, shape)
+            FloatBlock::staged(staging, shape)
         } else {
-            // Many small parts would each widen the block again.
-            // So would many tiles, and only a block of full width can be copied by its first.
-            let is_narrow = b.shape()[1] < PANEL && c.len() > WORTH_KEEPING;
-            Block::new(b, staging, parts.len() > 2 || is_narrow)
+            // B is copied to `staging` first if several parts would each widen it again. So is a
+            // narrow block under many rows, because the first tile can stage only a block of full
+            // width as it goes.
+            let is_narrow = b.shape()[1] < PANEL && c.len() > WORTH_STAGING;
+            FloatBlock::new(b, staging, parts.len() > 2 || is_narrow)
         };
         for extent in parts {
             multiply(extent, a, b, c, prefetch);
@@ -85,7 +87,7 @@ impl Product for Floats {
     }
 
     fn multiply_row(self, Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) -> bool {
-        // Widening bytes takes as long as reading them, so they gain nothing.
+        // For `i8`, widening takes as long as reading, so more streams gain nothing.
         if !b.format().is_float() || self.0 == Activations::BothBf16 || !row::suits(&b) {
             return false;
         }
@@ -131,19 +133,19 @@ fn round(rows: &mut [[f32; PANEL]]) {
 pub(crate) fn multiply(
     extent: &Extent,
     a: &[[f32; PANEL]],
-    b: &mut Block<'_>,
+    b: &mut FloatBlock<'_>,
     c: &mut [[f32; PANEL]],
     prefetch: &mut Prefetch,
 ) {
     let (a, c) = (a.as_flattened(), c.as_flattened_mut());
     let tiles = &mut Tiles::new(extent, a, b.shape(), c, [PANEL; 2], prefetch);
     let mut rows = extent.rows.len();
-    if rows > WORTH_KEEPING
+    if rows > WORTH_STAGING
         && [extent.depth.len(), extent.columns.len()] == [b.shape()[0], PANEL]
         && let Some(copy) = b.spare()
     {
         // SAFETY: the extent is all of `b`.
-        unsafe { multiply_and_keep(tiles, b, copy) };
+        unsafe { multiply_and_stage(tiles, b, copy) };
         b.move_to_spare();
         rows -= TILE_ROWS;
     }
@@ -161,7 +163,7 @@ pub fn multiply_unpacked(
     strides: [usize; 2],
     staging: &mut Staging,
 ) {
-    let (b, prefetch) = (Block::copied(b, staging.floats()), &mut Prefetch::none());
+    let (b, prefetch) = (FloatBlock::copied(b, staging.floats()), &mut Prefetch::none());
     let (tiles, rows) =
         (&mut Tiles::new(extent, a, b.shape(), c, strides, prefetch), extent.rows.len());
     let b = b.as_staged().expect("b is a copy").moved(extent.depth.start, extent.columns.start);
@@ -177,7 +179,7 @@ pub fn multiply_unpacked(
 unsafe fn multiply_rows(
     tiles: &mut Tiles<'_, f32, f32>,
     extent: &Extent,
-    b: &Block<'_>,
+    b: &FloatBlock<'_>,
     rows: usize,
 ) {
     let (row, column) = (extent.depth.start, extent.columns.start);
@@ -198,7 +200,7 @@ unsafe fn multiply_rows(
 
 /// # Safety
 ///
-/// As [`Tiles::run`].
+/// `b` is at the corner of the extent that `tiles` was made from.
 #[inline(always)]
 unsafe fn multiply_staged<S: Simd>(
     s: S,
@@ -207,10 +209,11 @@ unsafe fn multiply_staged<S: Simd>(
     rows: usize,
     is_tall: bool,
 ) {
-    // SAFETY: this function has the same condition.
+    // SAFETY: `b` is at the extent's corner, by this function's safety condition.
     unsafe {
-        // So many rows make only tiles of five and six.
-        for_each_stack!(S, rows, |ROWS, count| if const { ROWS >= 5 } && is_tall {
+        // More than `ROWS_IN_L1` rows are always cut into tiles of five and six, so no shorter tile
+        // is compiled with this policy.
+        for_each_tile_height!(S, rows, |ROWS, count| if const { ROWS >= 5 } && is_tall {
             outline!(s, tiles.run::<_, _, Tall, ROWS>(s, b, count))
         } else {
             outline!(s, tiles.run::<_, _, Cached, ROWS>(s, b, count))
@@ -220,7 +223,7 @@ unsafe fn multiply_staged<S: Simd>(
 
 /// # Safety
 ///
-/// As [`Tiles::run`].
+/// `b` is at the corner of the extent that `tiles` was made from.
 #[inline(always)]
 unsafe fn multiply_with_policy<S: Simd, K: Kernel<S, A = f32, Accumulator = f32>, P: Policy>(
     s: S,
@@ -229,17 +232,20 @@ unsafe fn multiply_with_policy<S: Simd, K: Kernel<S, A = f32, Accumulator = f32>
     rows: usize,
 ) {
     // SAFETY: `b` is at the extent's corner, as this function requires.
-    unsafe { for_each_stack!(S, rows, |ROWS, n| outline!(s, tiles.run::<_, _, P, ROWS>(s, b, n))) }
+    unsafe {
+        for_each_tile_height!(S, rows, |ROWS, n| outline!(s, tiles.run::<_, _, P, ROWS>(s, b, n)))
+    }
 }
 
-/// Computes the next full tile, and leaves `b` in `copy` as `f32`.
+/// Computes the next full tile, and meanwhile stages `b` in `copy` as `f32` for the tiles that
+/// follow.
 ///
 /// # Safety
 ///
 /// `tiles` was made from all of `b`, whose spare block is `copy`.
-unsafe fn multiply_and_keep(tiles: &mut Tiles<'_, f32, f32>, b: &Block<'_>, copy: *mut f32) {
+unsafe fn multiply_and_stage(tiles: &mut Tiles<'_, f32, f32>, b: &FloatBlock<'_>, copy: *mut f32) {
     with_widened!(b.format(), |T| {
-        let b = Keeping { source: b.as_widening::<T>(), copy };
+        let b = WidenAndStage { source: b.as_widening::<T>(), copy };
         // SAFETY: `b` is at the corner, `T` is its type, and `copy` is a whole block.
         unsafe { dispatch!(|s| tiles.run::<_, _, Cached<true>, TILE_ROWS>(s, b, 1)) }
     });

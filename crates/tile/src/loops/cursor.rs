@@ -1,4 +1,5 @@
-//! The innermost operation: a column of A times a row of B.
+//! The innermost operation: the outer product of a column of A and a row of B, which BLIS calls a
+//! rank-1 update.
 
 use std::mem::transmute_copy;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use tilewise_simd::Simd;
 use super::{Kernel, Position, Vector};
 use crate::shape::UNROLL;
 
-/// One column of A and one row of B.
+/// Pointers to one column of A and one row of B.
 #[derive(Clone, Copy)]
 pub(super) struct Cursor<A, K> {
     pub(super) a: *const A,
@@ -18,7 +19,8 @@ pub(super) struct Cursor<A, K> {
 }
 
 impl<A: Copy, K: Position> Cursor<A, K> {
-    /// Adds their outer product to some `rows` of `sums`, and moves on to the next ones.
+    /// Adds their outer product to some `rows` of the accumulators, and moves one further along the
+    /// depth.
     ///
     /// # Safety
     ///
@@ -27,14 +29,16 @@ impl<A: Copy, K: Position> Cursor<A, K> {
     pub(super) unsafe fn add_to<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         s: S,
-        sums: &mut [[Vector<K, S>; VECTORS]; ROWS],
+        acc: &mut [[Vector<K, S>; VECTORS]; ROWS],
         rows: Range<usize>,
     ) where
         K: Kernel<S, A = A>,
     {
-        // SAFETY: the loops take `ROWS` rows of A and `VECTORS` vectors of B, as this method requires.
+        // SAFETY: the loops read `ROWS` rows of A and `VECTORS` vectors of B, which this method's
+        // safety condition guarantees.
         unsafe {
-            // The shorter side stays in registers, and the other passes through one.
+            // With 16 registers, both operands do not fit beside the accumulators. The operand with
+            // fewer vectors is held in registers, and the other is loaded one vector at a time.
             if const { ROWS < VECTORS && S::REGISTERS < 32 } {
                 let mut a = [K::splat(s, self.a.read()); ROWS];
                 for row in 1..ROWS {
@@ -43,7 +47,7 @@ impl<A: Copy, K: Position> Cursor<A, K> {
                 for vector in 0..VECTORS {
                     let b = self.b.moved(0, vector * S::LANES).load(s);
                     for row in rows.clone() {
-                        sums[row][vector] = self.b.mul_add(s, a[row], b, sums[row][vector]);
+                        acc[row][vector] = self.b.mul_add(s, a[row], b, acc[row][vector]);
                     }
                 }
             } else {
@@ -54,7 +58,7 @@ impl<A: Copy, K: Position> Cursor<A, K> {
                 for row in rows {
                     let a = K::splat(s, self.a.add(row * self.a_stride).read());
                     for vector in 0..VECTORS {
-                        sums[row][vector] = self.b.mul_add(s, a, b[vector], sums[row][vector]);
+                        acc[row][vector] = self.b.mul_add(s, a, b[vector], acc[row][vector]);
                     }
                 }
             }
@@ -62,7 +66,8 @@ impl<A: Copy, K: Position> Cursor<A, K> {
         self.advance();
     }
 
-    /// For each row of A, one vector with an iteration's columns in its lanes.
+    /// Loads the next four elements of each row of A into the lanes of one vector, for NEON's
+    /// multiply-add by lane.
     ///
     /// # Safety
     ///
@@ -73,7 +78,8 @@ impl<A: Copy, K: Position> Cursor<A, K> {
         let mut rows = [s.splat(0.0); ROWS];
         for row in 0..ROWS {
             let start = self.a.wrapping_add(row * self.a_stride).cast::<f32>();
-            // SAFETY: each row has an iteration left, as required, and the assertion covers its type.
+            // SAFETY: `Tiles::pass` calls this only while four columns are left, and the assertion
+            // above checks that an element has the size of an `f32`.
             rows[row] = s.barrier(s.load(unsafe { slice::from_raw_parts(start, UNROLL) }));
         }
         rows
@@ -83,14 +89,14 @@ impl<A: Copy, K: Position> Cursor<A, K> {
     ///
     /// # Safety
     ///
-    /// As [`add_to`](Self::add_to).
+    /// The cursor is within the depth, and B has `VECTORS` vectors in a row.
     #[inline(always)]
     pub(super) unsafe fn add_by_lane<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         s: S,
         a: &[S::F32; ROWS],
         lane: usize,
-        sums: &mut [[Vector<K, S>; VECTORS]; ROWS],
+        acc: &mut [[Vector<K, S>; VECTORS]; ROWS],
     ) where
         K: Kernel<S, A = A>,
     {
@@ -100,7 +106,7 @@ impl<A: Copy, K: Position> Cursor<A, K> {
             for row in 0..ROWS {
                 // SAFETY: the lane holds the bits of an `A`, which was loaded into it.
                 let a = K::splat(s, unsafe { transmute_copy(&s.lane(a[row], lane)) });
-                sums[row][vector] = self.b.mul_add(s, a, b, sums[row][vector]);
+                acc[row][vector] = self.b.mul_add(s, a, b, acc[row][vector]);
             }
         }
         self.advance();

@@ -1,10 +1,10 @@
-//! What the register tile's loops ask of the operation in them.
+//! The traits that a micro-kernel implements to use the register tile's loops.
 
 use tilewise_simd::Simd;
 
 /// A position in a block of B.
 pub(crate) trait Position: Copy {
-    /// The position so many rows down and columns along.
+    /// The position that is `rows` further down, and `columns` further right.
     fn moved(self, rows: usize, columns: usize) -> Self;
 }
 

@@ -4,7 +4,7 @@
 //! for each tile, of up to six rows
 //!     for each pass, of as many vectors as the registers hold
 //!         for each row of B, four to an iteration
-//!             accumulators[row][vector] += a[row] * b[vector]
+//!             acc[row][vector] += a[row] * b[vector]
 //! ```
 
 mod cursor;
@@ -37,14 +37,15 @@ macro_rules! unrolled {
 // It uses the macro above.
 pub(crate) mod row;
 
-/// Evaluates `body` for each stack of equal tiles that covers some `rows` on the tier `S`, with the
-/// constant `ROWS` set to their height. A minimal tier has only heights of 1 and 2.
-macro_rules! for_each_stack {
+/// Cuts `rows` into tiles, and evaluates `body` once for each tile height, with the constant `ROWS`
+/// set to that height and `count` to the number of such tiles. For example, 16 rows are one tile of
+/// 6 and two of 5. To build quickly, the portable tier on x86 has only heights of 1 and 2.
+macro_rules! for_each_tile_height {
     ($S:ty, $rows:expr, |$ROWS:ident, $count:ident| $body:expr) => {
-        for $crate::shape::Stack { height, tiles: $count } in
-            $crate::shape::Stack::covering($rows, if <$S>::IS_MINIMAL { 2 } else { $crate::shape::TILE_ROWS })
+        for $crate::shape::TileRun { height, tiles: $count } in
+            $crate::shape::TileRun::covering($rows, if <$S>::IS_MINIMAL { 2 } else { $crate::shape::TILE_ROWS })
         {
-            $crate::loops::for_each_stack!($S, height, $count, $ROWS, $body; 1 2 3 4 5 6)
+            $crate::loops::for_each_tile_height!($S, height, $count, $ROWS, $body; 1 2 3 4 5 6)
         }
     };
     ($S:ty, $height:ident, $count:ident, $ROWS:ident, $body:expr; $($rows:literal)+) => {
@@ -57,13 +58,14 @@ macro_rules! for_each_stack {
         }
     };
 }
-pub(crate) use for_each_stack;
+pub(crate) use for_each_tile_height;
 
-/// The rows that a staggered pass finishes and stores together.
+/// A staggered pass finishes and stores this many rows at a time. See [`staggers`].
 const STAGGER: usize = 2;
 const _: () = assert!(STAGGER * UNROLL >= TILE_ROWS);
 
-/// The rows of A and C that are still to do, checked against an extent.
+/// The rows of A and C that are still to be computed. [`new`](Self::new) checks their bounds once,
+/// so that the loops need no checks.
 pub(crate) struct Tiles<'a, A, C> {
     a: *const A,
     a_stride: usize,
@@ -71,7 +73,7 @@ pub(crate) struct Tiles<'a, A, C> {
     c_stride: usize,
     rows: usize,
     depth: usize,
-    /// The columns that are asked for, and those that may be touched, in whole groups.
+    /// The columns that the extent asks for, and the same rounded up to whole column groups.
     wanted: usize,
     width: usize,
     accumulate: bool,
@@ -139,7 +141,8 @@ impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
                         $(if const { passes::<S, K, P>(ROWS) >> $width & 1 == 1 }
                             && (const { passes::<S, K, P>(ROWS).trailing_zeros() == $width } || vectors >= $width)
                         {
-                            // SAFETY: the assertions cover the rows and strides, and the caller `b`.
+                            // SAFETY: the assertions above check the rows and the strides, and `b`
+                            // is at the extent's corner by this method's safety condition.
                             unsafe { self.pass::<S, K, P, ROWS, $width>(s, b, column) };
                             column += $width * S::LANES;
                             continue;
@@ -180,13 +183,13 @@ impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
         let mut next_tile =
             NextTile::<P>::new([self.a.cast(), self.c.cast()], ROWS, column..column + columns);
 
-        let mut sums = [[C::zero(s); VECTORS]; ROWS];
+        let mut acc = [[C::zero(s); VECTORS]; ROWS];
         let is_staggered = const { staggers::<S, K>(ROWS, VECTORS) } && self.depth >= UNROLL;
         let depth = if is_staggered { self.depth - UNROLL } else { self.depth };
         for _ in 0..depth / UNROLL {
             let mut a = [s.splat(0.0); ROWS];
             if const { K::TAKES_A_LANE } {
-                // SAFETY: a whole iteration of the depth is left.
+                // SAFETY: the loop runs `depth / UNROLL` times, so four columns of A are left.
                 a = unsafe { cursor.iteration_of_a(s) };
             }
             unrolled!(|index| {
@@ -195,9 +198,9 @@ impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
                 // SAFETY: the loops take `depth` rows of B, and the assertion covers the columns.
                 unsafe {
                     if const { K::TAKES_A_LANE } {
-                        cursor.add_by_lane(s, &a, index, &mut sums)
+                        cursor.add_by_lane(s, &a, index, &mut acc)
                     } else {
-                        cursor.add_to(s, &mut sums, 0..ROWS)
+                        cursor.add_to(s, &mut acc, 0..ROWS)
                     }
                 };
             });
@@ -205,11 +208,12 @@ impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
             next_tile.advance();
         }
         for _ in 0..depth % UNROLL {
-            // SAFETY: as above.
-            unsafe { cursor.add_to(s, &mut sums, 0..ROWS) };
+            // SAFETY: these are the last rows of the depth that `new` checked, and the assertion
+            // covers the columns.
+            unsafe { cursor.add_to(s, &mut acc, 0..ROWS) };
         }
 
-        let output = Output {
+        let output = PassOutput {
             start: self.c.wrapping_add(column),
             stride: c_stride,
             accumulate: self.accumulate,
@@ -221,15 +225,16 @@ impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
                 next_tile.prefetch(index);
                 let rows = ROWS.min(index * STAGGER)..ROWS.min((index + 1) * STAGGER);
                 let mut cursor = cursor;
-                // SAFETY: one iteration of the depth is left, and the rest is as above.
+                // SAFETY: `depth` left out the last four rows of B for this. `run` checked the rows
+                // of A and C, and the assertion covers the columns.
                 unsafe {
-                    unrolled!(|_index| { cursor.add_to(s, &mut sums, rows.clone()) });
-                    output.store::<S, ROWS, VECTORS>(sums, rows);
+                    unrolled!(|_index| { cursor.add_to(s, &mut acc, rows.clone()) });
+                    output.store::<S, ROWS, VECTORS>(acc, rows);
                 }
             });
         } else {
             // SAFETY: `run` checked the rows, and the assertion covers the columns.
-            unsafe { output.store::<S, ROWS, VECTORS>(sums, 0..ROWS) };
+            unsafe { output.store::<S, ROWS, VECTORS>(acc, 0..ROWS) };
         }
     }
 }
@@ -239,7 +244,8 @@ impl<'a, A: Copy, C: Accumulator> Tiles<'a, A, C> {
 const fn passes<S: Simd, K: Kernel<S>, P: Policy>(rows: usize) -> u32 {
     let fits_four = rows + K::NEEDS_TEMPORARY as usize <= 3 || S::REGISTERS >= 32;
     let widest = if fits_four { 1 << 4 } else { 1 << 2 };
-    // One row needs eight chains to hide the latency of its multiply-adds.
+    // A multiply-add has a latency of 4 cycles on each of 2 ports, so one row needs 8 independent
+    // accumulators to keep them busy.
     let for_one_row = if rows == 1 && S::LANES < MAX_LANES { 1 << 8 } else { 0 };
     let all: u32 = match S::LANES {
         MAX_LANES => 0b1_1110,
@@ -258,13 +264,13 @@ const fn staggers<S: Simd, K: Kernel<S>>(rows: usize, vectors: usize) -> bool {
 
 /// The part of C that one pass computes.
 #[derive(Clone, Copy)]
-struct Output<C> {
+struct PassOutput<C> {
     start: *mut C,
     stride: usize,
     accumulate: bool,
 }
 
-impl<C: Accumulator> Output<C> {
+impl<C: Accumulator> PassOutput<C> {
     /// Writes some `rows` of the accumulators, or adds them to what is there.
     ///
     /// # Safety
@@ -273,23 +279,24 @@ impl<C: Accumulator> Output<C> {
     #[inline(always)]
     unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
-        mut sums: [[C::Vector<S>; VECTORS]; ROWS],
+        mut acc: [[C::Vector<S>; VECTORS]; ROWS],
         rows: Range<usize>,
     ) {
         let start = self.start.cast::<C::Vector<S>>();
         let stride = self.stride.wrapping_mul(size_of::<C>());
-        // SAFETY: every vector below is one that the caller found in C, and accepts any bits.
+        // SAFETY: C has these rows and vectors, by this method's safety condition, and an
+        // accumulator is valid for any bits.
         unsafe {
             if self.accumulate {
                 for row in rows.clone() {
                     let start = start.byte_add(row * stride);
                     for vector in 0..VECTORS {
-                        sums[row][vector] = sums[row][vector] + start.add(vector).read_unaligned();
+                        acc[row][vector] = acc[row][vector] + start.add(vector).read_unaligned();
                     }
                 }
             }
             for row in rows {
-                start.byte_add(row * stride).cast::<[_; VECTORS]>().write_unaligned(sums[row]);
+                start.byte_add(row * stride).cast::<[_; VECTORS]>().write_unaligned(acc[row]);
             }
         }
     }

@@ -9,14 +9,15 @@ use tilewise_strided::MatRef;
 
 use super::{PER_SCALE, PER_WORD};
 use crate::floats::Floats;
-use crate::loops::for_each_stack;
+use crate::loops::for_each_tile_height;
 use crate::{Blocking, Extent, Operands, PANEL, PacksInPlace, Prefetch, Product, Region, RowSlot};
 
-/// A nibble is widened where it stands at the top of its word, which saves shifting it back down.
+/// A nibble is shifted to the top of its word and converted there, which gives its signed value
+/// times 2^28 with no second shift. The factor is removed once, with the scale.
 const TOP: i32 = 0xF << 28;
 const FROM_TOP: f32 = 1.0 / (1 << 28) as f32;
 
-/// A row of A, as what each row of words multiplies.
+/// A row of A, grouped into the eight elements that multiply each word of nibbles.
 type RowOfA = [[f32; PER_WORD]; PANEL / PER_WORD];
 
 /// At most 64 x 64 nibbles.
@@ -31,7 +32,7 @@ pub struct NibbleBlock<'a> {
 }
 
 /// The rows of A and C in one tile, and what to do with them.
-struct Tile<'a> {
+struct NibbleTile<'a> {
     a: &'a [RowOfA],
     b: &'a NibbleBlock<'a>,
     c: &'a mut [[f32; PANEL]],
@@ -76,9 +77,9 @@ impl Product for Nibbles {
 fn multiply_part<S: Simd>(s: S, extent: &Extent, operands: &mut Operands<'_, '_, Nibbles>) {
     let Operands { a, b, c, prefetch, .. } = operands;
     let mut first = extent.rows.start;
-    for_each_stack!(S, extent.rows.len(), |ROWS, count| for _ in 0..count {
+    for_each_tile_height!(S, extent.rows.len(), |ROWS, count| for _ in 0..count {
         let (a, c) = (bytemuck::cast_slice(&a[first..][..ROWS]), &mut c[first..][..ROWS]);
-        let tile = &mut Tile { a, b, c, extent, prefetch };
+        let tile = &mut NibbleTile { a, b, c, extent, prefetch };
         outline!(s, tile.run::<_, ROWS>(s));
         first += ROWS;
     });
@@ -96,7 +97,7 @@ impl PacksInPlace for Nibbles {
     }
 }
 
-impl Tile<'_> {
+impl NibbleTile<'_> {
     /// Covers the columns in the widest passes that the registers hold.
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(&mut self, s: S) {
@@ -129,7 +130,7 @@ impl Tile<'_> {
         let mut first = words.start;
         while first < words.end {
             let last = words.end.min((first / per_sum + 1) * per_sum);
-            let sums = self.sums::<S, ROWS, VECTORS>(s, first..last, column);
+            let acc = self.accumulate::<S, ROWS, VECTORS>(s, first..last, column);
             let mut factors = [s.splat(FROM_TOP); VECTORS];
             if !scales.is_empty() {
                 let scales: &[i16] = &cast(scales)[first / per_sum * width + column..][..columns];
@@ -143,7 +144,7 @@ impl Tile<'_> {
                 for vector in 0..VECTORS {
                     let c = &mut c[vector * S::LANES..];
                     let earlier = if accumulate { s.load_whole(c) } else { s.splat(0.0) };
-                    s.store_whole(c, s.mul_add(sums[row][vector], factors[vector], earlier));
+                    s.store_whole(c, s.mul_add(acc[row][vector], factors[vector], earlier));
                 }
             }
             (first, accumulate) = (last, true);
@@ -153,7 +154,7 @@ impl Tile<'_> {
 
     /// The products over some rows of `words`, 2^28 times too large.
     #[inline(always)]
-    fn sums<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         s: S,
         words: Range<usize>,
@@ -163,7 +164,7 @@ impl Tile<'_> {
         let a = &self.a[..ROWS];
         let row_bytes = columns * size_of::<i32>();
         let ahead = self.prefetch.take(words.len() * row_bytes);
-        let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
+        let mut acc = [[s.splat(0.0); VECTORS]; ROWS];
         for (index, word) in words.enumerate() {
             prefetch_bytes(ahead.wrapping_add(index * row_bytes), row_bytes);
             let b = &self.b.words[word * self.b.width + column..][..columns];
@@ -171,7 +172,7 @@ impl Tile<'_> {
             for vector in 0..VECTORS {
                 packed[vector] = s.load_int(&b[vector * S::LANES..]);
             }
-            // From the top nibble down, so that one shift by a constant serves each in turn.
+            // The top nibble comes first, so that a constant left shift brings up each next one.
             for nibble in (0..PER_WORD).rev() {
                 let mut b = [s.splat(0.0); VECTORS];
                 for vector in 0..VECTORS {
@@ -181,11 +182,11 @@ impl Tile<'_> {
                 for row in 0..ROWS {
                     let a = s.splat(a[row][word][nibble]);
                     for vector in 0..VECTORS {
-                        sums[row][vector] = s.barrier(s.mul_add(a, b[vector], sums[row][vector]));
+                        acc[row][vector] = s.barrier(s.mul_add(a, b[vector], acc[row][vector]));
                     }
                 }
             }
         }
-        sums
+        acc
     }
 }

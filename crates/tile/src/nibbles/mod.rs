@@ -1,4 +1,4 @@
-//! Four-bit keys and values: how rows are made ready, and products with them.
+//! Four-bit keys and values: their quantisation, and products with them.
 //!
 //! A 32-bit word holds eight signed nibbles along the depth, the first in its lowest bits. A vector
 //! of words is then eight rows of B, and needs no shuffle.

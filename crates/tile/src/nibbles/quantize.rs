@@ -1,4 +1,4 @@
-//! Rounding to the integers from -8 to 7. Every tier gives the same bits.
+//! Quantising to the integers from -8 to 7. The result is bit-identical on every tier.
 
 use tilewise_simd::{Lanewise, MAX_LANES, Simd, dispatch};
 use tilewise_strided::largest_magnitude;
@@ -7,11 +7,13 @@ use super::PER_WORD;
 
 /// The kernel's sums are 2^28 times too large until it ends, and must stay finite.
 const LARGEST: f32 = 1e26;
-/// Adding this leaves no bits for a fraction.
+/// Floats near 1.5 x 2^23 are one apart, so adding this and subtracting it again rounds to an
+/// integer.
 const ROUNDER: f32 = (3 << 22) as f32;
 
-/// The scale, of sixteen, that rounds `values` with the least squared error, or NaN if they are not
-/// finite or too large. Clipping the extreme value a little is often worth the finer steps.
+/// Tries sixteen scales, and returns the one that quantises `values` with the least squared error,
+/// or NaN if they are not finite or too large. The best one often clips the extreme value a little,
+/// for a finer resolution.
 pub fn best_scale(values: &[f32]) -> f32 {
     let largest = largest_magnitude(values);
     if largest == 0.0 {
@@ -19,7 +21,7 @@ pub fn best_scale(values: &[f32]) -> f32 {
     } else if largest.is_nan() || largest > LARGEST {
         return f32::NAN;
     }
-    // The extreme value goes to the negative side, which has one more step.
+    // The extreme value is mapped to the negative side, which has one more level.
     let extreme = if values.contains(&largest) { largest } else { -largest };
     let [products, squares] = dispatch!(|s| try_scales(s, values, extreme));
     let explained = |trial: usize| products[trial] * products[trial] / squares[trial];
@@ -27,8 +29,9 @@ pub fn best_scale(values: &[f32]) -> f32 {
     products[best] / squares[best] * extreme
 }
 
-/// Each lane is a trial, that takes `extreme` to a level from -7 to -9.8 before clipping. Returns
-/// the sums of each trial's levels times the values over `extreme`, and of their squares.
+/// Tries one scale in each lane: lane `i` maps `extreme` to the level -7 - 0.1875 i before
+/// clipping. For each lane it returns the two sums that least squares needs: of `level * value /
+/// extreme`, and of `level²`.
 #[inline(always)]
 fn try_scales<S: Simd>(s: S, values: &[f32], extreme: f32) -> [[f32; MAX_LANES]; 2] {
     let targets: [f32; MAX_LANES] = std::array::from_fn(|trial| -7.0 - 0.1875 * trial as f32);

@@ -5,9 +5,9 @@ use tilewise_dtypes::internal::Format;
 use tilewise_simd::{Bf16Dots, Bf16Unit, Lanewise, MAX_LANES, Simd, outline, with_bf16_dots};
 use tilewise_strided::MatRef;
 
-use super::kernels::{Floats, Ints, PairUnit};
+use super::kernels::{F32Vector, I32Vector, PairUnit};
 use super::{DEPTH, Pair, elements_of, interleave, multiply, pack};
-use crate::floats::{WORTH_KEEPING, with_widened};
+use crate::floats::{WORTH_STAGING, with_widened};
 use crate::prefetch::policy::Streamed;
 use crate::{Blocking, Extent, Operands, PANEL, PacksInPlace, Product, RowSlot};
 
@@ -26,7 +26,7 @@ impl Product for Bf16Pairs {
     }
 
     fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
-        with_bf16_dots!(self.0, |d| multiply(Unit(d), parts, operands));
+        with_bf16_dots!(self.0, |d| multiply(Bf16PairUnit(d), parts, operands));
     }
 }
 
@@ -59,9 +59,9 @@ fn pair_in_place<S: Simd, D: Bf16Dots<Tier = S>>(d: D, rows: &mut [[f32; PANEL]]
 }
 
 #[derive(Clone, Copy)]
-struct Unit<D>(D);
+struct Bf16PairUnit<D>(D);
 
-impl<D: Bf16Dots> PairUnit for Unit<D> {
+impl<D: Bf16Dots> PairUnit for Bf16PairUnit<D> {
     type Token = D;
     type Tier = D::Tier;
     type Accumulator = f32;
@@ -69,7 +69,7 @@ impl<D: Bf16Dots> PairUnit for Unit<D> {
     type InPlace = Streamed;
     type Interleaved = Streamed;
     const NARROW_FORMAT: Format = Format::Bf16;
-    const MOST_ROWS_IN_PLACE: usize = WORTH_KEEPING;
+    const MOST_ROWS_IN_PLACE: usize = WORTH_STAGING;
     const HAS_TALL_TILE: bool = true;
     const NEEDS_TEMPORARY: bool = false;
 
@@ -84,18 +84,23 @@ impl<D: Bf16Dots> PairUnit for Unit<D> {
     }
 
     #[inline(always)]
-    fn mul_add(self, a: Ints<Self>, b: Ints<Self>, sums: Floats<Self>) -> Floats<Self> {
-        self.tier().barrier(self.0.add_products(sums, a, b))
+    fn mul_add(
+        self,
+        a: I32Vector<Self>,
+        b: I32Vector<Self>,
+        acc: F32Vector<Self>,
+    ) -> F32Vector<Self> {
+        self.tier().barrier(self.0.add_products(acc, a, b))
     }
 
     #[inline(always)]
-    fn pair_narrow(self, even: &[i16; MAX_LANES], odd: &[i16; MAX_LANES]) -> Ints<Self> {
+    fn pair_narrow(self, even: &[i16; MAX_LANES], odd: &[i16; MAX_LANES]) -> I32Vector<Self> {
         let s = self.tier();
         (s.widen_i16(even) & s.splat_int(0xFFFF)) | s.shl(s.widen_i16(odd), 16)
     }
 
     #[inline(always)]
-    fn pair(self, even: Floats<Self>, odd: Floats<Self>) -> Ints<Self> {
+    fn pair(self, even: F32Vector<Self>, odd: F32Vector<Self>) -> I32Vector<Self> {
         self.0.pair_across(even, odd)
     }
 

@@ -7,8 +7,8 @@ use tilewise_simd::{
 };
 use tilewise_strided::{MatRef, widened};
 
-use super::kernels::{Floats, Ints, PairUnit};
-use super::{Block, DEPTH, Pair, elements_of, interleave, multiply, pack};
+use super::kernels::{F32Vector, I32Vector, PairUnit};
+use super::{DEPTH, Pair, PairBlock, elements_of, interleave, multiply, pack};
 use crate::prefetch::policy::{Cached, Streamed};
 use crate::{Blocking, Extent, Operands, PANEL, Prefetch, Product, Region};
 
@@ -31,7 +31,7 @@ impl Product for Int16Pairs {
     }
 
     fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
-        with_dots!(self.0, |d| multiply(Unit(d), parts, operands));
+        with_dots!(self.0, |d| multiply(Int16PairUnit(d), parts, operands));
     }
 
     /// Integer sums are exact in any order, so one tile takes the whole depth.
@@ -42,13 +42,20 @@ impl Product for Int16Pairs {
             let ahead = Region::of(b).shifted(Cpu::current().core.prefetch_distance());
             let (whole, ahead) =
                 (&Extent::whole(1, b.shape(), false), &mut Prefetch::new(ahead, 1));
-            with_dots!(self.0, |d| Block::InPlace(b).multiply(Unit(d), whole, a, c, ahead));
+            with_dots!(self.0, |d| PairBlock::InPlace(b).multiply(
+                Int16PairUnit(d),
+                whole,
+                a,
+                c,
+                ahead
+            ));
         }
         suits
     }
 }
 
-/// Packs each row of floats over its scale. A row whose scale is NaN becomes zeros.
+/// Divides each row of floats by its scale, rounds it and packs it. A row whose scale is NaN
+/// becomes zeros.
 #[inline(always)]
 fn round_rows<S: Simd>(
     s: S,
@@ -79,9 +86,9 @@ fn round_rows<S: Simd>(
 }
 
 #[derive(Clone, Copy)]
-struct Unit<D>(D);
+struct Int16PairUnit<D>(D);
 
-impl<D: Dots> PairUnit for Unit<D> {
+impl<D: Dots> PairUnit for Int16PairUnit<D> {
     type Token = D;
     type Tier = D::Tier;
     type Accumulator = i32;
@@ -105,23 +112,29 @@ impl<D: Dots> PairUnit for Unit<D> {
     }
 
     #[inline(always)]
-    fn mul_add(self, a: Ints<Self>, b: Ints<Self>, sums: Ints<Self>) -> Ints<Self> {
-        self.tier().barrier_int(self.0.add_pairs(sums, a, b))
+    fn mul_add(
+        self,
+        a: I32Vector<Self>,
+        b: I32Vector<Self>,
+        acc: I32Vector<Self>,
+    ) -> I32Vector<Self> {
+        self.tier().barrier_int(self.0.add_pairs(acc, a, b))
     }
 
     #[inline(always)]
-    fn pair_narrow(self, even: &[i8; MAX_LANES], odd: &[i8; MAX_LANES]) -> Ints<Self> {
+    fn pair_narrow(self, even: &[i8; MAX_LANES], odd: &[i8; MAX_LANES]) -> I32Vector<Self> {
         self.tier().pair_i8(even, odd)
     }
 
     #[inline(always)]
-    fn pair(self, even: Floats<Self>, odd: Floats<Self>) -> Ints<Self> {
+    fn pair(self, even: F32Vector<Self>, odd: F32Vector<Self>) -> I32Vector<Self> {
         let s = self.tier();
         (s.as_ints(even) & s.splat_int(0xFFFF)) | s.shl(s.as_ints(odd), 16)
     }
 
     fn interleave(self, b: MatRef<'_>, pairs: &mut [[i32; PANEL]]) {
-        // SAFETY: each arm's pattern finds the stride and the type.
+        // SAFETY: each pattern matches contiguous rows, and the format of the type that its arm
+        // passes.
         unsafe {
             match (b.format(), b.strides()) {
                 (Format::I8, [_, 1]) => interleave::<_, Bits<i8>>(self, b, pairs),

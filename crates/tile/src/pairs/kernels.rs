@@ -8,9 +8,9 @@ use crate::PANEL;
 use crate::loops::{Accumulator, Kernel, Position, Vector};
 use crate::prefetch::Policy;
 
-pub(super) type Ints<U> = <<U as PairUnit>::Tier as Lanewise>::I32;
-pub(super) type Floats<U> = <<U as PairUnit>::Tier as Lanewise>::F32;
-pub(super) type Sums<U> =
+pub(super) type I32Vector<U> = <<U as PairUnit>::Tier as Lanewise>::I32;
+pub(super) type F32Vector<U> = <<U as PairUnit>::Tier as Lanewise>::F32;
+pub(super) type AccVector<U> =
     <<U as PairUnit>::Accumulator as Accumulator>::Vector<<U as PairUnit>::Tier>;
 
 /// An instruction that multiplies pairs, and its tuning.
@@ -35,15 +35,20 @@ pub(super) trait PairUnit: Copy {
 
     fn token(self) -> Self::Token;
     fn tier(self) -> Self::Tier;
-    fn mul_add(self, a: Ints<Self>, b: Ints<Self>, sums: Sums<Self>) -> Sums<Self>;
+    fn mul_add(
+        self,
+        a: I32Vector<Self>,
+        b: I32Vector<Self>,
+        acc: AccVector<Self>,
+    ) -> AccVector<Self>;
     /// Pairs two rows of the narrow format.
     fn pair_narrow(
         self,
         even: &[Self::Narrow; MAX_LANES],
         odd: &[Self::Narrow; MAX_LANES],
-    ) -> Ints<Self>;
+    ) -> I32Vector<Self>;
     /// Pairs two rows that [`Simd::load`] has widened.
-    fn pair(self, even: Floats<Self>, odd: Floats<Self>) -> Ints<Self>;
+    fn pair(self, even: F32Vector<Self>, odd: F32Vector<Self>) -> I32Vector<Self>;
     /// Calls [`interleave`](super::interleave) with the type of `b`. Panics unless its rows are contiguous.
     fn interleave(self, b: MatRef<'_>, pairs: &mut [[i32; PANEL]]);
 }

@@ -13,14 +13,14 @@ pub use bf16::Bf16Pairs;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 #[cfg(feature = "integers")]
 pub use int16::Int16Pairs;
-use kernels::{Interleaved, Ints, PairUnit, Pairing};
+use kernels::{I32Vector, Interleaved, PairUnit, Pairing};
 use tilewise_dtypes::Element;
 use tilewise_dtypes::internal::{Format, cast_mut};
 use tilewise_simd::{Lane, Simd, outline};
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
 use crate::floats::ROWS_IN_L1;
-use crate::loops::{Position, Tiles, for_each_stack};
+use crate::loops::{Position, Tiles, for_each_tile_height};
 use crate::prefetch::Policy;
 use crate::prefetch::policy::Tall;
 use crate::product::copy_blocks;
@@ -37,7 +37,7 @@ pub struct Pair<T>(i32, PhantomData<T>);
 
 // SAFETY: it is a transparent `i32`.
 unsafe impl<T> Zeroable for Pair<T> {}
-// SAFETY: as above.
+// SAFETY: it is a transparent `i32`, for which any bits are valid.
 unsafe impl<T: Copy + 'static> Pod for Pair<T> {}
 
 fn elements_of<T: Element>(rows: &mut [[Pair<T>; PANEL]]) -> &mut [T] {
@@ -63,21 +63,22 @@ fn multiply<'b, U: PairUnit, T: Element, P>(
     P: Product<PackedA = [Pair<T>; PANEL], Accumulator = U::Accumulator, B<'b> = MatRef<'b>>,
 {
     let Operands { a, b, c, staging, prefetch } = operands;
-    let b = Block::new(unit, b, c.len(), staging);
+    let b = PairBlock::new(unit, b, c.len(), staging);
     parts.iter().for_each(|extent| b.multiply(unit, extent, a, c, prefetch));
 }
 
 /// A block of B as the kernels take it.
 #[derive(Clone, Copy)]
-enum Block<'a> {
+enum PairBlock<'a> {
     /// Whole pairs of contiguous rows, of whole column groups, in the unit's narrow format.
     InPlace(MatRef<'a>),
     /// With its depth in pairs, and its width.
     Interleaved(&'a [[i32; PANEL]; PANEL], [usize; 2]),
 }
 
-impl<'a> Block<'a> {
-    /// For so many `rows` of A. A few would read a copy too seldom to repay it.
+impl<'a> PairBlock<'a> {
+    /// Reads `b` in place if there are too few `rows` of A to repay a copy, and otherwise
+    /// interleaves it into `staging`.
     #[inline(always)]
     fn new<U: PairUnit>(unit: U, b: MatRef<'a>, rows: usize, staging: &'a mut Staging) -> Self {
         let [depth, width] = b.shape();
@@ -103,7 +104,7 @@ impl<'a> Block<'a> {
         Self::Interleaved(pairs, [depth.div_ceil(2), padded])
     }
 
-    /// The depth of `extent` grows to whole pairs.
+    /// Computes `extent`, with its depth rounded outwards to whole pairs.
     #[inline(never)]
     fn multiply<U: PairUnit, T: Element>(
         self,
@@ -132,13 +133,13 @@ impl<'a> Block<'a> {
                     assert!(b.format() == U::NARROW_FORMAT);
                     let b = Pairing { start: b.as_ptr().cast(), stride: b.strides()[0], unit }
                         .moved(row, column);
-                    for_each_stack!(U::Tier, extent.rows.len(), |ROWS, count| {
+                    for_each_tile_height!(U::Tier, extent.rows.len(), |ROWS, count| {
                         outline!(token, tiles.run::<_, _, U::InPlace, ROWS>(s, b, count))
                     });
                 }
                 Self::Interleaved(pairs, _) => {
                     let b = Interleaved { start: pairs.as_ptr().cast(), unit }.moved(row, column);
-                    for_each_stack!(U::Tier, extent.rows.len(), |ROWS, count| {
+                    for_each_tile_height!(U::Tier, extent.rows.len(), |ROWS, count| {
                         if const { U::HAS_TALL_TILE && ROWS == TILE_ROWS } && is_tall {
                             outline!(token, tiles.run::<_, _, Tall, ROWS>(s, b, count))
                         } else {
@@ -160,7 +161,8 @@ unsafe fn interleave<U: PairUnit, T: Lane>(unit: U, b: MatRef<'_>, pairs: &mut [
     let (s, [depth, width], lanes) = (unit.tier(), b.shape(), <U::Tier>::LANES);
     let row = move |index: usize| -> &[T] {
         let start = b.as_ptr().cast::<T>().wrapping_add(index * b.strides()[0]);
-        // SAFETY: the matrix checked the bounds of its rows, and the caller their type and stride.
+        // SAFETY: `MatRef::new` checked the bounds of each row. The rows are contiguous and hold
+        // `T`, by this function's safety condition.
         if index < depth { unsafe { slice::from_raw_parts(start, width) } } else { &[] }
     };
     outline!(unit.token(), {
@@ -170,7 +172,8 @@ unsafe fn interleave<U: PairUnit, T: Lane>(unit: U, b: MatRef<'_>, pairs: &mut [
                 (even.first_chunk::<PANEL>(), odd.first_chunk::<PANEL>())
             {
                 for lane in (0..PANEL).step_by(<U::Tier>::LANES) {
-                    let paired: Ints<U> = unit.pair(s.load(&even[lane..]), s.load(&odd[lane..]));
+                    let paired: I32Vector<U> =
+                        unit.pair(s.load(&even[lane..]), s.load(&odd[lane..]));
                     s.store_int(&mut pairs[lane..], paired);
                 }
                 continue;

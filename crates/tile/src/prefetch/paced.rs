@@ -8,7 +8,8 @@ use tilewise_simd::{Cpu, LINE, prefetch};
 use super::{Policy, Region};
 use crate::shape::{PANEL, TILE_ROWS, UNROLL};
 
-/// Up to two regions to prefetch, and the rate that covers them.
+/// Up to two regions to prefetch, and the rate at which the tiles of one block must prefetch to
+/// cover them.
 #[derive(Clone, Copy, Debug)]
 pub struct Prefetch {
     regions: [Region; 2],
@@ -23,7 +24,7 @@ impl Prefetch {
         Self { regions: [Region::EMPTY; 2], bytes_per_tile: 0, interleaves: false }
     }
 
-    /// Prefetches `region` in the course of so many `tiles`.
+    /// Prefetches `region`, spread over the given number of `tiles`.
     #[inline]
     pub fn new(region: Region, tiles: usize) -> Self {
         Self::of_both(region, Region::EMPTY, tiles)
@@ -54,8 +55,9 @@ impl Prefetch {
         region.take_bytes(bytes.min(region.bytes()), 1, 1, false).start
     }
 
-    /// The share of one pass, which covers `columns` of a block of `[depth, width]` elements `B`.
-    /// If nothing is left, it prefetches the tile's own rows of `c`, which the pass needs at its end.
+    /// The prefetches for one pass, which covers `columns` of a block of `[depth, width]` elements
+    /// of type `B`. When both regions are done, the pass prefetches the tile's own rows of `c`,
+    /// which it stores to at its end.
     #[inline(always)]
     pub(crate) fn for_pass<P: Policy, B>(
         &mut self,
@@ -64,25 +66,30 @@ impl Prefetch {
         c: *const u8,
     ) -> NextBlock<P> {
         let streams = if P::KEEPS_PACE { (columns * size_of::<B>()).div_ceil(LINE) } else { 1 };
-        NextBlock { route: self.route(shape, columns, streams, c), streams, policy: PhantomData }
+        NextBlock {
+            pattern: self.pattern(shape, columns, streams, c),
+            streams,
+            policy: PhantomData,
+        }
     }
 
     #[inline(always)]
-    fn route(
+    fn pattern(
         &mut self,
         [depth, width]: [usize; 2],
         columns: usize,
         streams: usize,
         c: *const u8,
-    ) -> Route {
+    ) -> Pattern {
         let [region, following] = &mut self.regions;
         if region.bytes() == 0 {
             if following.bytes() == 0 {
-                return Route::even(c, 0, TILE_ROWS * size_of::<f32>());
+                return Pattern::even(c, 0, TILE_ROWS * size_of::<f32>());
             }
             *region = std::mem::replace(following, Region::EMPTY);
         }
-        // The pass is `columns / width` of a tile, and each of its streams moves on `depth` times.
+        // The pass gets `columns / width` of a tile's bytes. They are divided among its streams,
+        // each of which advances once for each of the `depth` rows of B.
         let wanted = self.bytes_per_tile * (columns / streams);
         let rate = if depth * width == PANEL * PANEL {
             wanted.div_ceil(PANEL * PANEL)
@@ -97,14 +104,15 @@ impl Prefetch {
     }
 }
 
-/// A 32-bit division is three times as fast, and the figure is only a hint.
+/// A 32-bit division is three times as fast as a 64-bit one. Truncation is harmless, since the
+/// result only sets a prefetch rate.
 #[inline(always)]
 fn quick_div_ceil(total: usize, parts: usize) -> usize {
     if parts <= 1 { total } else { (total as u32).div_ceil((parts as u32).max(1)) as usize }
 }
 
 /// The first address that a pass prefetches, and the bytes by which the address moves on.
-pub(super) struct Route {
+pub(super) struct Pattern {
     pub(super) start: *const u8,
     pub(super) per_stream: usize,
     /// For each row of B within an iteration.
@@ -112,17 +120,17 @@ pub(super) struct Route {
     pub(super) per_iteration: usize,
 }
 
-impl Route {
-    /// A route whose iterations follow on from each other.
+impl Pattern {
+    /// A pattern with one constant stride, within iterations and between them.
     #[inline(always)]
     pub(super) fn even(start: *const u8, per_stream: usize, per_row: usize) -> Self {
         Self { start, per_stream, per_row, per_iteration: per_row.wrapping_mul(UNROLL) }
     }
 }
 
-/// One pass's share of the next block.
+/// The part of the next block of B that one pass prefetches.
 pub(crate) struct NextBlock<P> {
-    route: Route,
+    pattern: Pattern,
     streams: usize,
     policy: PhantomData<P>,
 }
@@ -134,20 +142,21 @@ impl<P: Policy> NextBlock<P> {
         if const { P::PREFETCHING_ROWS > 0 }
             && row * P::PREFETCHING_ROWS % UNROLL < P::PREFETCHING_ROWS
         {
-            let first = self.route.start.wrapping_add(row.wrapping_mul(self.route.per_row));
+            let first = self.pattern.start.wrapping_add(row.wrapping_mul(self.pattern.per_row));
             for stream in 0..self.streams {
-                prefetch(first.wrapping_add(stream * self.route.per_stream));
+                prefetch(first.wrapping_add(stream * self.pattern.per_stream));
             }
         }
     }
 
     #[inline(always)]
     pub(crate) fn advance(&mut self) {
-        self.route.start = self.route.start.wrapping_add(self.route.per_iteration);
+        self.pattern.start = self.pattern.start.wrapping_add(self.pattern.per_iteration);
     }
 }
 
-/// One pass's share of the next tile's rows of A and C, which are [`PANEL`] words apart.
+/// The part of the next tile's rows of A and C that one pass prefetches. The rows are [`PANEL`]
+/// words apart.
 pub(crate) struct NextTile<P> {
     starts: [*const u32; 2],
     /// In words.

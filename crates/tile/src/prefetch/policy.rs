@@ -1,10 +1,11 @@
 //! What a tile's loop prefetches, which depends on where its operands are.
 
-/// The constants of one situation.
+/// Compile-time options of the tile's inner loop. Each policy is a separate copy of the loop.
 pub(crate) trait Policy {
-    /// How many of an iteration's four rows of B come with prefetches, which compete for load ports.
+    /// The inner loop takes four rows of B in an iteration. This many of them are accompanied by a
+    /// prefetch. Prefetches compete with loads for the load ports.
     const PREFETCHING_ROWS: usize = 4;
-    /// Whether each prefetches as many lines as the loop reads, rather than one.
+    /// Whether such a row prefetches as many cache lines as it loads. If not, it prefetches one.
     const KEEPS_PACE: bool = false;
     /// Whether each tile prefetches the next one's rows of A and C.
     const PREFETCHES_NEXT_TILE: bool = false;
@@ -29,7 +30,7 @@ impl<const IS_FULL_WIDTH: bool> Policy for Cached<IS_FULL_WIDTH> {
     const IS_FULL_WIDTH: bool = IS_FULL_WIDTH;
 }
 
-/// The same, with more rows of A and C than fit beside B in L1.
+/// B is in L1, but the rows of A and C do not fit beside it, so they are prefetched from L2.
 pub(crate) enum Tall {}
 
 impl Policy for Tall {
@@ -37,7 +38,7 @@ impl Policy for Tall {
     const PREFETCHES_NEXT_TILE: bool = true;
 }
 
-/// The whole product is in cache, with A and C where the caller has them.
+/// The whole product is in cache, and A and C are read and written in place, at their own strides.
 pub(crate) enum Small {}
 
 impl Policy for Small {

@@ -1,9 +1,10 @@
-//! Memory that is still to be prefetched, and the order in which passes take it.
+//! A region of memory that is still to be prefetched, and the order in which its cache lines are
+//! taken.
 
 use tilewise_simd::{LINE, prefetch};
 use tilewise_strided::MatRef;
 
-use super::paced::Route;
+use super::paced::Pattern;
 use crate::shape::{PANEL, UNROLL};
 
 /// Rows of memory to prefetch.
@@ -15,12 +16,12 @@ pub struct Region {
     /// The bytes between rows, or 0 if there are no gaps.
     stride: usize,
     row_bytes: usize,
-    /// The bytes that are done in each of the first rows.
+    /// How many bytes of each of the first rows have been prefetched already.
     column: usize,
 }
 
 impl Region {
-    /// Rows with gaps between them are prefetched this many at a time.
+    /// Rows with gaps between them are prefetched 16 at a time, one for each iteration of a block.
     pub const ROWS: usize = PANEL / UNROLL;
     /// No memory.
     pub const EMPTY: Self =
@@ -58,7 +59,8 @@ impl Region {
     pub fn prefetch_rows(&self, rows: usize) {
         let [rows, row_bytes] =
             if self.has_gaps() { [rows, self.row_bytes] } else { [1, self.bytes] };
-        // A row has too few lines to make a cheap inner loop.
+        // The inner loop is over rows, because one row has too few cache lines to make a loop
+        // worthwhile.
         for offset in (0..row_bytes).step_by(LINE) {
             for row in 0..rows {
                 prefetch(self.start.wrapping_add(row.wrapping_mul(self.stride) + offset));
@@ -66,7 +68,7 @@ impl Region {
         }
     }
 
-    /// So many bytes with no gaps.
+    /// A contiguous region.
     #[inline(always)]
     pub(crate) fn span(start: *const u8, bytes: usize) -> Self {
         Self { start, bytes, ..Self::EMPTY }
@@ -102,15 +104,15 @@ impl Region {
         depth: usize,
         streams: usize,
         interleaves: bool,
-    ) -> Route {
+    ) -> Pattern {
         let start = self.start;
         let stream_bytes = rate * depth;
         self.start = start.wrapping_add(stream_bytes * streams);
         self.bytes = self.bytes.saturating_sub(stream_bytes * streams);
         if interleaves {
-            Route::even(start, stream_bytes, rate)
+            Pattern::even(start, stream_bytes, rate)
         } else {
-            Route::even(start, rate, rate * streams)
+            Pattern::even(start, rate, rate * streams)
         }
     }
 
@@ -122,21 +124,22 @@ impl Region {
     ///   | done | a4 a5 a6 a7 |    | gap          | done | a1 b1 |    | gap
     /// ```
     #[inline(always)]
-    pub(super) fn take_rows(&mut self, rate: usize, streams: usize) -> Route {
+    pub(super) fn take_rows(&mut self, rate: usize, streams: usize) -> Pattern {
         let start = self.start.wrapping_add(self.column);
         let stride = self.stride;
         if streams == 1 {
             let bytes = (rate * UNROLL).next_multiple_of(LINE).min(LINE * UNROLL);
             let bytes = bytes.min(self.row_bytes - self.column);
             self.mark_done(Self::ROWS, bytes);
-            Route { start, per_stream: LINE, per_row: bytes / UNROLL, per_iteration: stride }
+            Pattern { start, per_stream: LINE, per_row: bytes / UNROLL, per_iteration: stride }
         } else {
             self.mark_done(PANEL, streams * LINE);
-            Route::even(start, LINE, stride)
+            Pattern::even(start, LINE, stride)
         }
     }
 
-    /// Notes `bytes` more of each of the first `rows`, and drops those rows once they are whole.
+    /// Records that `bytes` more of each of the first `rows` are prefetched, and drops those rows
+    /// from the region once they are complete.
     #[inline(always)]
     fn mark_done(&mut self, rows: usize, bytes: usize) {
         self.bytes = self.bytes.saturating_sub(rows * bytes);

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tilewise_simd::{Cpu, LINE, prefetch_l2};
 
-/// The least prefetch distance.
+/// The least prefetch distance. At 30 GB/s, 8 KiB is 270 ns: about twice the latency of memory.
 const DISTANCE: usize = 8 << 10;
 /// The lines in a round of prefetches: four neighbours, or one from each of four chunks.
 const ROUND: usize = 4;
@@ -23,13 +23,15 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    /// Prefetches as much as `part`, from the same part of the chunks that follow `chunk`, in the
-    /// course of so many calls to `advance`.
+    /// A stream that prefetches `part.len()` bytes of the chunks after `chunk`, spread over
+    /// `advances` calls to [`advance`](Self::advance). `part` is the scales or the codes of
+    /// `chunk`, and the stream covers the same part of the later chunks.
     #[inline]
     pub(crate) fn beyond(chunk: &[u8], part: &[u8], advances: usize) -> Self {
         let share = |bytes: usize| (bytes as u32).div_ceil(advances as u32) as usize;
         if !Cpu::current().core.interleaves_prefetches() {
-            // The first of several tiles needs a whole chunk, so the distance is at least that.
+            // The first tile reads a whole chunk, so the prefetch distance must be at least one
+            // chunk.
             let next = part.as_ptr().wrapping_add(DISTANCE.max(chunk.len()));
             return Self {
                 next,
@@ -46,7 +48,7 @@ impl Stream {
         Self { next, per_line: chunk.len(), per_round: LINE, per_advance: share(quarter) }
     }
 
-    /// Prefetches some lines, counted from the next.
+    /// Prefetches some cache lines. Line 0 is at the current position.
     #[inline(always)]
     pub(crate) fn prefetch(&self, lines: Range<usize>) {
         for line in lines {

@@ -78,7 +78,7 @@ impl Settings {
     }
 }
 
-/// A size that is listed or multiplied before any tensor vouches for it.
+/// A size that is used before any tensor's shape has confirmed it.
 fn count(config: &Config, key: &str, default: Option<usize>) -> Result<usize> {
     let count = config.size(key, default)?;
     ensure!(count <= MAX_COUNT, "{key} is {count}, but the limit is {MAX_COUNT}");

@@ -5,14 +5,15 @@ use tilewise_kv_pack::{KvCache, SequenceId};
 
 use super::Branch;
 use crate::kernel::rows::StripRows;
-use crate::schedule::STEP_PAGES;
+use crate::schedule::BLOCK_PAGES;
 
 pub(in crate::kernel) struct Cached<'a> {
     pub(in crate::kernel) pages: Pages<'a>,
     head: usize,
     pub(super) keys: usize,
-    /// Copies that stand in for the pages of one step, where a branch differs from them.
-    rearranged: [Option<Record<'a>>; STEP_PAGES],
+    /// Rearranged copies that replace the pages of one key block, where a branch of a tree has
+    /// other keys.
+    rearranged: [Option<Record<'a>>; BLOCK_PAGES],
 }
 
 impl<'a> Cached<'a> {
@@ -25,16 +26,18 @@ impl<'a> Cached<'a> {
     ) -> Self {
         let pages = Pages::new(cache, sequence, layer).expect("the job checked its handles");
         let head = rows.strip.kv_head;
-        let mut rearranged = [None; STEP_PAGES];
-        if let Some((branch, room)) = branch {
-            let rooms = room.chunks_exact_mut(room.len() / STEP_PAGES);
-            for (index, (keys, room)) in branch.keys.as_chunks().0.iter().zip(rooms).enumerate() {
+        let mut rearranged = [None; BLOCK_PAGES];
+        if let Some((branch, scratch)) = branch {
+            let scratches = scratch.chunks_exact_mut(scratch.len() / BLOCK_PAGES);
+            for (index, (keys, scratch)) in
+                branch.keys.as_chunks().0.iter().zip(scratches).enumerate()
+            {
                 let first = branch.first + index * PAGE_TOKENS;
                 // A page behind the window may be dropped, and is not read.
                 if first >= pages.kept.start && !keys.iter().copied().eq(first..first + PAGE_TOKENS)
                 {
                     rearranged[index] =
-                        Some(pages.rearranged([head, first / PAGE_TOKENS], keys, room));
+                        Some(pages.rearranged([head, first / PAGE_TOKENS], keys, scratch));
                 }
             }
         }
@@ -43,7 +46,7 @@ impl<'a> Cached<'a> {
 
     #[inline(always)]
     pub(in crate::kernel) fn record(&self, page: usize) -> Record<'a> {
-        match self.rearranged[page % STEP_PAGES] {
+        match self.rearranged[page % BLOCK_PAGES] {
             Some(record) => record,
             None => self.pages.record(self.head, page),
         }

@@ -1,28 +1,28 @@
 //! One KV head of one sequence, as blocks of at most 64 x 64.
 
 mod cached;
+mod prefetch;
 mod scattered;
-mod upcoming;
 
 pub(super) use cached::Cached;
 pub(super) use scattered::{Gathered, Scattered};
 use tilewise_kv_pack::Storage;
-use tilewise_kv_pack::internal::Half;
+use tilewise_kv_pack::internal::KvKind;
 use tilewise_strided::{MatRef, Placement, Raw};
 use tilewise_tile::panel_range;
 
 use super::rows::StripRows;
 use super::segment::SegmentLayout;
 use crate::context::Origin;
-use crate::schedule::STEP_KEYS;
+use crate::schedule::KEY_BLOCK;
 
-/// The key at each position of one step, for one branch of a tree.
+/// The key at each position of one key block, for one branch of a tree.
 pub(super) struct Branch {
     pub(super) first: usize,
-    pub(super) keys: [usize; STEP_KEYS],
+    pub(super) keys: [usize; KEY_BLOCK],
 }
 
-pub(super) enum Source<'a> {
+pub(super) enum KvSource<'a> {
     InPlace(InPlace<'a>),
     Nibbles(Cached<'a>),
     Scattered(Scattered<'a>),
@@ -35,8 +35,9 @@ pub(super) enum InPlace<'a> {
     Cached(Cached<'a>),
 }
 
-impl<'a> Source<'a> {
-    /// With a `branch`, it serves only that step, and may need the room to rearrange pages in.
+impl<'a> KvSource<'a> {
+    /// With a `branch`, the source serves only that key block, and comes with scratch for
+    /// rearranged pages.
     pub(super) fn new(rows: &StripRows<'a>, branch: Option<(&'a Branch, &'a mut [f32])>) -> Self {
         match (rows.job.context, branch) {
             (Origin::Tensors(tensors), None) => {
@@ -60,10 +61,10 @@ impl<'a> Source<'a> {
 
     /// A factor for each key of a page, if the products need one.
     #[inline]
-    pub(super) fn scales(&self, half: Half, page: usize) -> Option<&'a [f32]> {
+    pub(super) fn scales(&self, kind: KvKind, page: usize) -> Option<&'a [f32]> {
         match self {
             Self::InPlace(InPlace::Cached(cached)) | Self::Nibbles(cached) => {
-                cached.record(page).scales(half)
+                cached.record(page).scales(kind)
             }
             _ => None,
         }
@@ -73,15 +74,15 @@ impl<'a> Source<'a> {
 impl<'a> InPlace<'a> {
     /// The right operand of a product: `[dims, keys]` for keys, and `[keys, dims]` for values.
     #[inline(always)]
-    pub(super) fn block(&self, half: Half, page: usize, panel: usize) -> MatRef<'a> {
-        match (self, half) {
-            (Self::Tensors([keys, _]), Half::Keys) => part_of(keys, page, panel).transposed(),
-            (Self::Tensors([_, values]), Half::Values) => part_of(values, page, panel),
-            (Self::Cached(cached), Half::Keys) => {
-                cached.record(page).panel(half, panel).transposed()
+    pub(super) fn block(&self, kind: KvKind, page: usize, panel: usize) -> MatRef<'a> {
+        match (self, kind) {
+            (Self::Tensors([keys, _]), KvKind::Keys) => part_of(keys, page, panel).transposed(),
+            (Self::Tensors([_, values]), KvKind::Values) => part_of(values, page, panel),
+            (Self::Cached(cached), KvKind::Keys) => {
+                cached.record(page).panel(kind, panel).transposed()
             }
-            (Self::Cached(cached), Half::Values) => {
-                let whole = cached.record(page).panel(half, panel);
+            (Self::Cached(cached), KvKind::Values) => {
+                let whole = cached.record(page).panel(kind, panel);
                 whole.part(0..panel_range(page, cached.keys).len(), 0..whole.shape()[1])
             }
         }

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use tilewise_kv_pack::internal::Half;
+use tilewise_kv_pack::internal::KvKind;
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
 use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
 
 use super::Branch;
-use super::upcoming::Upcoming;
+use super::prefetch::RunPrefetcher;
 use crate::kernel::rows::StripRows;
 use crate::kernel::segment::SegmentLayout;
 use crate::paged::{PageList, Paged};
@@ -19,7 +19,7 @@ const RUN: usize = 16;
 pub(in crate::kernel) type Gathered = [[f32; PANEL]; PANEL];
 
 pub(in crate::kernel) struct Scattered<'a> {
-    halves: [Head<'a>; 2],
+    by_kind: [Head<'a>; 2],
     pages: PageList<'a>,
     /// Only these positions are sure to have a page.
     seen: Range<usize>,
@@ -41,7 +41,7 @@ impl<'a> Scattered<'a> {
         rows: &StripRows<'_>,
         branch: Option<&'a Branch>,
     ) -> Self {
-        let halves = paged.tensors.each_ref().map(|tensor| {
+        let by_kind = paged.tensors.each_ref().map(|tensor| {
             let strides = tensor.layout.strides();
             // An empty tensor may have any strides.
             let offset = rows.strip.kv_head.wrapping_mul(strides[2]);
@@ -53,7 +53,7 @@ impl<'a> Scattered<'a> {
             }
         });
         Self {
-            halves,
+            by_kind,
             pages: paged.list(rows.strip.segment),
             seen: rows.strip.keys.clone(),
             branch,
@@ -65,7 +65,7 @@ impl<'a> Scattered<'a> {
         rows: &StripRows<'_>,
         branch: &'a Branch,
     ) -> Self {
-        let halves = tensors.each_ref().map(|tensor| {
+        let by_kind = tensors.each_ref().map(|tensor| {
             let first = rows.segment.keys.start;
             let layout = SegmentLayout::of_vectors(&tensor.layout, rows.strip.segment, first);
             Head {
@@ -75,51 +75,58 @@ impl<'a> Scattered<'a> {
                 dim: tensor.shape()[tensor.shape().len() - 1],
             }
         });
-        Self { halves, pages: PageList::WHOLE, seen: rows.strip.keys.clone(), branch: Some(branch) }
+        Self {
+            by_kind,
+            pages: PageList::WHOLE,
+            seen: rows.strip.keys.clone(),
+            branch: Some(branch),
+        }
     }
 
-    /// The share of a page that is prefetched during one of the `panels` of the page before. It is
-    /// whole rows, which memory serves faster than pieces of them.
+    /// The rows of `page` to prefetch while one of the `panels` of the previous page is multiplied.
+    /// Each panel prefetches some whole rows, since memory serves those faster than parts of every
+    /// row.
     #[inline]
     pub(in crate::kernel) fn upcoming(
         &self,
-        page: Option<(Half, usize)>,
+        page: Option<(KvKind, usize)>,
         [panel, panels]: [usize; 2],
-    ) -> Upcoming<'a, impl Iterator<Item = MatRef<'a>>> {
-        let (half, all) =
-            page.map_or((Half::Keys, 0..0), |(half, page)| (half, self.positions(page)));
+    ) -> RunPrefetcher<'a, impl Iterator<Item = MatRef<'a>>> {
+        let (kind, all) =
+            page.map_or((KvKind::Keys, 0..0), |(kind, page)| (kind, self.positions(page)));
         let cut = |panel: usize| all.start + all.len() * panel / panels;
         let share = cut(panel)..cut(panel + 1);
-        let runs = self.runs(half, share.clone(), 0..self.halves[half as usize].dim);
-        Upcoming::new(runs.map(|(_, run)| run), share.len())
+        let runs = self.runs(kind, share.clone(), 0..self.by_kind[kind as usize].dim);
+        RunPrefetcher::new(runs.map(|(_, run)| run), share.len())
     }
 
-    /// Widens a block into `gathered`, shaped as [`InPlace::block`](super::InPlace::block) has it.
-    /// Before it copies each run of keys, it calls `prefetch` with the run's share of what is left, as
-    /// a numerator and a denominator.
+    /// Widens a block into `gathered`, in the shape that [`InPlace::block`](super::InPlace::block)
+    /// gives. Before it copies each run of keys, it calls `prefetch` with the length of the run and
+    /// the number of keys that are left, the run included. The caller can then spread its
+    /// prefetches evenly.
     pub(in crate::kernel) fn gather<'s>(
         &self,
-        half: Half,
+        kind: KvKind,
         [page, panel]: [usize; 2],
         mut prefetch: impl FnMut([usize; 2]),
         gathered: &'s mut Gathered,
     ) -> MatRef<'s> {
         let staging = gathered.as_flattened_mut();
-        let columns = panel_range(panel, self.halves[half as usize].dim);
+        let columns = panel_range(panel, self.by_kind[kind as usize].dim);
         let dims = columns.len();
         let positions = self.positions(page);
         if positions.len() < PANEL || !dims.is_multiple_of(COLUMN_GROUP) {
             staging.fill(0.0);
         }
-        let shape = match half {
-            Half::Keys => [dims, PANEL],
-            Half::Values => [PANEL, dims.next_multiple_of(COLUMN_GROUP)],
+        let shape = match kind {
+            KvKind::Keys => [dims, PANEL],
+            KvKind::Values => [PANEL, dims.next_multiple_of(COLUMN_GROUP)],
         };
         let block = MatMut::rows(staging, shape, PANEL);
-        let mut by_key = if half == Half::Keys { block.transposed() } else { block };
+        let mut by_key = if kind == KvKind::Keys { block.transposed() } else { block };
 
         let mut left = positions.len();
-        for (keys, run) in self.runs(half, positions, columns) {
+        for (keys, run) in self.runs(kind, positions, columns) {
             prefetch([keys.len(), left]);
             left -= keys.len();
             copy(run, by_key.part(keys, 0..dims));
@@ -131,15 +138,16 @@ impl<'a> Scattered<'a> {
         self.seen.start.max(page * PANEL)..self.seen.end.min((page + 1) * PANEL)
     }
 
-    /// Cuts some of a page into evenly spaced rows: their place in the page, and their `[keys, dims]`.
+    /// Cuts some positions of a page into runs of evenly spaced rows. Yields each run's positions
+    /// within the page, and its `[keys, dims]` matrix.
     #[inline]
     fn runs(
         &self,
-        half: Half,
+        kind: KvKind,
         mut positions: Range<usize>,
         dims: Range<usize>,
     ) -> impl Iterator<Item = (Range<usize>, MatRef<'a>)> {
-        let Head { tensor, offset, strides, .. } = self.halves[half as usize];
+        let Head { tensor, offset, strides, .. } = self.by_kind[kind as usize];
         std::iter::from_fn(move || {
             let position = positions.start;
             if positions.is_empty() || dims.is_empty() {

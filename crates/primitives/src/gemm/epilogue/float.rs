@@ -4,13 +4,13 @@ use tilewise_simd::{dispatch, prefetch_bytes};
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
 use tilewise_tile::{PANEL, Staging};
 
-use super::{Epilogue, Origin, Sums};
+use super::{Accumulators, Corner, Epilogue};
 use crate::Function;
 use crate::rows::InOut;
 
 type PanelRow = [f32; PANEL];
 
-/// `activation(alpha * column_scales * sums + beta * c + bias) + residual`.
+/// `activation(alpha * column_scales * acc + beta * c + bias) + residual`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct FloatEpilogue<'a> {
     pub(crate) alpha: f32,
@@ -43,7 +43,13 @@ impl FloatEpilogue<'_> {
         self.alpha != 1.0 || self.column_scales.is_some() || self.bias.is_some()
     }
 
-    fn apply(&self, rows: &mut Sums<f32>, c: MatMut<'_>, at: Origin, spare: &mut Sums<f32>) {
+    fn apply(
+        &self,
+        rows: &mut Accumulators<f32>,
+        c: MatMut<'_>,
+        at: Corner,
+        spare: &mut Accumulators<f32>,
+    ) {
         let [height, width] = c.as_ref().shape();
         let of_b = at.column_of_b..at.column_of_b + width;
         if self.is_affine() {
@@ -82,8 +88,14 @@ impl Epilogue<f32> for FloatEpilogue<'_> {
         }
     }
 
-    fn finish_rows(&self, sums: &mut Sums<f32>, c: MatMut<'_>, at: Origin, staging: &mut Staging) {
-        self.apply(sums, c, at, staging.floats());
+    fn finish_rows(
+        &self,
+        acc: &mut Accumulators<f32>,
+        c: MatMut<'_>,
+        at: Corner,
+        staging: &mut Staging,
+    ) {
+        self.apply(acc, c, at, staging.floats());
     }
 }
 
@@ -100,15 +112,21 @@ impl Epilogue<i32> for RowScaled<'_> {
         self.then.prefetch(column_of_b);
     }
 
-    fn finish_rows(&self, sums: &mut Sums<i32>, c: MatMut<'_>, at: Origin, staging: &mut Staging) {
+    fn finish_rows(
+        &self,
+        acc: &mut Accumulators<i32>,
+        c: MatMut<'_>,
+        at: Corner,
+        staging: &mut Staging,
+    ) {
         let (floats, spare) = staging.split::<f32, f32>();
-        let floats = &mut floats[..sums.len()];
+        let floats = &mut floats[..acc.len()];
         dispatch!(|_s| {
-            for (row, (floats, sums)) in (at.row_among_all..).zip(floats.iter_mut().zip(&*sums)) {
-                let (scale, sums) =
-                    (self.scales[self.sources.map_or(row, |sources| sources[row])], *sums);
+            for (row, (floats, acc)) in (at.row_among_all..).zip(floats.iter_mut().zip(&*acc)) {
+                let (scale, acc) =
+                    (self.scales[self.sources.map_or(row, |sources| sources[row])], *acc);
                 for column in 0..PANEL {
-                    floats[column] = sums[column] as f32 * scale;
+                    floats[column] = acc[column] as f32 * scale;
                 }
             }
         });
@@ -116,9 +134,9 @@ impl Epilogue<i32> for RowScaled<'_> {
     }
 }
 
-fn scale_and_shift(sums: &mut Sums<f32>, &factors: &PanelRow, &bias: &PanelRow) {
+fn scale_and_shift(acc: &mut Accumulators<f32>, &factors: &PanelRow, &bias: &PanelRow) {
     dispatch!(|_s| {
-        for row in sums {
+        for row in acc {
             for column in 0..PANEL {
                 row[column] = row[column] * factors[column] + bias[column];
             }
@@ -126,11 +144,16 @@ fn scale_and_shift(sums: &mut Sums<f32>, &factors: &PanelRow, &bias: &PanelRow) 
     });
 }
 
-fn add_multiple(sums: &mut Sums<f32>, factor: f32, other: MatRef<'_>, spare: &mut Sums<f32>) {
+fn add_multiple(
+    acc: &mut Accumulators<f32>,
+    factor: f32,
+    other: MatRef<'_>,
+    spare: &mut Accumulators<f32>,
+) {
     let staging = spare.as_flattened_mut();
     copy(other, MatMut::rows(staging, other.shape(), PANEL));
     dispatch!(|_s| {
-        for (sum, x) in sums.as_flattened_mut().iter_mut().zip(&*staging) {
+        for (sum, x) in acc.as_flattened_mut().iter_mut().zip(&*staging) {
             *sum += factor * x;
         }
     });

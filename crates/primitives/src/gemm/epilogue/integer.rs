@@ -4,7 +4,7 @@ use tilewise_simd::dispatch;
 use tilewise_strided::{MatMut, MatRef, copy};
 use tilewise_tile::{PANEL, Staging};
 
-use super::{Epilogue, Origin, Sums};
+use super::{Accumulators, Corner, Epilogue};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IntegerEpilogue<'a> {
@@ -20,36 +20,42 @@ impl Default for IntegerEpilogue<'_> {
 }
 
 impl Epilogue<i32> for IntegerEpilogue<'_> {
-    fn finish_rows(&self, sums: &mut Sums<i32>, c: MatMut<'_>, at: Origin, staging: &mut Staging) {
-        let (sums, shape) = (sums.as_flattened_mut(), c.as_ref().shape());
+    fn finish_rows(
+        &self,
+        acc: &mut Accumulators<i32>,
+        c: MatMut<'_>,
+        at: Corner,
+        staging: &mut Staging,
+    ) {
+        let (acc, shape) = (acc.as_flattened_mut(), c.as_ref().shape());
         let earlier = staging.split::<i32, i32>().0.as_flattened_mut();
         if self.beta != 0.0 {
             copy(c.as_ref(), MatMut::rows(earlier, shape, PANEL));
         }
         match [self.alpha, self.beta] {
             [1.0, 0.0] => {}
-            [1.0, 1.0] => add_wrapping(sums, earlier),
-            factors => add_multiples(sums, earlier, factors.map(f64::from)),
+            [1.0, 1.0] => add_wrapping(acc, earlier),
+            factors => add_multiples(acc, earlier, factors.map(f64::from)),
         }
         if let Some(compensation) = self.compensation {
-            sums.chunks_exact_mut(PANEL)
+            acc.chunks_exact_mut(PANEL)
                 .for_each(|row| add_wrapping(row, &compensation[at.column_of_b..]));
         }
-        copy(MatRef::rows(sums, shape, PANEL), c);
+        copy(MatRef::rows(acc, shape, PANEL), c);
     }
 }
 
-fn add_wrapping(sums: &mut [i32], other: &[i32]) {
+fn add_wrapping(acc: &mut [i32], other: &[i32]) {
     dispatch!(|_s| {
-        for (sum, x) in sums.iter_mut().zip(other) {
+        for (sum, x) in acc.iter_mut().zip(other) {
             *sum = sum.wrapping_add(*x);
         }
     });
 }
 
-fn add_multiples(sums: &mut [i32], other: &[i32], [alpha, beta]: [f64; 2]) {
+fn add_multiples(acc: &mut [i32], other: &[i32], [alpha, beta]: [f64; 2]) {
     dispatch!(|_s| {
-        for (sum, &x) in sums.iter_mut().zip(other) {
+        for (sum, &x) in acc.iter_mut().zip(other) {
             *sum = round_wrapping(alpha * f64::from(*sum) + beta * f64::from(x));
         }
     });

@@ -11,11 +11,11 @@ use tilewise_tile::{PANEL, Staging};
 use crate::work::pieces;
 
 /// Some rows of one panel of accumulators.
-type Sums<T> = [[T; PANEL]];
+type Accumulators<T> = [[T; PANEL]];
 
 /// Where some accumulators start.
 #[derive(Clone, Copy)]
-pub(super) struct Origin {
+pub(super) struct Corner {
     /// In C, and so in a residual.
     pub(super) matrix: usize,
     pub(super) row: usize,
@@ -31,16 +31,28 @@ pub(super) trait Epilogue<T>: Sync {
     fn prefetch(&self, _column_of_b: usize) {}
 
     /// Like [`finish`](Self::finish), for at most [`PANEL`] rows.
-    fn finish_rows(&self, sums: &mut Sums<T>, c: MatMut<'_>, at: Origin, staging: &mut Staging);
+    fn finish_rows(
+        &self,
+        acc: &mut Accumulators<T>,
+        c: MatMut<'_>,
+        at: Corner,
+        staging: &mut Staging,
+    );
 
     /// Writes one panel of accumulators to `c`.
-    fn finish(&self, sums: &mut Sums<T>, mut c: MatMut<'_>, at: Origin, staging: &mut Staging) {
+    fn finish(
+        &self,
+        acc: &mut Accumulators<T>,
+        mut c: MatMut<'_>,
+        at: Corner,
+        staging: &mut Staging,
+    ) {
         let [height, width] = c.as_ref().shape();
         // Each stage of the epilogue then finds its block in L1.
         for rows in pieces(0..height, PANEL) {
             let [row, row_among_all] = [at.row, at.row_among_all].map(|first| first + rows.start);
-            let at = Origin { row, row_among_all, ..at };
-            self.finish_rows(&mut sums[rows.clone()], c.part(rows, 0..width), at, staging);
+            let at = Corner { row, row_among_all, ..at };
+            self.finish_rows(&mut acc[rows.clone()], c.part(rows, 0..width), at, staging);
         }
     }
 }

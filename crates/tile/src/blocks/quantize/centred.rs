@@ -3,11 +3,11 @@
 use tilewise_dtypes::f16;
 
 use super::{
-    Best, GROUP, GROUPS, Grid, PerGroup, SideBySide, fold, per_group, storable, unclipping,
+    Best, GROUP, GROUPS, Grid, PerGroup, Transposed, fold, per_group, storable, unclipping,
 };
 
 #[inline(always)]
-pub(super) fn q8_0(x: &SideBySide, blocks: &mut [u8]) {
+pub(super) fn q8_0(x: &Transposed, blocks: &mut [u8]) {
     const BOUNDS: [f32; 2] = [-127.0, 127.0];
     let largest = fold(x, |largest, x| if x.abs() > largest { x.abs() } else { largest });
     let ideal = per_group(|g| largest[g] / 127.0);
@@ -27,7 +27,7 @@ pub(super) fn q8_0(x: &SideBySide, blocks: &mut [u8]) {
 }
 
 #[inline(always)]
-pub(super) fn q4_0(x: &SideBySide, blocks: &mut [u8]) {
+pub(super) fn q4_0(x: &Transposed, blocks: &mut [u8]) {
     const BOUNDS: [f32; 2] = [-8.0, 7.0];
     // The extreme weight goes to the longer, negative side.
     let extreme = fold(x, |extreme, x| if x.abs() > extreme.abs() { x } else { extreme });
@@ -36,8 +36,8 @@ pub(super) fn q4_0(x: &SideBySide, blocks: &mut [u8]) {
     if let Some(unclipped) = for_tiny_weights(ideal) {
         best.offer(unclipped, x, BOUNDS);
     }
-    for steps in [7.0, 7.5, 8.0, 8.5, 9.0] {
-        let trial = Grid { scale: per_group(|g| extreme[g] / -steps), minimum: [0.0; GROUPS] };
+    for levels in [7.0, 7.5, 8.0, 8.5, 9.0] {
+        let trial = Grid { scale: per_group(|g| extreme[g] / -levels), minimum: [0.0; GROUPS] };
         let fit = trial.fit(x, BOUNDS);
         let least_squares = per_group(|g| fit.products[g] / fit.squared_codes[g].max(1.0));
         best.offer(stored(least_squares), x, BOUNDS);

@@ -1,7 +1,8 @@
 //! Making blocks from floats.
 //!
 //! Each search tries several scales, and keeps the one whose weights have the least squared error.
-//! It is plain Rust on eight groups side by side, so the blocks are the same on every tier.
+//! The code is scalar Rust over eight groups at once, which the compiler vectorises, so the blocks
+//! are bit-identical on every tier.
 
 mod centred;
 mod q4_k;
@@ -14,14 +15,14 @@ use super::{CHUNK, GROUP, GROUPS};
 /// One number for each group of a chunk.
 type PerGroup = [f32; GROUPS];
 /// A chunk as `[weight][group]`.
-type SideBySide = [PerGroup; GROUP];
+type Transposed = [PerGroup; GROUP];
 
 /// The way to quantise weights to one format.
 #[derive(Clone, Copy, Debug)]
 pub struct Quantizer {
     /// The largest magnitude whose scale is still an `f16`.
     pub limit: f32,
-    search: fn(&SideBySide, &mut [u8]),
+    search: fn(&Transposed, &mut [u8]),
 }
 
 const LARGEST_SCALE: f32 = f16::MAX.to_f32_const();
@@ -68,8 +69,9 @@ struct Fit {
 impl Grid {
     /// The nearest code of each weight.
     #[inline(always)]
-    fn codes(&self, x: &SideBySide, [least, greatest]: [f32; 2]) -> SideBySide {
-        // Adding this pushes the fraction out of an `f32`.
+    fn codes(&self, x: &Transposed, [least, greatest]: [f32; 2]) -> Transposed {
+        // Floats near 1.5 x 2^23 are one apart, so adding this and subtracting it again rounds to
+        // an integer.
         const ROUNDER: f32 = (3 << 22) as f32;
         let inverse = per_group(|g| if self.scale[g] == 0.0 { 0.0 } else { 1.0 / self.scale[g] });
         let mut codes = *x;
@@ -85,7 +87,7 @@ impl Grid {
     }
 
     #[inline(always)]
-    fn fit(&self, x: &SideBySide, bounds: [f32; 2]) -> Fit {
+    fn fit(&self, x: &Transposed, bounds: [f32; 2]) -> Fit {
         let mut fit = Fit::default();
         for (codes, x) in self.codes(x, bounds).iter().zip(x) {
             for g in 0..GROUPS {
@@ -108,12 +110,12 @@ struct Best {
 
 impl Best {
     #[inline(always)]
-    fn new(grid: Grid, x: &SideBySide, bounds: [f32; 2]) -> Self {
+    fn new(grid: Grid, x: &Transposed, bounds: [f32; 2]) -> Self {
         Self { grid, error: grid.fit(x, bounds).error }
     }
 
     #[inline(always)]
-    fn offer(&mut self, grid: Grid, x: &SideBySide, bounds: [f32; 2]) {
+    fn offer(&mut self, grid: Grid, x: &Transposed, bounds: [f32; 2]) {
         let error = grid.fit(x, bounds).error;
         for g in 0..GROUPS {
             if error[g] < self.error[g] {
@@ -136,7 +138,7 @@ fn per_group(mut value: impl FnMut(usize) -> f32) -> PerGroup {
 
 /// Combines each group's weights, starting from zero.
 #[inline(always)]
-fn fold(x: &SideBySide, combine: impl Fn(f32, f32) -> f32) -> PerGroup {
+fn fold(x: &Transposed, combine: impl Fn(f32, f32) -> f32) -> PerGroup {
     let mut totals = [0.0; GROUPS];
     for x in x {
         totals = per_group(|g| combine(totals[g], x[g]));

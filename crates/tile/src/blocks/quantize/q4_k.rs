@@ -2,13 +2,13 @@
 
 use tilewise_dtypes::f16;
 
-use super::{Best, GROUP, Grid, PerGroup, SideBySide, fold, per_group, unclipping};
+use super::{Best, GROUP, Grid, PerGroup, Transposed, fold, per_group, unclipping};
 
 const BOUNDS: [f32; 2] = [0.0, 15.0];
 const LARGEST_MULTIPLIER: f32 = 63.0;
 
 #[inline(always)]
-pub(super) fn quantize(x: &SideBySide, block: &mut [u8]) {
+pub(super) fn quantize(x: &Transposed, block: &mut [u8]) {
     let ideal = ideal_grid(x);
     let scale = factor(ideal.scale);
     let minimum = -factor(per_group(|g| -ideal.minimum[g]));
@@ -46,19 +46,19 @@ pub(super) fn quantize(x: &SideBySide, block: &mut [u8]) {
 
 /// Tries grids a little wider and narrower than the weights, and refits each by least squares.
 #[inline(always)]
-fn ideal_grid(x: &SideBySide) -> Grid {
+fn ideal_grid(x: &Transposed) -> Grid {
     // The format has no positive minimum.
     let least = fold(x, |least, x| if x < least { x } else { least });
     let greatest = fold(x, |greatest, x| if x > greatest { x } else { greatest });
     let total = fold(x, |total, x| total + x);
-    let spanning = |steps: f32, below: f32| {
-        let scale = per_group(|g| (greatest[g] - least[g]) / steps);
+    let spanning = |levels: f32, below: f32| {
+        let scale = per_group(|g| (greatest[g] - least[g]) / levels);
         Grid { scale, minimum: per_group(|g| least[g] + below * scale[g]) }
     };
     let mut best = Best::new(spanning(15.0, 0.0), x, BOUNDS);
-    for steps in [14.0, 14.5, 15.0, 15.5, 16.0] {
+    for levels in [14.0, 14.5, 15.0, 15.5, 16.0] {
         for below in [-0.3, 0.0, 0.3, 0.6] {
-            best.offer(refitted(&spanning(steps, below), x, &total), x, BOUNDS);
+            best.offer(refitted(&spanning(levels, below), x, &total), x, BOUNDS);
         }
     }
     best.offer(refitted(&best.grid, x, &total), x, BOUNDS);
@@ -67,7 +67,7 @@ fn ideal_grid(x: &SideBySide) -> Grid {
 
 /// The line that best takes a grid's codes to the weights.
 #[inline(always)]
-fn refitted(grid: &Grid, x: &SideBySide, total: &PerGroup) -> Grid {
+fn refitted(grid: &Grid, x: &Transposed, total: &PerGroup) -> Grid {
     const COUNT: f32 = GROUP as f32;
     let fit = grid.fit(x, BOUNDS);
     // The sums of codes are whole, so one that is not zero is at least 1.

@@ -1,24 +1,24 @@
-//! One softmax step of one strip: Q x K, the weights, and weights x V.
+//! Attention of one strip over one key block: Q x K, the softmax weights, and weights x V.
 
-mod feed;
 mod products;
-mod redo;
+mod reader;
+mod recompute;
 
 use tilewise_kv_pack::Storage;
-use tilewise_kv_pack::internal::Half;
+use tilewise_kv_pack::internal::KvKind;
 use tilewise_simd::{dispatch, prefetch_bytes};
 use tilewise_tile::{Extent, PANEL, RowSlot, Staging};
 
 use super::rows::StripRows;
 use super::softmax::{Scales, Softmax};
-use super::source::{Gathered, Source};
+use super::source::{Gathered, KvSource};
 use super::state::State;
-use super::visible::{self, Bits};
-use crate::schedule::{BLOCKING, MAX_STRIP_ROWS, STEP_KEYS, STEP_PAGES};
+use super::visible::{self, KeyBits};
+use crate::schedule::{BLOCK_PAGES, BLOCKING, KEY_BLOCK, MAX_STRIP_ROWS};
 
 const MAX_TILES: usize = BLOCKING.tiles(MAX_STRIP_ROWS);
 
-/// A worker's memory for the products of a step.
+/// A worker's memory for the products of a key block.
 pub(super) struct Buffers<'a> {
     /// As `[panel][row]`, packed for the product.
     pub(super) queries: &'a mut [RowSlot],
@@ -36,28 +36,28 @@ impl Buffers<'_> {
     }
 }
 
-pub(super) struct Step<'a> {
+pub(super) struct KeyBlock<'a> {
     rows: &'a StripRows<'a>,
-    source: &'a Source<'a>,
+    source: &'a KvSource<'a>,
     buffers: Buffers<'a>,
 
     first_page: usize,
     /// What each row sees, what any row of each tile sees, and what any row at all sees.
-    visible: &'a mut [Bits],
-    tiles: [Bits; MAX_TILES],
-    seen: Bits,
-    /// Whether every row sees every key, as in most steps.
+    visible: &'a mut [KeyBits],
+    tiles: [KeyBits; MAX_TILES],
+    seen: KeyBits,
+    /// Whether every row sees every key, as in most key blocks.
     whole: bool,
     /// The parts of the current page's product.
     parts: [Extent; MAX_TILES],
 }
 
-impl<'a> Step<'a> {
+impl<'a> KeyBlock<'a> {
     #[inline]
     pub(super) fn new(
         rows: &'a StripRows<'a>,
-        source: &'a Source<'a>,
-        visible: &'a mut [Bits],
+        source: &'a KvSource<'a>,
+        visible: &'a mut [KeyBits],
         buffers: Buffers<'a>,
     ) -> Self {
         Self {
@@ -73,10 +73,10 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Moves to a step, and says whether any row sees any of its keys.
-    pub(super) fn select(&mut self, step: usize) -> bool {
-        self.first_page = step * STEP_PAGES;
-        visible::find(self.rows, step * STEP_KEYS, self.visible);
+    /// Moves to a key block, and returns whether any row sees any of its keys.
+    pub(super) fn select(&mut self, key_block: usize) -> bool {
+        self.first_page = key_block * BLOCK_PAGES;
+        visible::find(self.rows, key_block * KEY_BLOCK, self.visible);
         let tiles = BLOCKING.row_tiles(self.rows.len());
         self.whole = self.visible.iter().all(|bits| *bits == [u64::MAX; _]);
         if self.whole {
@@ -91,7 +91,8 @@ impl<'a> Step<'a> {
         self.seen != [0; _]
     }
 
-    /// Fills `state` with the result over this step's keys alone. `more` says that the next step follows.
+    /// Fills `state` with the result over this key block alone. If `more` is set, the next key
+    /// block follows, and is prefetched.
     pub(super) fn run(&mut self, state: &mut [f32], more: bool) {
         let heads = self.rows.job.schedule.heads;
         let mut state = State::new(state, self.rows.len());
@@ -99,34 +100,34 @@ impl<'a> Step<'a> {
         if heads.dim == 0 {
             RowSlot::floats(self.buffers.scores).fill([0.0; PANEL]);
         }
-        let first_seen = self.seen_from(0).map(|page| (Half::Values, page));
-        self.multiply_pages(Half::Keys, first_seen, state.values.as_chunks_mut().0);
-        self.weigh(&mut state, scales);
-        let next_keys = more.then_some((Half::Keys, STEP_PAGES));
-        self.multiply_pages(Half::Values, next_keys, state.values.as_chunks_mut().0);
+        let first_seen = self.seen_from(0).map(|page| (KvKind::Values, page));
+        self.multiply_pages(KvKind::Keys, first_seen, state.values.as_chunks_mut().0);
+        self.exponentiate(&mut state, scales);
+        let next_keys = more.then_some((KvKind::Keys, BLOCK_PAGES));
+        self.multiply_pages(KvKind::Values, next_keys, state.values.as_chunks_mut().0);
         if !self.whole {
-            self.clear_blind_tiles(state.values);
-            self.redo_rows_spoiled_by_hidden_values(state.values.as_chunks_mut().0);
+            self.zero_fully_masked_tiles(state.values);
+            self.recompute_rows_with_hidden_nans(state.values.as_chunks_mut().0);
         }
     }
 
-    /// The scales of keys and of values for each page, on their way into the cache.
+    /// Looks up and prefetches each page's scales of keys and of values.
     fn scales(&self) -> [Scales<'a>; 2] {
-        let mut all = [[None; STEP_PAGES]; 2];
+        let mut all = [[None; BLOCK_PAGES]; 2];
         if !matches!(self.rows.job.storage(), Some(Storage::Int8 | Storage::Int4)) {
             return all;
         }
-        for page in (0..STEP_PAGES).filter(|&page| self.seen[page] != 0) {
-            for half in [Half::Keys, Half::Values] {
-                let scales = self.source.scales(half, self.first_page + page);
+        for page in (0..BLOCK_PAGES).filter(|&page| self.seen[page] != 0) {
+            for kind in [KvKind::Keys, KvKind::Values] {
+                let scales = self.source.scales(kind, self.first_page + page);
                 scales.inspect(|scales| prefetch_bytes(scales.as_ptr(), size_of_val(*scales)));
-                all[half as usize][page] = scales;
+                all[kind as usize][page] = scales;
             }
         }
         all
     }
 
-    fn weigh(&mut self, state: &mut State<'_>, [key_scales, value_scales]: [Scales<'_>; 2]) {
+    fn exponentiate(&mut self, state: &mut State<'_>, [key_scales, value_scales]: [Scales<'_>; 2]) {
         let rows = self.rows;
         let first_key = self.first_page * PANEL;
         let bias_buffer =
@@ -147,7 +148,7 @@ impl<'a> Step<'a> {
         });
     }
 
-    fn clear_blind_tiles(&self, out: &mut [f32]) {
+    fn zero_fully_masked_tiles(&self, out: &mut [f32]) {
         let height = self.rows.len();
         for (rows, _) in
             BLOCKING.row_tiles(height).zip(&self.tiles).filter(|(_, seen)| **seen == [0; _])
@@ -160,6 +161,6 @@ impl<'a> Step<'a> {
 }
 
 #[inline]
-fn union(rows: &[Bits]) -> Bits {
+fn union(rows: &[KeyBits]) -> KeyBits {
     rows.iter().fold([0; _], |all, row| std::array::from_fn(|page| all[page] | row[page]))
 }

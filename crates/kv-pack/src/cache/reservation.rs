@@ -1,4 +1,4 @@
-//! Counting pages, and making room for a step.
+//! Counting and reserving the pages for a step: one append to every layer.
 
 use tilewise_dtypes::{Result, ensure};
 
@@ -7,9 +7,9 @@ use crate::sequence::Sequence;
 use crate::table::{Growth, Table};
 use crate::{KvCache, SequenceId};
 
-/// The memory for a step, which is spare in the pool until the step takes it.
+/// The pages for a step. They wait in the pool's free list until the reservation is committed.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct Reservation {
     /// Whether the sequences have every page that they need already.
     is_in_place: bool,
     /// Whether the step only adds pages, and neither drops nor copies one.
@@ -17,25 +17,26 @@ pub(super) struct Room {
     allocated_before: usize,
 }
 
-impl Room {
+impl Reservation {
     pub(super) fn cancel(self, pool: &mut Pool) {
         pool.shrink_to(self.allocated_before);
     }
 }
 
 impl KvCache {
-    /// Makes room in all layers for each sequence to gain its number of tokens: for all, or for none.
+    /// Reserves pages in all layers for each sequence to gain its number of tokens: for all of
+    /// them, or for none.
     ///
-    /// Appends within that room neither allocate nor find the cache full, unless a fork or a rollback
-    /// intervenes. Room for any tokens begins a step, so a windowed sequence frees the pages behind
-    /// its window.
+    /// Appends within the reservation neither allocate nor find the cache full, unless a fork or a
+    /// rollback intervenes. Reserving any tokens begins a step, so a windowed sequence frees the
+    /// pages behind its window.
     ///
     /// # Errors
     ///
     /// If the cache is full, or a sequence is named twice.
     pub fn reserve(&mut self, steps: &[(SequenceId, usize)]) -> Result<()> {
-        let room = self.prepare_room(steps, &from_end)?;
-        self.take_room(room, steps, &from_end)
+        let reservation = self.prepare_reservation(steps, &from_end)?;
+        self.commit_reservation(reservation, steps, &from_end)
     }
 
     /// How many of the [free pages](Self::free_pages) it would take to [`reserve`](Self::reserve)
@@ -78,13 +79,13 @@ impl KvCache {
         self.pool.shrink_to(0);
     }
 
-    /// Gets the memory for the `growth` that each step's number of tokens means for its sequence.
-    /// No sequence changes yet.
-    pub(super) fn prepare_room(
+    /// Allocates the pages that the sequences need to grow, without changing any sequence. `growth`
+    /// says how far a sequence grows for its number of tokens.
+    pub(super) fn prepare_reservation(
         &mut self,
         steps: &[(SequenceId, usize)],
         growth: &dyn Fn(&Sequence, usize) -> Growth,
-    ) -> Result<Room> {
+    ) -> Result<Reservation> {
         let needed = self.count_pages(steps, growth)?;
         let (mut is_reversible, mut adds_pages) = (true, false);
         for &(id, tokens) in steps {
@@ -97,19 +98,20 @@ impl KvCache {
             }
         }
         let is_in_place = is_reversible && !adds_pages;
-        let room = Room { is_in_place, is_reversible, allocated_before: self.pool.allocated() };
+        let reservation =
+            Reservation { is_in_place, is_reversible, allocated_before: self.pool.allocated() };
         self.pool.provide(needed)?;
-        Ok(room)
+        Ok(reservation)
     }
 
-    /// Drops, copies and adds the pages that [`prepare_room`](Self::prepare_room) counted.
-    pub(super) fn take_room(
+    /// Drops, copies and adds the pages that [`prepare_reservation`](Self::prepare_reservation) counted.
+    pub(super) fn commit_reservation(
         &mut self,
-        room: Room,
+        reservation: Reservation,
         steps: &[(SequenceId, usize)],
         growth: &dyn Fn(&Sequence, usize) -> Growth,
     ) -> Result<()> {
-        if room.is_in_place {
+        if reservation.is_in_place {
             return Ok(());
         }
         for pass in [Table::drop_behind, Table::grow] {
@@ -122,35 +124,39 @@ impl KvCache {
         Ok(())
     }
 
-    /// Undoes [`take_room`](Self::take_room), for a step that is reversible.
-    pub(super) fn return_room(&mut self, room: Room, steps: &[(SequenceId, usize)]) {
+    /// Undoes [`commit_reservation`](Self::commit_reservation), for a step that is reversible.
+    pub(super) fn undo_reservation(
+        &mut self,
+        reservation: Reservation,
+        steps: &[(SequenceId, usize)],
+    ) {
         for &(id, _) in steps {
             let sequence = self.sequences.get_mut(id).expect("`prepare_room` checked the handles");
             sequence.tables.iter_mut().for_each(|table| table.undo_growth(&mut self.pool));
         }
-        room.cancel(&mut self.pool);
+        reservation.cancel(&mut self.pool);
     }
 
-    /// Counts what the two passes of `take_room` will free, add and copy, so that they cannot fail.
+    /// Counts what the two passes of `commit_reservation` will free, add and copy, so that they cannot fail.
     fn count_pages(
         &self,
         steps: &[(SequenceId, usize)],
         growth: &dyn Fn(&Sequence, usize) -> Growth,
     ) -> Result<usize> {
-        let trial = self.pool.start_trial();
+        let dry_run = self.pool.start_dry_run();
         let mut added = 0_usize;
         let mut freed = 0;
         for (i, &(id, tokens)) in steps.iter().enumerate() {
             let sequence = self.sequences.get(id)?;
             ensure!(
-                trial.admits(sequence.owner),
+                dry_run.admits(sequence.owner),
                 Parameter,
                 "steps names one sequence twice, again at {i}"
             );
             let growth = growth(sequence, tokens);
             for table in &sequence.tables {
                 added = added.saturating_add(table.missing(growth));
-                freed += table.behind(growth).filter(|&page| trial.leave(page)).count();
+                freed += table.behind(growth).filter(|&page| dry_run.leave(page)).count();
             }
         }
         for &(id, tokens) in steps {
@@ -158,7 +164,7 @@ impl KvCache {
             let growth = growth(sequence, tokens);
             let written = sequence.tables.iter().filter_map(|table| table.written(growth));
             // The last owner of a page keeps it, and the others take copies.
-            added = added.saturating_add(written.filter(|&page| !trial.leave(page)).count());
+            added = added.saturating_add(written.filter(|&page| !dry_run.leave(page)).count());
         }
         Ok(added.saturating_sub(freed))
     }

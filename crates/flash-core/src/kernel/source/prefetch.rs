@@ -1,18 +1,18 @@
-//! Prefetching gathered rows, which are too short and too far apart for the hardware to follow.
+//! Prefetching gathered rows, which are too short and too far apart for the hardware prefetcher.
 
 use tilewise_strided::MatRef;
 use tilewise_tile::Region;
 
-/// Runs of rows that are still to be prefetched. A burst of prefetches stalls the core, so they are dealt
-/// out a few at a time.
-pub(in crate::kernel) struct Upcoming<'a, I> {
+/// Runs of rows that are still to be prefetched. A burst of prefetches stalls the core, so they are
+/// issued a few rows at a time.
+pub(in crate::kernel) struct RunPrefetcher<'a, I> {
     runs: I,
     /// What is left of a run that has been begun.
     begun: Option<MatRef<'a>>,
     rows: usize,
 }
 
-impl<'a, I: Iterator<Item = MatRef<'a>>> Upcoming<'a, I> {
+impl<'a, I: Iterator<Item = MatRef<'a>>> RunPrefetcher<'a, I> {
     /// The `runs` have so many `rows` in all.
     #[inline]
     pub(super) fn new(runs: I, rows: usize) -> Self {
@@ -21,11 +21,11 @@ impl<'a, I: Iterator<Item = MatRef<'a>>> Upcoming<'a, I> {
 
     /// Up to half of the rows, for the tiles to prefetch.
     #[inline]
-    pub(in crate::kernel) fn hand_over(&mut self) -> Option<MatRef<'a>> {
+    pub(in crate::kernel) fn take_half(&mut self) -> Option<MatRef<'a>> {
         self.take(self.rows / 2)
     }
 
-    /// Prefetches `part` over `whole` of the rows that are left.
+    /// Prefetches the fraction `part / whole` of the rows that are left.
     #[inline]
     pub(in crate::kernel) fn prefetch(&mut self, [part, whole]: [usize; 2]) {
         let later = self.rows - self.rows * part / whole;

@@ -1,29 +1,31 @@
 //! Keeping hidden values out of the result.
 
-use tilewise_kv_pack::internal::Half;
+use tilewise_kv_pack::internal::KvKind;
 use tilewise_strided::{MatMut, MatRef, copy, largest_magnitude};
 use tilewise_tile::{
     COLUMN_GROUP, Choice, Extent, Operands, PANEL, PacksInPlace, Prefetch, RowSlot, Staging,
     panel_range,
 };
 
-use super::Step;
+use super::KeyBlock;
 use crate::job::with_product;
-use crate::kernel::source::{Gathered, Source};
-use crate::kernel::visible::Bits;
+use crate::kernel::source::{Gathered, KvSource};
+use crate::kernel::visible::KeyBits;
 use crate::schedule::BLOCKING;
 
-impl Step<'_> {
-    /// A hidden value that is NaN or infinite survives its zero weight. That is rare, so the tiles
-    /// ignore it, and a row that came out non-finite is redone here, in the same order.
-    pub(super) fn redo_rows_spoiled_by_hidden_values(&mut self, out: &mut [[f32; PANEL]]) {
+impl KeyBlock<'_> {
+    /// A hidden key has a weight of zero, but zero times a NaN or an infinite value is NaN. That is
+    /// rare, so the tiles do not guard against it. Instead, a row whose result is not finite is
+    /// recomputed here, in the same order, with its hidden values zeroed.
+    pub(super) fn recompute_rows_with_hidden_nans(&mut self, out: &mut [[f32; PANEL]]) {
         let height = self.rows.len();
         let dim = self.rows.job.schedule.heads.value_dim;
-        // Pairs of bf16, and words of nibbles, may take in more keys at each end.
+        // The bf16 and 4-bit kernels round the range of keys outwards, so they may multiply hidden
+        // keys at each end.
         let is_exact =
             with_product!(self.rows.job.product, |product| product.depth_multiple()) == 1;
         for (rows, seen) in BLOCKING.row_tiles(height).zip(self.tiles) {
-            let multiplied: Bits = seen.map(|bits| match bits {
+            let multiplied: KeyBits = seen.map(|bits| match bits {
                 0 => 0,
                 _ => (u64::MAX << bits.trailing_zeros()) & (u64::MAX >> bits.leading_zeros()),
             });
@@ -37,7 +39,7 @@ impl Step<'_> {
                 }
                 for (row, result) in rows.clone().zip(results.chunks_mut(1)) {
                     if !all_finite(&result[0][..panel_range(panel, dim).len()]) {
-                        self.redo(row, panel, result);
+                        self.recompute(row, panel, result);
                     }
                 }
             }
@@ -45,26 +47,27 @@ impl Step<'_> {
     }
 
     #[cold]
-    fn redo(&mut self, row: usize, panel: usize, result: &mut [[f32; PANEL]]) {
+    fn recompute(&mut self, row: usize, panel: usize, result: &mut [[f32; PANEL]]) {
         result.fill([0.0; PANEL]);
         for (page, bits) in self.visible[row].into_iter().enumerate().filter(|&(_, bits)| bits != 0)
         {
             let weights = &mut self.buffers.scores[page * self.rows.len() + row];
-            let term = Term { weights, visible: bits, result, staging: self.buffers.staging };
+            let page_product =
+                PageProduct { weights, visible: bits, result, staging: self.buffers.staging };
             let (page, gathered) = (self.first_page + page, &mut *self.buffers.gathered);
             match (self.rows.job.product, self.source) {
                 // Nibbles are finite. Only their scales are not, and those were in the weights.
-                (Choice::Nibbles(product), Source::Nibbles(cached)) => {
-                    let values = cached.record(page).nibbles(Half::Values, panel);
-                    term.add(product, values, values.shape());
+                (Choice::Nibbles(product), KvSource::Nibbles(cached)) => {
+                    let values = cached.record(page).nibbles(KvKind::Values, panel);
+                    page_product.add(product, values, values.shape());
                 }
                 (Choice::Floats(product), source) => {
                     let values = visible_values(source, [page, panel], bits, gathered);
-                    term.add(product, values, values.shape());
+                    page_product.add(product, values, values.shape());
                 }
                 (Choice::Bf16Pairs(product), source) => {
                     let values = visible_values(source, [page, panel], bits, gathered);
-                    term.add(product, values, values.shape());
+                    page_product.add(product, values, values.shape());
                 }
                 (other, _) => unreachable!("{other:?} was not chosen for this source"),
             }
@@ -73,14 +76,14 @@ impl Step<'_> {
 }
 
 /// One page's share of one row's result.
-struct Term<'a> {
+struct PageProduct<'a> {
     weights: &'a mut RowSlot,
     visible: u64,
     result: &'a mut [[f32; PANEL]],
     staging: &'a mut Staging,
 }
 
-impl Term<'_> {
+impl PageProduct<'_> {
     fn add<P: PacksInPlace>(self, product: P, b: P::B<'_>, shape: [usize; 2]) {
         hidden(self.visible).for_each(|key| product.zero(self.weights, key));
         let a = RowSlot::packed::<P>(std::slice::from_ref(self.weights));
@@ -91,22 +94,22 @@ impl Term<'_> {
 
 /// A copy of a block of values, with zeros for the keys that are not `visible`.
 fn visible_values<'a>(
-    source: &Source<'_>,
+    source: &KvSource<'_>,
     [page, panel]: [usize; 2],
     visible: u64,
     gathered: &'a mut Gathered,
 ) -> MatRef<'a> {
     let width = match source {
-        Source::InPlace(source) => {
-            let block = source.block(Half::Values, page, panel);
+        KvSource::InPlace(source) => {
+            let block = source.block(KvKind::Values, page, panel);
             gathered.fill([0.0; PANEL]);
             copy(block, MatMut::rows(gathered.as_flattened_mut(), block.shape(), PANEL));
             block.shape()[1].next_multiple_of(COLUMN_GROUP)
         }
-        Source::Scattered(source) => {
-            source.gather(Half::Values, [page, panel], |_| (), gathered).shape()[1]
+        KvSource::Scattered(source) => {
+            source.gather(KvKind::Values, [page, panel], |_| (), gathered).shape()[1]
         }
-        Source::Nibbles(_) => unreachable!("nibbles have a product of their own"),
+        KvSource::Nibbles(_) => unreachable!("nibbles have a product of their own"),
     };
     hidden(visible).for_each(|key| gathered[key].fill(0.0));
     MatRef::rows(gathered.as_flattened(), [PANEL, width], PANEL)

@@ -1,4 +1,4 @@
-//! Merging the results of steps along a fixed tree.
+//! Merging the results of key blocks along a fixed tree.
 
 use tilewise_simd::{Simd, dispatch};
 use tilewise_tile::PANEL;
@@ -6,28 +6,28 @@ use tilewise_tile::PANEL;
 use super::rows::StripRows;
 use super::state::State;
 use crate::online::{merge_lanes, merge_values};
-use crate::schedule::STEP_KEYS;
+use crate::schedule::KEY_BLOCK;
 
-/// A stack of finished subtrees, as in a binary counter over the steps' absolute indices.
+/// A stack of finished subtrees, as in a binary counter over the key blocks' absolute indices.
 ///
-/// An empty state merges without changing a bit, so it makes no difference to a row whether a step
+/// An empty state merges without changing a bit, so it makes no difference to a row whether a key block
 /// that it cannot see is skipped or is run for the sake of other rows.
-pub(super) struct Fold<'a> {
+pub(super) struct MergeTree<'a> {
     memory: &'a mut [f32],
     rows: usize,
     value_dim: usize,
     state_len: usize,
-    /// The step from which the tree counts.
+    /// The key block from which the tree counts.
     origin: usize,
-    /// The first step in each state on the stack.
-    steps: [usize; usize::BITS as usize],
+    /// The first key block in each state on the stack.
+    key_blocks: [usize; usize::BITS as usize],
     depth: usize,
 }
 
-impl<'a> Fold<'a> {
+impl<'a> MergeTree<'a> {
     pub(super) fn new(rows: &StripRows<'_>, memory: &'a mut [f32]) -> Self {
         let value_dim = rows.job.schedule.heads.value_dim;
-        let origin = rows.segment.origin / STEP_KEYS;
+        let origin = rows.segment.origin / KEY_BLOCK;
         let rows = rows.len();
         Self {
             memory,
@@ -35,21 +35,22 @@ impl<'a> Fold<'a> {
             value_dim,
             state_len: State::len(rows, value_dim),
             origin,
-            steps: [0; _],
+            key_blocks: [0; _],
             depth: 0,
         }
     }
 
-    /// Room for the state of `step`, which comes after all earlier ones. The caller fills it.
-    pub(super) fn push(&mut self, step: usize) -> &mut [f32] {
-        let step = step - self.origin;
+    /// Pushes a state for key block `key_block`, which comes after all earlier ones, and returns it for
+    /// the caller to fill.
+    pub(super) fn push(&mut self, key_block: usize) -> &mut [f32] {
+        let key_block = key_block - self.origin;
         // The highest bit in which two indices differ is the height at which their subtrees meet.
-        while let [.., below, top] = self.steps[..self.depth]
-            && below ^ top < top ^ step
+        while let [.., below, top] = self.key_blocks[..self.depth]
+            && below ^ top < top ^ key_block
         {
             self.merge_top();
         }
-        self.steps[self.depth] = step;
+        self.key_blocks[self.depth] = key_block;
         self.depth += 1;
         &mut self.memory[(self.depth - 1) * self.state_len..][..self.state_len]
     }
