@@ -29,6 +29,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
         choices=["weights", "cache"],
         help="compare accuracy with llama.cpp, and stop",
     )
+    parser.add_argument("--tokens", type=int, default=16384, help="the text for --divergence (default: 16384)")
     arguments = parser.parse_args()
     if arguments.format and arguments.suite != "blocks":
         parser.error("--format goes with the suite blocks")
@@ -63,7 +64,7 @@ def main() -> None:
     if arguments.divergence:
         from harness import divergence
 
-        divergence.measure(of_cache=arguments.divergence == "cache")
+        divergence.measure(of_cache=arguments.divergence == "cache", tokens=arguments.tokens)
         return
     if arguments.report:
         report.write_docs()

@@ -8,7 +8,14 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, TIERS, cargo, target_dir};
 
-const BUILD: &str = "build --locked --release --package tilewise-conform";
+/// With a test among the targets, the libraries get the features that they have under
+/// [`optimised_tests`], and so are compiled only once.
+const BUILD: &str = "build --locked --release --package tilewise-conform --bins --test costs";
+
+/// Runs one of the runner's test targets in a release build. Cargo fails if there is no such target.
+pub(crate) fn optimised_tests(target: &str) -> Command {
+    cargo(&format!("test --locked --release --quiet --package tilewise-conform --test {target}"))
+}
 
 /// Builds the runner as users build the crates. It links every kernel.
 pub(crate) fn build() -> Result<PathBuf> {

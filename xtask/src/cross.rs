@@ -26,17 +26,19 @@ pub(crate) fn run() -> Result<()> {
     };
     let needs = "see \"Other CPUs\" in docs/contributing.md for what this needs";
     in_own_folder("build --target wasm32-unknown-unknown").run().context(needs)?;
-    in_own_folder("test --tests --quiet --target aarch64-unknown-linux-gnu")
-        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
-        .env(
-            "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
-            "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
-        )
-        .run()
-        .context(needs)?;
+    in_own_folder(
+        "test --tests --quiet --package tilewise-conform --target aarch64-unknown-linux-gnu",
+    )
+    .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+    .env(
+        "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
+        "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
+    )
+    .run()
+    .context(needs)?;
     arm::run()?;
     for (cpu, tier) in X86_CPUS {
-        in_own_folder("test --tests --quiet")
+        in_own_folder("test --tests --quiet --package tilewise-conform")
             .env(
                 "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER",
                 format!("qemu-x86_64 -cpu {cpu},check=off"),

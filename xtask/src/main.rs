@@ -1,11 +1,14 @@
 //! Commands for contributors: `cargo xtask COMMAND`.
 
+mod adapters;
 mod bench;
 mod ci;
 mod codegen;
 mod conform;
+mod cpu;
 mod cross;
 mod disassembly;
+mod divergence;
 mod package;
 mod peers;
 mod python;
@@ -19,14 +22,16 @@ use anyhow::{Result, bail};
 
 const USAGE: &str = "usage: cargo xtask COMMAND
 
-  ci [--full]        format, lints, tests on every tier, docs and disassembly; --full tries all
-                     2^32 inputs of each maths function
+  ci [--full]        format, lints, docs, the tests on each tier that this CPU has, and disassembly.
+                     It needs no network. --full also tries all 2^32 inputs of each maths function
+  adapters           lint and test the candle crate, and lint the benchmarks' peers
   bench [FILTER]     the criterion benchmarks
   codegen            refit the polynomials of the vector maths
   conform PATH...    run case files on every tier
   cross              test on emulated CPUs, and build for wasm32
   disassembly        check each of the tile's loops, and that no kernel calls an intrinsic;
                      --arm does so for NEON, and counts its cycles
+  divergence         download SmolLM2-135M, and check the accuracy that docs/numerics.md states
   package            package every crate, and release and use each alone
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
   python [ARGS]      build the wheel, install it in a new environment, and run pytest there
@@ -47,6 +52,7 @@ fn main() -> ExitCode {
 
 fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
+        ["adapters"] => adapters::run(),
         ["bench", rest @ ..] => bench::run(rest),
         ["ci"] => ci::run(false),
         ["ci", "--full"] => ci::run(true),
@@ -55,6 +61,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["cross"] => cross::run(),
         ["disassembly"] => disassembly::run(),
         ["disassembly", "--arm"] => disassembly::arm::run(),
+        ["divergence"] => divergence::run(),
         ["package"] => package::run(),
         ["peers", rest @ ..] => peers::run(rest),
         ["python", rest @ ..] => python::run(rest),

@@ -12,6 +12,7 @@ pub(crate) fn run() -> Result<()> {
     let under = |sanitizer: &str| {
         let mut test = cargo("test --locked --tests --quiet --target host-tuple");
         test.args(libraries())
+            .arg("--package=tilewise-conform")
             // The sanitizers are unstable flags, but what they should check is stable Rust's code.
             .env("RUSTC_BOOTSTRAP", "1")
             .env("RUSTFLAGS", format!("-Zsanitizer={sanitizer}"))

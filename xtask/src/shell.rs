@@ -24,7 +24,8 @@ pub(crate) const LIBRARIES: [&str; 11] = [
 /// Those of them that are not offered to users.
 pub(crate) const INTERNAL: [&str; 3] = ["simd", "strided", "tile"];
 
-pub(crate) const TIERS: [&str; 3] = ["avx512", "avx2", "portable"];
+/// The best comes first.
+pub(crate) const TIERS: [&str; 4] = ["avx512", "avx2", "neon", "portable"];
 
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")

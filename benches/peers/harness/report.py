@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 
 from .install import HERE, LLAMA_CPP_PYTHON, ROOT
 from .results import Result, by_cpu, stem
-from .workloads import SUITES, TARGETS
+from .workloads import SUITES
 
 PAGES = ROOT / "docs/results"
 
@@ -68,7 +68,7 @@ def versions() -> str:
 def write_docs() -> None:
     """Rewrites each CPU's page and chart, and the summary of them all."""
     PAGES.mkdir(exist_ok=True)
-    rows = [["Target", *(str(TARGETS[suite][1]) for suite in SUITES)]]
+    rows = []
     for name, results in by_cpu().items():
         suites = by_suite(results)
         (PAGES / f"{stem(name)}.md").write_text(page(name, results))
@@ -90,8 +90,8 @@ def page(cpu: str, results: list[Result]) -> str:
         [
             suite,
             f"{mean_ratio(own):.2f}",
-            f"{TARGETS[suite][1]}",
-            f"{sum(result.meets_floor() for result in own)} of {len(own)}",
+            f"{min(result.ratio for result in own):.2f}",
+            f"{len(own)} of {len(SUITES[suite])}",
             ", ".join(f"`{commit}`" for commit in dict.fromkeys(result.commit for result in own)),
         ]
         for suite, own in suites.items()
@@ -108,13 +108,9 @@ def page(cpu: str, results: list[Result]) -> str:
         f"Two threads, tier {results[0].tier}, "
         + (f"{median(bandwidths) / 1e9:.1f} GB/s, " if bandwidths else "")
         + versions(),
-        table(["Suite", "Geometric mean", "Target", "Workloads at their floor", "Commit"], summary),
+        table(["Suite", "Geometric mean", "Least", "Workloads measured", "Commit"], summary),
         f"Workloads that we lose: {listed([result for result in free if round(result.ratio, 2) < 1])}.",
-        f"Workloads below their floor: {listed([result for result in free if not result.meets_floor()])}.",
     ]
-    measured = {result.workload for result in free}
-    if missing := [w.name for suite in SUITES.values() for w in suite if w.name not in measured]:
-        parts.append(f"Not measured, and so not in the means: {', '.join(missing)}.")
     held = [result for result in results if result.held_to_avx2]
     for title, own in {**suites, "Against PyTorch, both held to AVX2": held}.items():
         header = ["Workload", "Ratio", "Share of limit", "Ours", "Fastest peer"]

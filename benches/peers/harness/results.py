@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from .install import HERE, ROOT
-from .workloads import ENOUGH_SHARE, SUITES, TARGETS
+from .workloads import SUITES
 
 FOLDER = HERE / "results"
 # A virtual machine may give only the brand, so a CPU goes by its maker, family and model.
@@ -46,9 +46,6 @@ class Result:
     def json(self) -> str:
         rounded = json.loads(json.dumps(asdict(self)), parse_float=lambda text: float(f"{float(text):.4g}"))
         return json.dumps(rounded)
-
-    def meets_floor(self) -> bool:
-        return self.ratio >= TARGETS[self.suite][0] or (self.share_of_limit or 0) >= ENOUGH_SHARE
 
 
 @cache

@@ -5,7 +5,7 @@ from math import ceil, prod
 
 # Memory-bound workloads rotate through this much, so that no cache holds their inputs.
 ROTATION_BYTES = 256 << 20
-# Inputs of up to this size stay in the second-level caches.
+# Inputs of up to this size stay in L2.
 CACHED_BYTES = 1 << 20
 SIZES = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1}
 
@@ -230,17 +230,3 @@ PEERS = {
     "blocks": ["ggml", "candle"],
     "gguf": ["llama.cpp"],
 }
-
-# Each workload's floor, and the geometric mean's.
-TARGETS = {
-    "prefill": (1.3, 1.7),
-    "decode": (1.5, 2.5),
-    "gemm": (1.0, 1.25),
-    "maths": (1.0, 1.65),
-    "reduce": (1.0, 2.0),
-    "model": (1.25, 1.75),
-    "blocks": (1.1, 1.5),
-    "gguf": (1.2, 1.7),
-}
-# A workload at this share of its limit has met its floor, whatever its ratio.
-ENOUGH_SHARE = 0.85

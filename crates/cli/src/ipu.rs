@@ -21,7 +21,7 @@ pub(crate) struct Options {
     /// The size of a head
     #[arg(long, value_name = "N", default_value = "72")]
     head_dim: usize,
-    /// Sequences
+    /// Sequences in the batch
     #[arg(long, value_name = "N", default_value = "1")]
     batch: usize,
     /// Tiles on the chip

@@ -83,8 +83,8 @@ fn run(arguments: Arguments) -> Result<()> {
     );
     let extensions = std::env::var("TILEWISE_EXTENSIONS").unwrap_or_default();
     ensure!(
-        ["", "off", "twin"].contains(&&*extensions),
-        "TILEWISE_EXTENSIONS is {extensions:?}, but off or twin is expected"
+        ["", "off", "emulated"].contains(&&*extensions),
+        "TILEWISE_EXTENSIONS is {extensions:?}, but off or emulated is expected"
     );
     let from_rayon = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
     let threads = arguments.threads.map(NonZeroUsize::get).or_else(from_rayon).unwrap_or(0);

@@ -8,8 +8,12 @@ use proptest::prelude::*;
 use tilewise_flash_core::*;
 use tilewise_testkit::{WildLayout, assert_successes, config, wild_layout, wild_size};
 
-fn is_an_average(x: f32) -> bool {
-    x == 0.0 || (x - 1.0).abs() < 1e-5
+/// Checks an element of the result, given whether each token sees any key.
+fn is_right(sees_a_key: impl Fn(usize) -> bool) -> impl Fn(&[usize], f32) -> bool {
+    move |index, x| {
+        let token = index[index.len().saturating_sub(3)];
+        if sees_a_key(token) { (x - 1.0).abs() < 1e-5 } else { x == 0.0 }
+    }
 }
 
 /// Planning for more than this takes the time and memory that it should.
@@ -40,8 +44,13 @@ proptest! {
             return Ok(());
         }
         let visibility = Visibility::window(left, Some(usize::MAX)).query_start(start);
+        let tokens_of = |tensor: View<'_, f32>| tensor.shape()[tensor.shape().len() - 3];
+        let sees_a_key = |token: usize| {
+            let position = i128::from(start) + (token % tokens_of(q)) as i128;
+            left.map_or(0, |left| (position - left as i128).max(0)) < tokens_of(kv) as i128
+        };
         for scoring in [Scoring::new(), Scoring::new().mask(keep), Scoring::new().bias(bias)] {
-            out.check_output(7.0, is_an_average, |out| attention(q, Context::tensors(kv, kv), out, visibility, &scoring));
+            out.check_output_by_index(7.0, is_right(sees_a_key), |out| attention(q, Context::tensors(kv, kv), out, visibility, &scoring));
         }
     }
 
@@ -69,7 +78,12 @@ proptest! {
         let Ok(mut plan) = Plan::new(Heads::new(heads, 1, 2), &planned) else { return Ok(()) };
         let [q, out] = layouts.map(|layout| layout.reshaped(&[segments.iter().map(|segment| segment.0).sum(), heads, 2]));
         let Ok(q) = q.view(&ones) else { return Ok(()) };
-        out.check_output(7.0, is_an_average, |out| {
+        let sees_a_key = |token: usize| {
+            let mut rows = segments.iter().flat_map(|&(queries, keys, _)| (0..queries).map(move |query| (query, queries, keys)));
+            let (query, queries, keys) = rows.nth(token).unwrap();
+            if left.is_some() { keys + query >= queries } else { !ranges[query].is_empty() }
+        };
+        out.check_output_by_index(7.0, is_right(sees_a_key), |out| {
             plan.run(q, Context::cached(&cache, layer, &handles), out, &Scoring::new())?;
             assert!(!handles.contains(&freed) && !handles.contains(&foreign));
             Ok(())
@@ -91,7 +105,8 @@ proptest! {
             return Ok(());
         }
         let context = Context::paged(pages, pages, table, &lens);
-        q.check_output(7.0, is_an_average, |out| attention(queries, context, out, Visibility::causal(), &Scoring::new()));
+        let sees_a_key = |token: usize| lens[0] + token >= q.shape[0];
+        q.check_output_by_index(7.0, is_right(sees_a_key), |out| attention(queries, context, out, Visibility::causal(), &Scoring::new()));
     }
 
     fn merging(layouts in [wild_layout(1..4), wild_layout(0..3), wild_layout(0..4)], fit: bool, shards in 0..3_usize, sinks in option::of(0..3_usize)) {
@@ -103,7 +118,7 @@ proptest! {
         let ones = WildLayout::memory(1.0_f32);
         let sinks = sinks.map(|heads| vec![f32::NEG_INFINITY; heads]);
         let (Ok(values), Ok(sums)) = (values.view(&ones), sums.view(&ones)) else { return Ok(()) };
-        out.check_output(7.0, is_an_average, |out| merge(&vec![Partial::new(values, sums); shards], sinks.as_deref(), out));
+        out.check_output_by_index(7.0, is_right(|_| shards > 0), |out| merge(&vec![Partial::new(values, sums); shards], sinks.as_deref(), out));
     }
 }
 

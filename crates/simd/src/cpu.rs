@@ -55,7 +55,7 @@ impl Cpu {
         let tier = Tier::at_most(&variable("TILEWISE_TIER"));
         let (dots, bf16) = match &*variable("TILEWISE_EXTENSIONS") {
             "off" => (None, None),
-            "twin" => (Extended::extension_of(tier), Some(Bf16Unit::Emulation(Bf16Emulation))),
+            "emulated" => (Extended::extension_of(tier), Some(Bf16Unit::Emulation(Bf16Emulation))),
             _ => (Extended::extension_of(tier), Bf16Unit::extension_of(tier)),
         };
         let cpu =

@@ -115,7 +115,7 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
     unsafe fn as_bytes(&mut self) {
         let Self { from, to, from_strides, to_strides, shape: [rows, columns], .. } = *self;
         for row in 0..rows {
-            // SAFETY: both matrices checked their rows, and the caller vouches for the rest.
+            // SAFETY: both matrices checked their rows, which are contiguous by this method's safety condition.
             unsafe {
                 let from = from.add(row * from_strides[0]);
                 to.add(row * to_strides[0]).copy_from_nonoverlapping(from.cast(), columns);
@@ -130,7 +130,7 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
     unsafe fn along_rows<S: Simd>(&mut self, s: S) {
         let Self { from, to, from_strides, to_strides, shape: [rows, columns], .. } = *self;
         for row in 0..rows {
-            // SAFETY: both matrices checked their rows, and the caller found them contiguous.
+            // SAFETY: both matrices checked their rows, which are contiguous by this method's safety condition.
             unsafe {
                 let from = slice::from_raw_parts(from.add(row * from_strides[0]), columns);
                 convert(s, from, slice::from_raw_parts_mut(to.add(row * to_strides[0]), columns));

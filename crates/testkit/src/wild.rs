@@ -62,6 +62,17 @@ impl WildLayout {
         allowed: impl Fn(T) -> bool,
         call: impl FnOnce(ViewMut<'_, T>) -> Result<()>,
     ) {
+        self.check_output_by_index(untouched, |_, value| allowed(value), call);
+    }
+
+    /// Like [`check_output`](Self::check_output), where what is allowed depends on an element's index.
+    #[track_caller]
+    pub fn check_output_by_index<T: Copy + PartialEq + Debug>(
+        &self,
+        untouched: T,
+        allowed: impl Fn(&[usize], T) -> bool,
+        call: impl FnOnce(ViewMut<'_, T>) -> Result<()>,
+    ) {
         let mut memory = Self::memory(untouched);
         let start = self.start();
         let strides = self.strides();
@@ -70,7 +81,7 @@ impl WildLayout {
             for index in indices(&self.shape) {
                 let offset: usize = index.iter().zip(&strides).map(|(i, stride)| i * stride).sum();
                 let value = std::mem::replace(&mut memory[start + offset], untouched);
-                assert!(allowed(value), "{index:?} of {self:?} is {value:?}");
+                assert!(allowed(&index, value), "{index:?} of {self:?} is {value:?}");
             }
         }
         assert!(memory.iter().all(|&value| value == untouched), "{self:?} has stray writes");

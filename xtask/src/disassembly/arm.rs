@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 
 use super::listing::{disassemble, functions};
-use super::{Kind, Loop, UNROLL, check_loops, outlined_intrinsics};
+use super::{Loop, LoopKind, UNROLL, check_loops, outlined_intrinsics};
 use crate::shell::{Run, cargo, command, target_dir};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
@@ -73,9 +73,9 @@ fn describe(body: &[&str]) -> Option<Loop> {
     let masks = count(|text| text.starts_with("and\tv")) > 0;
     (!products.is_empty()).then(|| Loop {
         register: "v",
-        kind: if masks { Kind::Dequantizing } else { Kind::Floats },
+        kind: if masks { LoopKind::Dequantizing } else { LoopKind::Floats },
         products: products.len(),
-        sums: BTreeSet::from_iter(products.iter().map(|text| text.split(',').next())).len(),
+        accumulators: BTreeSet::from_iter(products.iter().map(|text| text.split(',').next())).len(),
         spills: count(|text| {
             text.contains("\tq") && (text.contains("[sp") || text.contains("[x29"))
         }),

@@ -46,20 +46,20 @@ pub(crate) fn run() -> Result<()> {
 #[derive(Debug)]
 struct Loop {
     register: &'static str,
-    kind: Kind,
+    kind: LoopKind,
     products: usize,
     /// The registers that they are added to.
-    sums: usize,
+    accumulators: usize,
     /// The vectors that it loads from the stack or stores there.
     spills: usize,
     calls: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum LoopKind {
     Floats,
-    /// One row of floats, whose sums go back to memory after each turn of a stream.
-    Turns,
+    /// One row of floats in several streams, whose accumulators are stored after each iteration.
+    Streams,
     Pairs,
     /// Block weights, times rounded activations.
     Quads,
@@ -74,22 +74,23 @@ impl Loop {
         };
         let masks = !named(&["vpand", "vandps", "vpternlog", "vpsr"]).is_empty();
         let (kind, products) = [
-            (Kind::Quads, named(&["vpdpbusd", "vpmaddubsw"])),
-            (Kind::Pairs, named(&["vpdpwssd", "vpmaddwd"])),
-            (Kind::Floats, named(&["vdpbf16ps"])),
-            (if masks { Kind::Dequantizing } else { Kind::Floats }, named(&["vfmadd"])),
+            (LoopKind::Quads, named(&["vpdpbusd", "vpmaddubsw"])),
+            (LoopKind::Pairs, named(&["vpdpwssd", "vpmaddwd"])),
+            (LoopKind::Floats, named(&["vdpbf16ps"])),
+            (if masks { LoopKind::Dequantizing } else { LoopKind::Floats }, named(&["vfmadd"])),
         ]
         .into_iter()
         .find(|(_, products)| !products.is_empty())?;
         let register = ["%zmm", "%ymm"].into_iter().find(|name| products[0].contains(name))?;
         let stores = named(&["vmov"]).iter().filter(|text| text.ends_with(')')).count();
-        let is_turn = kind == Kind::Floats && stores * UNROLL == products.len();
+        let is_stream = kind == LoopKind::Floats && stores * UNROLL == products.len();
         let spills = named(&["(%rsp)"]).iter().filter(|text| text.contains(register)).count();
         Some(Self {
             register,
-            kind: if is_turn { Kind::Turns } else { kind },
+            kind: if is_stream { LoopKind::Streams } else { kind },
             products: products.len(),
-            sums: BTreeSet::from_iter(products.iter().map(|text| text.rsplit(',').next())).len(),
+            accumulators: BTreeSet::from_iter(products.iter().map(|text| text.rsplit(',').next()))
+                .len(),
             spills,
             calls: named(&["call"]).len(),
         })
@@ -97,19 +98,19 @@ impl Loop {
 
     /// A rolled loop adds to each sum once. This tells it from one of constant depth, which has no
     /// remainder either.
-    fn revisits_sums(&self) -> bool {
-        self.kind == Kind::Floats && self.products > self.sums
+    fn revisits_accumulators(&self) -> bool {
+        self.kind == LoopKind::Floats && self.products > self.accumulators
     }
 
     /// Floats fit the registers. The tallest integer tiles need a few more than there are, and are
     /// still faster than narrower ones.
     fn spills_too_much(&self) -> bool {
         match self.kind {
-            Kind::Floats | Kind::Turns => self.spills > 0,
+            LoopKind::Floats | LoopKind::Streams => self.spills > 0,
             // Without VNNI a result may need three sums, of which most then stay in memory.
-            Kind::Quads => 2 * self.spills > 3 * self.products,
-            Kind::Pairs => 3 * self.spills > self.products,
-            Kind::Dequantizing => self.spills > self.products,
+            LoopKind::Quads => 2 * self.spills > 3 * self.products,
+            LoopKind::Pairs => 3 * self.spills > self.products,
+            LoopKind::Dequantizing => self.spills > self.products,
         }
     }
 }
@@ -123,13 +124,13 @@ fn check_loops(
     let has = |products: usize| loops.iter().any(|other| other.products == products);
     for this in &loops {
         let (is_unrolled, is_remainder) = match this.kind {
-            Kind::Floats | Kind::Pairs => (
+            LoopKind::Floats | LoopKind::Pairs => (
                 this.products % UNROLL == 0
-                    && (has(this.products / UNROLL) || this.revisits_sums()),
+                    && (has(this.products / UNROLL) || this.revisits_accumulators()),
                 has(this.products * UNROLL),
             ),
-            Kind::Quads => (this.products % 16 == 0, false),
-            Kind::Turns | Kind::Dequantizing => (true, false),
+            LoopKind::Quads => (this.products % 16 == 0, false),
+            LoopKind::Streams | LoopKind::Dequantizing => (true, false),
         };
         let is_good = is_unrolled && !this.spills_too_much();
         ensure!(this.calls == 0 && (is_good || is_remainder), "{} has {this:?}", function.name);

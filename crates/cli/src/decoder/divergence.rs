@@ -60,7 +60,7 @@ fn error_of_difference(ours: &[f64], theirs: &[f64]) -> f64 {
 }
 
 #[test]
-#[cfg_attr(debug_assertions, ignore = "runs a real model: run it with --release")]
+#[ignore = "downloads a model: run `cargo xtask divergence`"]
 fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
     let files = ModelFiles::open(DEFAULT_MODEL, None)?;
     let words = Vec::from_iter(include_str!("../../LICENSE-APACHE").split_whitespace());
@@ -80,7 +80,7 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
     ] {
         let model = load(&files, precision, activations)?;
         let divergence = mean(&divergences(&exact, &model, storage, &[ids.into()])?);
-        println!("{name}: {divergence:.1e} nats a token");
+        eprintln!("{name}: {divergence:.1e} nats a token");
         if !(1.0 / SLACK..SLACK).contains(&(divergence / documented)) {
             moved.push(name);
         }
@@ -101,14 +101,15 @@ fn beside_llama_cpp() -> Result<()> {
     let mut worse = Vec::new();
     for (path, theirs) in files {
         let files = ModelFiles::open(&path, None)?;
-        println!("{path}: llama.cpp {:.3e}", mean(&theirs));
+        eprintln!("{path}: llama.cpp {:.3e}", mean(&theirs));
         for (name, activations) in [("f32", Activations::F32), ("rounded", Activations::Auto)] {
             let model = load(&files, Precision::Stored, activations)?;
             let ours = divergences(&exact, &model, storage, &texts)?;
             let ratio = mean(&ours) / mean(&theirs);
             let error = error_of_difference(&ours, &theirs) / mean(&theirs);
-            println!("  {name} {:.3e}: {ratio:.3} ± {error:.3} times that", mean(&ours));
-            if ratio > allowed {
+            eprintln!("  {name} {:.3e}: {ratio:.3} ± {error:.3} times that", mean(&ours));
+            // A few tokens have most of the divergence, so only an excess beyond the noise counts.
+            if ratio - 2.0 * error > allowed {
                 worse.push(format!("{path} with {name} activations"));
             }
         }

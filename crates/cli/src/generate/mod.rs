@@ -26,7 +26,8 @@ pub(crate) struct Arguments {
     /// The text to complete, or to answer; - reads all of standard input
     #[arg(default_value = "-")]
     prompt: String,
-    /// Wait for standard input, however slow. Text that is piped in follows the prompt in any case
+    /// Wait for standard input and add it to the prompt. Without this, a pipe is waited for only
+    /// one second
     #[arg(value_name = "-", value_parser = [text::STDIN], hide_possible_values = true)]
     then: Option<String>,
     /// Put the prompt in the model's chat template, as a user's turn

@@ -24,7 +24,8 @@ pub(crate) struct Options {
     /// The system message of a chat. It implies --chat
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub(super) system: Option<String>,
-    /// The most new tokens [default: 64, or 1024 in a chat, or the model's own limit if that is lower]
+    /// The most tokens to generate [default: 64, or 1024 in a chat, or the model's own limit if
+    /// that is lower]
     #[arg(long, value_name = "N")]
     pub(super) max_tokens: Option<usize>,
     /// Stop before this text. It may be given several times
@@ -33,16 +34,18 @@ pub(crate) struct Options {
     /// The type of the KV cache [default: f16, or bf16 with --activations bf16]
     #[arg(long)]
     kv: Option<Kv>,
-    /// Keeps the prompt's keys and values in this file, for later prompts that start alike
+    /// Keep the prompt's keys and values in this file, so that a later prompt with the same start
+    /// is faster
     #[arg(long, value_name = "FILE")]
     pub(super) prompt_cache: Option<PathBuf>,
-    /// The type of the weights
+    /// Quantise float weights to this type as they load
     #[arg(long, default_value = "stored", ignore_case = true)]
     pub(super) weights: Precision,
-    /// The type of the activations in products
+    /// How activations are rounded before they are multiplied by weights
     #[arg(long, default_value = "auto")]
     pub(super) activations: Activations,
-    /// Prompt tokens a step
+    /// How many prompt tokens are processed at once. It changes speed and memory, but not the
+    /// result
     #[arg(long, value_name = "N", default_value = "512")]
     pub(super) chunk: NonZeroUsize,
     /// Sample at this temperature [default: 0, which is greedy; 1 with --top-k, --top-p or --min-p]
@@ -57,19 +60,20 @@ pub(crate) struct Options {
     /// Sample from the tokens that are at least P times as likely as the likeliest
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// Above 1, makes tokens that have occurred less likely [default: the model's, or 1]
+    /// A value above 1 makes the tokens of the prompt and the output less likely [default: the
+    /// model's, or 1]
     #[arg(long, value_name = "R")]
     pub(super) repetition_penalty: Option<f32>,
-    /// Comes off a token's logit for each time that it has been generated
+    /// Subtract this from a token's logit for each time that it has been generated
     #[arg(long, value_name = "F", default_value = "0")]
     frequency_penalty: f32,
-    /// Comes off a token's logit once it has been generated
+    /// Subtract this from the logit of every token that has been generated
     #[arg(long, value_name = "P", default_value = "0")]
     presence_penalty: f32,
-    /// Adds to a token's logit; -inf forbids the token. It may be given several times
+    /// Add BIAS to the logit of token ID; -inf forbids the token. It may be given several times
     #[arg(long = "logit-bias", value_name = "ID=BIAS", value_parser = parse_bias)]
     logit_biases: Vec<(u32, f32)>,
-    /// Makes sampling repeatable [default: random]
+    /// The seed for sampling [default: random]
     #[arg(long, value_name = "N")]
     pub(super) seed: Option<u64>,
     /// Print one JSON object for each completion instead of streaming text

@@ -9,6 +9,7 @@ mod gguf;
 mod hub;
 mod input;
 mod prompt_cache;
+mod reference;
 mod settings;
 mod terminal;
 mod tokens;

@@ -117,7 +117,7 @@ fn the_cpus_extension_counts_where_it_changes_the_keys() {
             command.args(["--activations", activations]).env("TILEWISE_EXTENSIONS", extensions);
             command
         };
-        json_lines(&mut run("twin"));
+        json_lines(&mut run("emulated"));
         if activations == "bf16" {
             assert_refused(&mut run("off"), "other CPU extension");
         } else {

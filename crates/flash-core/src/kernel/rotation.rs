@@ -3,7 +3,7 @@
 use tilewise_tile::nibbles::MAX_DIM;
 use tilewise_tile::{PANEL, panel_range};
 
-/// Applies `rotate` to each of so many `rows` of `dim` in a stack of panels.
+/// Applies `rotate` to each row of a `[rows, dim]` matrix that is laid out in panels.
 #[inline(never)]
 pub(super) fn each_row(panels: &mut [f32], [rows, dim]: [usize; 2], rotate: fn(&mut [f32])) {
     let panels: &mut [[f32; PANEL]] = panels.as_chunks_mut().0;

@@ -30,7 +30,8 @@ impl ShiftShape {
         Self { slots: 1, heads, max_len, head_dim, axis: SequenceAxis::Rows }
     }
 
-    /// Sets how many batches take turns, each with a cache of its own.
+    /// Sets the number of batch slots. Each has a cache of its own, and they are stepped in
+    /// rotation.
     pub fn slots(self, slots: usize) -> Self {
         Self { slots, ..self }
     }

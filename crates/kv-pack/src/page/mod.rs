@@ -73,7 +73,7 @@ pub(crate) struct PageLayout {
 }
 
 impl PageLayout {
-    /// For pages of so many `layers`.
+    /// The layout of pages that each hold the given number of `layers`.
     pub(crate) fn new(config: CacheConfig, layers: usize) -> Result<Self> {
         check(config)?;
         let mut start = 0;

@@ -40,7 +40,7 @@ impl RoundedRows {
         self.layout.as_ref().map_or(&[], Layout::shape)
     }
 
-    /// The memory that so many rows of `k` take.
+    /// The memory that a rounded `[rows, k]` matrix takes.
     pub(super) fn size_bytes(rows: usize, k: usize) -> usize {
         rows.saturating_mul(k.div_ceil(CHUNK) * size_of::<RoundedChunk>())
     }

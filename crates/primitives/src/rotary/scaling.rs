@@ -1,4 +1,4 @@
-//! Stretching rotary embeddings over a longer context than a model was trained on.
+//! Rotary scaling, for a longer context than a model was trained on.
 
 use std::f64::consts::TAU;
 

@@ -17,7 +17,8 @@ pub(super) enum Scales {
     F16,
     /// As the exponent of a power of two, in a byte.
     Exponents,
-    /// As one `f16` for the chunk, times an integer of so many `bits` less the `offset`.
+    /// As one `f16` for the chunk, times an unsigned integer of `bits` bits from which `offset` is
+    /// subtracted.
     Multiples { bits: usize, offset: i32 },
 }
 

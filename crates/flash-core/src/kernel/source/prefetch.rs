@@ -13,7 +13,7 @@ pub(in crate::kernel) struct RunPrefetcher<'a, I> {
 }
 
 impl<'a, I: Iterator<Item = MatRef<'a>>> RunPrefetcher<'a, I> {
-    /// The `runs` have so many `rows` in all.
+    /// `rows` is the total over all the `runs`.
     #[inline]
     pub(super) fn new(runs: I, rows: usize) -> Self {
         Self { runs, begun: None, rows }

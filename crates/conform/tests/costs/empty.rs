@@ -20,7 +20,7 @@ fn floats(shape: &[usize]) -> ViewMut<'static, f32> {
 
 #[test]
 fn attention_returns_at_once_and_still_checks() -> Result<()> {
-    let _turn = alone();
+    let _alone = alone();
     let plain = Scoring::new();
     for [sequences, tokens, heads, keys, value_dim] in [
         [VAST, 0, 1, 1, 1],
@@ -54,7 +54,7 @@ fn attention_returns_at_once_and_still_checks() -> Result<()> {
 
 #[test]
 fn primitives_return_at_once() -> Result<()> {
-    let _turn = alone();
+    let _alone = alone();
     let shorts = |shape: &[usize]| View::new(&[1_i16], &[])?.broadcast(shape);
     for [m, n, k] in [[VAST, 0, 1], [0, VAST, 1], [0, 1, VAST], [1, 0, VAST]] {
         Gemm::new().run(ones(&[m, k]), ones(&[k, n]), floats(&[m, n]))?;

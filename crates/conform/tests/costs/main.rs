@@ -1,5 +1,5 @@
-//! What the libraries' calls cost in memory, stack and steps. They lie here because this package
-//! uses every library. No test is timed: a loop that should not be there would not end.
+//! What the libraries' calls cost in memory, stack and time. No test is timed: where a call must
+//! return at once, its input is so large that a needless loop would never end.
 #![expect(clippy::disallowed_types, reason = "tests may sleep on a lock")]
 
 mod calls;
@@ -14,10 +14,10 @@ use tilewise_testkit::CountingAllocator;
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-/// The allocator counts every thread, so the tests take turns.
+/// The allocator counts every thread, so the tests run one at a time.
 fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn ones(shape: &[usize]) -> View<'static, f32> {

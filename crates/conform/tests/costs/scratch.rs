@@ -15,7 +15,7 @@ use crate::{alone, ones};
 #[test]
 fn calls_inside_tasks_do_not_keep_scratch_for_the_square_of_the_threads() {
     const THREADS: usize = 64;
-    let _turn = alone();
+    let _alone = alone();
     let attend = |keys: usize| {
         let out = &mut [0.0_f32; 16 * 64];
         let context = Context::tensors(ones(&[keys, 1, 64]), ones(&[keys, 1, 64]));
@@ -41,7 +41,7 @@ fn calls_inside_tasks_do_not_keep_scratch_for_the_square_of_the_threads() {
 
 #[test]
 fn a_decoding_plan_never_regrows() {
-    let _turn = alone();
+    let _alone = alone();
     for (threads, queries) in [(1, 1), (2, 1), (2, 5)] {
         let step = |keys| [Segment::new(queries, keys, Visibility::causal())];
         let heads = Heads::new(128, 1, 64);
@@ -56,7 +56,7 @@ fn a_decoding_plan_never_regrows() {
 
 #[test]
 fn reserved_appends_need_no_memory_however_many_pages_they_drop() -> Result<()> {
-    let _turn = alone();
+    let _alone = alone();
     let mut cache = KvCache::new(CacheConfig::new(1, 1, 4))?;
     let id = cache.create_windowed(Window::new(63))?;
     cache.reserve(&[(id, 1201)])?;
@@ -69,7 +69,7 @@ fn reserved_appends_need_no_memory_however_many_pages_they_drop() -> Result<()> 
 
 #[test]
 fn rounding_to_i16_takes_no_copy_of_a() -> Result<()> {
-    let _turn = alone();
+    let _alone = alone();
     let weights = PackedMatrix::quantized(ones(&[4096, 1]))?;
     let mut out = vec![0.0_f32; 8192];
     let c = ViewMut::new(&mut out, &[8192, 1])?;
@@ -82,7 +82,7 @@ fn rounding_to_i16_takes_no_copy_of_a() -> Result<()> {
 #[test]
 fn block_weights_keep_no_copy_of_all_of_a() -> Result<()> {
     const SHAPE: [usize; 2] = [4096, 8192];
-    let _turn = alone();
+    let _alone = alone();
     let [m, k] = SHAPE;
     let mut blocks = vec![0; BlockFormat::Q8_0.size_bytes(2 * k)?];
     quantize_blocks(BlockFormat::Q8_0, &vec![127.0_f32; 2 * k], &mut blocks)?;

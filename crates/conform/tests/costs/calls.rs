@@ -190,7 +190,7 @@ fn own_pages(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
 #[test]
 #[cfg_attr(debug_assertions, ignore = "the promise is for a release build")]
 fn every_call_fits_a_stack_of_64_kib() {
-    let _turn = alone();
+    let _alone = alone();
     for threads in [1, 2] {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(64 << 10);
         let run = || ALL.iter().try_for_each(|calls| calls(&mut Buffers::new()));
@@ -200,7 +200,7 @@ fn every_call_fits_a_stack_of_64_kib() {
 
 #[test]
 fn running_out_of_memory_at_any_point_is_an_error() {
-    let _turn = alone();
+    let _alone = alone();
     // The first call reads the environment.
     products(&mut Buffers::new()).and(blocks(&mut Buffers::new())).unwrap();
     let mut refusals = 0;

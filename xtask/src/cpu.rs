@@ -1,0 +1,79 @@
+//! The tiers and extensions that this CPU can test, so that none is run twice or skipped in silence.
+
+use std::fmt;
+
+use anyhow::Result;
+
+use crate::conform;
+use crate::shell::{Run, TIERS, command};
+
+/// Each extension, and the tier that it extends.
+const EXTENSIONS: [(&str, &str); 4] = [
+    ("AVX-512 VNNI", "avx512"),
+    ("AVX-512 BF16", "avx512"),
+    ("AVX-VNNI", "avx2"),
+    ("sdot", "neon"),
+];
+
+/// The environment of one run of the tests.
+pub(crate) struct Settings {
+    tier: &'static str,
+    extensions: &'static str,
+}
+
+impl Settings {
+    pub(crate) fn variables(&self) -> [(&str, &str); 2] {
+        [("TILEWISE_TIER", self.tier), ("TILEWISE_EXTENSIONS", self.extensions)]
+    }
+}
+
+pub(crate) struct Coverage {
+    /// No two of these run the same kernels.
+    pub(crate) settings: Vec<Settings>,
+    tested: Vec<&'static str>,
+    untested: Vec<&'static str>,
+}
+
+impl Coverage {
+    pub(crate) fn detect() -> Result<Self> {
+        let (mut tested, mut untested) = (Vec::new(), Vec::new());
+        let runner = conform::build()?;
+        for tier in TIERS {
+            // A tier that the CPU lacks falls back to another, whose name the runner then prints.
+            let chosen = command(&runner).env("TILEWISE_TIER", tier).read()?;
+            if chosen.trim() == format!("tier {tier}") { &mut tested } else { &mut untested }
+                .push(tier);
+        }
+        let mut settings =
+            Vec::from_iter(tested.iter().map(|&tier| Settings { tier, extensions: "" }));
+        let best = tested[0];
+        let mut has_extension = false;
+        for ((name, tier), is_present) in EXTENSIONS.into_iter().zip(detect_extensions()) {
+            has_extension |= is_present && tier == best;
+            if is_present && tested.contains(&tier) { &mut tested } else { &mut untested }
+                .push(name);
+        }
+        settings.extend(has_extension.then_some(Settings { tier: best, extensions: "off" }));
+        settings.push(Settings { tier: best, extensions: "emulated" });
+        Ok(Self { settings, tested, untested })
+    }
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Tested: {}, and the emulation of bf16 products.", self.tested.join(", "))?;
+        write!(f, "Not tested, because this CPU lacks them: {}.", self.untested.join(", "))
+    }
+}
+
+/// Whether the CPU has each of the [`EXTENSIONS`].
+fn detect_extensions() -> [bool; EXTENSIONS.len()] {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            use std::arch::is_x86_feature_detected as has;
+            [has!("avx512vnni"), has!("avx512bf16"), has!("avxvnni"), false]
+        }
+        target_arch = "aarch64" => [false, false, false, std::arch::is_aarch64_feature_detected!("dotprod")],
+        _ => [false; _],
+    }
+}
