@@ -13,7 +13,7 @@ use crate::job::Job;
 use crate::kernel::{self, ScratchSizes};
 use crate::schedule::Schedule;
 use crate::shapes::{BatchSizes, Tokens};
-use crate::{Context, Heads, Output, Scoring, Segment, Visibility};
+use crate::{Context, Heads, Output, Scoring, Segment, Visibility, plain_rows};
 
 /// Attention for one sequence, or for a batch with the same number of queries in each.
 ///
@@ -75,7 +75,9 @@ pub(crate) fn plan_and_run(
     }
     Schedule::check(heads, &segments)?;
     tilewise_tasks::with_spare(&SCHEDULE, |schedule| {
-        schedule.rebuild(heads, &segments)?;
+        let reads_plain_rows = plain_rows::suits_call(&context.0, scoring)
+            && plain_rows::suits_batch(heads, &segments);
+        schedule.rebuild(heads, &segments, reads_plain_rows)?;
         SCRATCH.lend(schedule.workers, |scratch, workers| {
             schedule.confine_to(workers)?;
             let sizes = ScratchSizes::new(schedule)?;

@@ -9,6 +9,7 @@ mod merge;
 mod online;
 mod output;
 mod paged;
+mod plain_rows;
 mod plan;
 mod schedule;
 mod scoring;

@@ -8,7 +8,7 @@ use tilewise_strided::{Buffer, Raw};
 use crate::job::Job;
 use crate::kernel::ScratchSizes;
 use crate::schedule::Schedule;
-use crate::{Context, Heads, Output, Scoring, Segment, Strip};
+use crate::{Context, Heads, Output, Scoring, Segment, Strip, plain_rows};
 
 /// How a ragged batch is cut into [`Strip`]s and shared among threads, with the scratch to run it.
 ///
@@ -19,6 +19,8 @@ use crate::{Context, Heads, Output, Scoring, Segment, Strip};
 pub struct Plan {
     schedule: Schedule,
     sizes: ScratchSizes,
+    /// The same batch for the kernels for plain rows, if it suits them. The context is not known until it runs.
+    for_plain_rows: (Schedule, ScratchSizes),
     scratch: Buffer,
 }
 
@@ -46,9 +48,15 @@ impl Plan {
     }
 
     fn build(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
-        self.schedule.rebuild(heads, segments)?;
+        self.schedule.rebuild(heads, segments, false)?;
         self.sizes = ScratchSizes::new(&self.schedule)?;
-        self.scratch.at_least::<f32>(self.sizes.total_bytes).map(drop)
+        let (schedule, sizes) = &mut self.for_plain_rows;
+        schedule.reads_plain_rows = plain_rows::suits_batch(heads, segments);
+        if schedule.reads_plain_rows {
+            schedule.rebuild(heads, segments, true)?;
+            *sizes = ScratchSizes::new(schedule)?;
+        }
+        self.scratch.at_least::<u8>(self.sizes.total_bytes.max(sizes.total_bytes)).map(drop)
     }
 
     /// Runs one layer, without allocating.
@@ -77,12 +85,21 @@ impl Plan {
         out: Output<'_>,
         scoring: &Scoring<'_>,
     ) -> Result<()> {
-        let job = Job::new(&self.schedule, queries, context, out, scoring)?;
-        crate::kernel::run(job, &self.sizes, self.scratch.as_mut_slice());
+        let (schedule, sizes) = match &self.for_plain_rows {
+            (schedule, sizes)
+                if schedule.reads_plain_rows && plain_rows::suits_call(&context.0, scoring) =>
+            {
+                (schedule, sizes)
+            }
+            _ => (&self.schedule, &self.sizes),
+        };
+        let job = Job::new(schedule, queries, context, out, scoring)?;
+        crate::kernel::run(job, sizes, self.scratch.as_mut_slice());
         Ok(())
     }
 
-    /// The strips, segment by segment and head by head.
+    /// The strips, segment by segment and head by head. When it decodes from tensors or
+    /// pages, the plan merges the strips of adjacent KV heads.
     pub fn strips(&self) -> impl ExactSizeIterator<Item = Strip<'_>> {
         self.schedule.strips.iter().map(|strip| Strip::new(&self.schedule, strip))
     }

@@ -14,6 +14,7 @@ use tilewise_tile::floats::Floats;
 use tilewise_tile::{Blocking, PANEL, Product};
 
 use crate::batch::{Heads, Segment};
+use crate::plain_rows;
 use crate::tree::{self, Node, Tree};
 
 /// A plan is made before its product is chosen, so all products are tiled as floats are.
@@ -56,8 +57,9 @@ pub(crate) struct SegmentPlan {
 #[derive(Clone, Debug)]
 pub(crate) struct StripPlan {
     pub(crate) segment: usize,
+    /// The first of its KV heads.
     pub(crate) kv_head: usize,
-    /// Row `r` is query `r / group` and the group's head `r % group`.
+    /// With `n` [rows for each query](Schedule::rows_per_query), row `r` is head `r % n` of query `r / n`.
     pub(crate) rows: Range<usize>,
     pub(crate) keys: Range<usize>,
     pub(crate) tasks: Range<usize>,
@@ -74,6 +76,9 @@ pub(crate) struct StripTask {
 #[derive(Debug)]
 pub(crate) struct Schedule {
     pub(crate) heads: Heads,
+    /// Whether this is a schedule for the kernels for plain rows. Only then may a strip have several KV heads.
+    pub(crate) reads_plain_rows: bool,
+    heads_per_strip: usize,
     pub(crate) segments: Vec<SegmentPlan>,
     /// The keys that each query of the batch sees.
     pub(crate) ranges: Vec<Range<usize>>,
@@ -90,6 +95,8 @@ impl Default for Schedule {
         let heads = Heads::new(0, 0, 0);
         Self {
             heads,
+            reads_plain_rows: false,
+            heads_per_strip: 1,
             segments: Vec::new(),
             ranges: Vec::new(),
             nodes: Vec::new(),
@@ -121,13 +128,29 @@ impl Schedule {
             .try_for_each(|segment| segment.visibility.check(segment.queries, segment.keys))
     }
 
-    /// The arguments have passed `check`.
-    pub(crate) fn rebuild(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
+    /// The arguments have passed `check`. If `reads_plain_rows`, the batch and every call must suit those kernels.
+    pub(crate) fn rebuild(
+        &mut self,
+        heads: Heads,
+        segments: &[Segment<'_>],
+        reads_plain_rows: bool,
+    ) -> Result<()> {
         self.heads = heads;
         self.threads = tilewise_tasks::threads();
+        self.reads_plain_rows = reads_plain_rows;
+        self.heads_per_strip = match reads_plain_rows {
+            true => plain_rows::heads_per_strip(heads, segments.len(), self.threads),
+            false => 1,
+        };
         self.lay_out_segments(segments)?;
         self.cut_strips()?;
         self.split_strips()
+    }
+
+    /// The most rows that one query has in a strip.
+    #[inline]
+    pub(crate) fn rows_per_query(&self) -> usize {
+        self.heads.group() * self.heads_per_strip
     }
 
     /// Plans again for fewer threads, if other calls are running and have left only this many.
@@ -200,7 +223,18 @@ impl Schedule {
             let height = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(BLOCKING.tile_rows);
             let total = self.strips.len() + heads.kv * rows.div_ceil(height);
             reserve(&mut self.strips, total)?;
-            for kv_head in 0..heads.kv {
+            for kv_head in (0..heads.kv).step_by(self.heads_per_strip) {
+                if self.heads_per_strip > 1 {
+                    let rows = 0..self.heads_per_strip.min(heads.kv - kv_head) * group;
+                    self.strips.push(StripPlan {
+                        segment,
+                        kv_head,
+                        rows,
+                        keys: span(ranges),
+                        tasks: 0..0,
+                    });
+                    continue;
+                }
                 // The last rows come first. Under a causal mask the cheapest strips then come last,
                 // so the workers finish together.
                 for first in (0..rows).step_by(height).rev() {
@@ -214,7 +248,7 @@ impl Schedule {
     }
 
     fn split_strips(&mut self) -> Result<()> {
-        let cost_per_key = |strip: &StripPlan| strip.rows.len() + LOAD_ROWS;
+        let cost_per_key = |strip: &StripPlan| strip.rows.len() + LOAD_ROWS * self.heads_per_strip;
         let costs =
             self.strips.iter().map(|strip| cost_per_key(strip).saturating_mul(strip.keys.len()));
         let cost = costs.fold(0, usize::saturating_add);

@@ -18,6 +18,7 @@ pub struct Scoring<'a> {
     pub(crate) sinks: Option<&'a [f32]>,
     pub(crate) mask: Option<(&'a [bool], Layout)>,
     pub(crate) bias: Option<Raw<'a>>,
+    pub(crate) bias_scales: Option<&'a [f32]>,
     pub(crate) activations: Activations,
 }
 
@@ -60,6 +61,12 @@ impl<'a> Scoring<'a> {
         Self { bias: Some(Raw::new(bias)), ..self }
     }
 
+    /// Multiplies each query head's [`bias`](Self::bias) by a positive and finite factor of its own.
+    /// This is ggml's form of ALiBi: one matrix of distances, and a slope for each head.
+    pub fn bias_scales(self, scales: &'a [f32]) -> Self {
+        Self { bias_scales: Some(scales), ..self }
+    }
+
     /// Rounds the scaled queries, the keys, the softmax's weights and the values to bf16 before
     /// they are multiplied. Sums stay `f32`, and a row still has the same bits in any batch.
     ///
@@ -86,7 +93,9 @@ impl<'a> Scoring<'a> {
                 "soft_cap is {cap}, but it must be positive and finite"
             );
         }
-        for (argument, per_head) in [("alibi", self.slopes), ("sinks", self.sinks)] {
+        for (argument, per_head) in
+            [("alibi", self.slopes), ("sinks", self.sinks), ("bias_scales", self.bias_scales)]
+        {
             same_len(argument, per_head.map_or(shape[1], <[f32]>::len), shape[1])?;
         }
         for (head, slope) in self.slopes.unwrap_or_default().iter().enumerate() {
@@ -94,6 +103,13 @@ impl<'a> Scoring<'a> {
                 slope.is_finite(),
                 Parameter,
                 "alibi[{head}] is {slope}, but it must be finite"
+            );
+        }
+        for (head, &scale) in self.bias_scales.unwrap_or_default().iter().enumerate() {
+            ensure!(
+                scale > 0.0 && scale.is_finite(),
+                Parameter,
+                "bias_scales[{head}] is {scale}, but it must be positive and finite"
             );
         }
         let mask = self.mask.as_mut().map(|(_, layout)| ("mask", layout));

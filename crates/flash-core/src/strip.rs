@@ -43,11 +43,11 @@ impl<'a> Strip<'a> {
 
     /// The rows, token by token.
     pub fn rows(&self) -> impl ExactSizeIterator<Item = Row> + use<'a> {
-        let group = self.schedule.heads.group();
+        let group = self.schedule.rows_per_query();
         let rows = self.plan.rows.clone();
         let ranges =
             &self.schedule.ranges[self.schedule.segments[self.plan.segment].queries.clone()];
-        let first_head = self.plan.kv_head * group;
+        let first_head = self.plan.kv_head * self.schedule.heads.group();
         let mut query = rows.start / group;
         let mut member = rows.start % group;
         rows.map(move |_| {

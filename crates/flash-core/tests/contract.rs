@@ -256,3 +256,29 @@ fn the_keys_between_two_ranges_cost_nothing() -> Result<()> {
     assert_close(&lse, &[1.0 + 3_f64.ln(), 1.0 + 300_f64.ln()], 1e-6);
     Ok(())
 }
+
+#[test]
+fn bias_scales_multiply_each_heads_bias() -> Result<()> {
+    let data = tilewise_testkit::random::<f32>(1, 2 * 70 * 4);
+    let (queries, keys) = (View::new(&data, &[70, 2, 4])?, View::new(&data[..280], &[70, 1, 4])?);
+    let shared =
+        Vec::from_iter(data[..70].iter().map(|&x| if x > 0.8 { f32::NEG_INFINITY } else { x }));
+    let each =
+        Vec::from_iter([0.25, 8.0].iter().flat_map(|scale| shared.iter().map(move |x| x * scale)));
+    let attend = |scoring: Scoring<'_>| {
+        let mut out = vec![0.0_f32; data.len()];
+        let view = ViewMut::new(&mut out, &[70, 2, 4])?;
+        attention(queries, Context::tensors(keys, keys), view, Visibility::all(), &scoring)
+            .map(|()| out)
+    };
+    let biased = Scoring::new().bias(View::new(&shared, &[70])?);
+    assert_eq!(
+        attend(biased.bias_scales(&[0.25, 8.0]))?,
+        attend(Scoring::new().bias(View::new(&each, &[2, 1, 70])?))?
+    );
+    assert!(
+        attend(biased.bias_scales(&[1.0])).is_err()
+            && attend(biased.bias_scales(&[1.0, 0.0])).is_err()
+    );
+    Ok(())
+}

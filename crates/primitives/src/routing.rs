@@ -121,6 +121,11 @@ impl Routing {
         &self.sources
     }
 
+    /// The slot of each choice, as `[tokens, choices]`.
+    pub fn slots(&self) -> &[usize] {
+        &self.slots
+    }
+
     /// Adds each slot's row of `x`, times its weight, to its token's row of `out`. `weights` is
     /// `[tokens, choices]`, and a token's choices are added in that order.
     ///

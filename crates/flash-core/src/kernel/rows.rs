@@ -78,7 +78,7 @@ impl StripRows<'_> {
         dim: usize,
         mut each: impl FnMut(Range<usize>, Placement),
     ) {
-        let grouped = self.job.schedule.heads.group() > 1;
+        let grouped = self.job.schedule.rows_per_query() > 1;
         let stride = if grouped { layout.head_stride } else { layout.token_stride };
         let mut first = 0;
         for spaced in self.chunk_by(|a, b| !grouped || a.query == b.query) {

@@ -142,10 +142,15 @@ impl Softmax<'_> {
         for index in tile.rows.clone() {
             prefetch_bias(rows, tensor, &rows[index], self.first_key + KEY_BLOCK);
             let bias = bias_row(rows, tensor, &rows[index], self.first_key, self.bias_buffer);
+            let scale =
+                s.splat(rows.job.scoring.bias_scales.map_or(1.0, |all| all[rows[index].head]));
             for page in tile.pages.clone() {
                 let bias = &bias.as_chunks::<PANEL>().0[page];
                 let page = tile.page(page, index);
-                update!(s, page, |x, lane| clamp_to_finite(s, x + s.load(&bias[lane..])));
+                update!(s, page, |x, lane| clamp_to_finite(
+                    s,
+                    s.mul_add(s.load(&bias[lane..]), scale, x)
+                ));
             }
         }
     }

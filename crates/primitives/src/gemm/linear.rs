@@ -256,6 +256,15 @@ impl Linear {
         self.only_part()?.matrix.gather_columns(ids, out)
     }
 
+    /// Writes the very blocks that the layer was made from, so that nobody need keep a second copy.
+    ///
+    /// # Errors
+    ///
+    /// As [`PackedMatrix::to_blocks`], and if the layer has parts of several types.
+    pub fn to_blocks(&self, blocks: &mut [u8]) -> Result<()> {
+        self.only_part()?.matrix.to_blocks(blocks)
+    }
+
     fn only_part(&self) -> Result<&Part> {
         let count = self.parts.len();
         ensure!(

@@ -1,7 +1,7 @@
 //! Weights that are packed once.
 
-use tilewise_dtypes::internal::{reserve, same_len, same_shape};
-use tilewise_dtypes::{AnyElement, AnyFloat, BlockFormat, Result, View, ViewMut};
+use tilewise_dtypes::internal::{error, reserve, same_len, same_shape};
+use tilewise_dtypes::{AnyElement, AnyFloat, BlockFormat, ErrorKind, Result, View, ViewMut};
 use tilewise_strided::{MatRef, Raw, RawMut, copy};
 use tilewise_tile::PANEL;
 
@@ -72,6 +72,19 @@ impl PackedMatrix {
     /// Unless `k` is whole blocks and `blocks` has the size of `n` such rows, or if memory runs out.
     pub fn from_blocks(format: BlockFormat, blocks: &[u8], shape: [usize; 2]) -> Result<Self> {
         PackedBlocks::new(format, blocks, shape).map(Packing::Blocks).map(Self)
+    }
+
+    /// Writes the very bytes that [`from_blocks`](Self::from_blocks) was given.
+    ///
+    /// # Errors
+    ///
+    /// If the matrix does not hold blocks, or `blocks` has another size.
+    pub fn to_blocks(&self, blocks: &mut [u8]) -> Result<()> {
+        let Packing::Blocks(packed) = &self.0 else {
+            let message = format_args!("b holds {}, but blocks are expected", self.as_b());
+            return Err(error(ErrorKind::Parameter, message));
+        };
+        packed.unpack(blocks)
     }
 
     /// The rows `k` and the columns `n`.

@@ -40,6 +40,23 @@ impl PackedBlocks {
         Ok(Self { spec, shape: [k, n], column_bytes, data })
     }
 
+    /// The inverse of [`new`](Self::new).
+    pub(super) fn unpack(&self, blocks: &mut [u8]) -> Result<()> {
+        let ([k, n], row_bytes) = (self.shape, self.spec.file_bytes(self.shape[0]));
+        same_len("blocks", blocks.len(), n * row_bytes)?;
+        let panel_bytes = PANEL * row_bytes;
+        let panels = blocks.chunks_mut(panel_bytes.max(1)).enumerate();
+        tilewise_tasks::for_each_of(Batches::new(n, k).workers, panels.len(), panels, &|(
+            panel,
+            rows,
+        )| {
+            for (column, row) in rows.chunks_mut(row_bytes).enumerate() {
+                self.panel(panel).column_as_blocks(column, row);
+            }
+        });
+        Ok(())
+    }
+
     pub(super) fn size_bytes(&self) -> usize {
         self.data.size()
     }

@@ -146,3 +146,19 @@ fn misfits_are_named_before_anything_is_written() -> Result<()> {
     assert_eq!(out, [7.0; 8]);
     Ok(())
 }
+
+#[test]
+fn a_layer_gives_back_the_very_blocks_that_it_was_made_from() -> Result<()> {
+    for &format in BlockFormat::ALL {
+        // A narrow last panel, and for blocks of 32 a short last chunk.
+        let shape = [70, 512 + format.block_len()];
+        let blocks = tilewise_testkit::random::<u8>(1, format.size_bytes(shape[0] * shape[1])?);
+        let layer = Linear::new(Weights::new(format, &blocks, &shape)?)?;
+        let mut copy = vec![0xFF; blocks.len()];
+        layer.to_blocks(&mut copy)?;
+        assert!(copy == blocks, "{format}");
+        assert!(layer.to_blocks(&mut copy[1..]).is_err());
+    }
+    assert!(Linear::new(View::new(&[1.0_f32], &[1, 1])?)?.to_blocks(&mut [0; 4]).is_err());
+    Ok(())
+}

@@ -1,4 +1,5 @@
-//! The table of block formats. To add one, write its reader in `ggml.rs` and give it a row here.
+//! The table of block formats. To add one, write its reader in `ggml.rs` and its writer in
+//! `ggml_writers.rs`, and give it a row here.
 
 use tilewise_dtypes::BlockFormat;
 use tilewise_simd::Extended;
@@ -7,7 +8,7 @@ use super::coding::*;
 use super::fields::Fields;
 use super::product::BlockPanel;
 use super::quantize::{self, Quantizer};
-use super::{PanelRow, RoundedChunk, floats, ggml, integers};
+use super::{PanelRow, RoundedChunk, floats, ggml, ggml_writers, integers};
 use crate::{PANEL, Staging};
 
 /// How the scale of each sub-block, and its minimum if the codes have one, are stored.
@@ -31,6 +32,8 @@ pub struct BlockSpec {
     pub(super) scales: Scales,
     /// Reads the blocks of at most one chunk, into fields that are zero.
     pub(super) read: fn(&[u8], &mut Fields),
+    /// The inverse of `read`.
+    pub(super) write: fn(&Fields, &mut [u8]),
     /// Set if floats can be quantised to this format.
     pub quantizer: Option<Quantizer>,
     pub(super) kernels: Kernels,
@@ -47,7 +50,7 @@ pub(super) struct Kernels {
 }
 
 macro_rules! table {
-    ($format:expr; $($name:ident: $coding:ty, $scales:expr, $read:expr, $quantizer:expr;)*) => {
+    ($format:expr; $($name:ident: $coding:ty, $scales:expr, $layout:ident $(<$($size:literal),+>)?, $quantizer:expr;)*) => {
         match $format {
             $(BlockFormat::$name => Some(&const {
                 let kernels = Kernels {
@@ -57,7 +60,9 @@ macro_rules! table {
                     multiply_row: floats::multiply_row::<$coding>,
                 };
                 let (format, codes) = (BlockFormat::$name, <$coding>::CODES);
-                Self { format, codes, scales: $scales, read: $read, quantizer: $quantizer, kernels }
+                let read = ggml::$layout $(::<$($size),+>)?;
+                let write = ggml_writers::$layout $(::<$($size),+>)?;
+                Self { format, codes, scales: $scales, read, write, quantizer: $quantizer, kernels }
             }),)*
             _ => None,
         }
@@ -71,20 +76,20 @@ impl BlockSpec {
     pub fn of(format: BlockFormat) -> Option<&'static Self> {
         use Scales::*;
         table! { format;
-            //      codes            scales                             reader                     quantiser
-            Q8_0:   Eight,           F16,                            ggml::q8_0,                Some(quantize::Q8_0);
-            Q4_0:   Four,            F16,                            ggml::nibbles::<18, 1>,    Some(quantize::Q4_0);
-            Q4_1:   FourFromMinimum, F16,                            ggml::nibbles::<20, 2>,    None;
-            Q5_0:   Five,            F16,                            ggml::nibbles::<22, 1>,    None;
-            Q5_1:   FiveFromMinimum, F16,                            ggml::nibbles::<24, 2>,    None;
-            Q2_K:   TwoFromMinimum,  Multiples { bits: 4, offset: 0 },   ggml::q2_k,                None;
-            Q3_K:   Three,           Multiples { bits: 6, offset: 32 },  ggml::q3_k,                None;
-            Q4_K:   FourFromMinimum, Multiples { bits: 6, offset: 0 },   ggml::q4_k_or_q5_k::<144>, Some(quantize::Q4_K);
-            Q5_K:   FiveFromMinimum, Multiples { bits: 6, offset: 0 },   ggml::q4_k_or_q5_k::<176>, None;
-            Q6_K:   Six,             Multiples { bits: 8, offset: 128 }, ggml::q6_k,                None;
-            IQ4_NL: NonLinear,       F16,                            ggml::nibbles::<18, 1>,    None;
-            IQ4_XS: NonLinear,       Multiples { bits: 8, offset: 32 },  ggml::iq4_xs,              None;
-            MXFP4:  Fp4,             Exponents,                         ggml::mxfp4,               None;
+            //      codes            scales                              layout in a file   quantiser
+            Q8_0:   Eight,           F16,                                q8_0,              Some(quantize::Q8_0);
+            Q4_0:   Four,            F16,                                nibbles<18, 1>,    Some(quantize::Q4_0);
+            Q4_1:   FourFromMinimum, F16,                                nibbles<20, 2>,    None;
+            Q5_0:   Five,            F16,                                nibbles<22, 1>,    None;
+            Q5_1:   FiveFromMinimum, F16,                                nibbles<24, 2>,    None;
+            Q2_K:   TwoFromMinimum,  Multiples { bits: 4, offset: 0 },   q2_k,              None;
+            Q3_K:   Three,           Multiples { bits: 6, offset: 32 },  q3_k,              None;
+            Q4_K:   FourFromMinimum, Multiples { bits: 6, offset: 0 },   q4_k_or_q5_k<144>, Some(quantize::Q4_K);
+            Q5_K:   FiveFromMinimum, Multiples { bits: 6, offset: 0 },   q4_k_or_q5_k<176>, None;
+            Q6_K:   Six,             Multiples { bits: 8, offset: 128 }, q6_k,              None;
+            IQ4_NL: NonLinear,       F16,                                nibbles<18, 1>,    None;
+            IQ4_XS: NonLinear,       Multiples { bits: 8, offset: 32 },  iq4_xs,            None;
+            MXFP4:  Fp4,             Exponents,                          mxfp4,             None;
         }
     }
 

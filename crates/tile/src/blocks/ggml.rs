@@ -4,7 +4,7 @@ use super::GROUP;
 use super::fields::Fields;
 
 /// Blocks of 256 subtract their minimum. Flipping the sign of its factor makes that an addition.
-const NEGATED: u16 = 0x8000;
+pub(super) const NEGATED: u16 = 0x8000;
 
 #[inline(always)]
 fn f16_bits(bytes: &[u8], at: usize) -> u16 {

@@ -14,6 +14,7 @@ mod fields;
 mod floats;
 mod formats;
 mod ggml;
+mod ggml_writers;
 mod integers;
 mod layout;
 mod pack;

@@ -42,6 +42,15 @@ impl<'a> BlockPanel<'a> {
         }
     }
 
+    /// Writes one column of a whole panel as the row of ggml's blocks that it was packed from.
+    pub fn column_as_blocks(&self, column: usize, out: &mut [u8]) {
+        let spec = self.layout.spec;
+        out.fill(0);
+        for (chunk, out) in self.chunks().zip(out.chunks_mut(spec.file_bytes(CHUNK))) {
+            (spec.write)(&chunk.layout.unpack_column(chunk.chunk(), column), out);
+        }
+    }
+
     #[inline(always)]
     pub(super) fn chunks(self) -> impl Iterator<Item = Self> {
         (0..self.depth)

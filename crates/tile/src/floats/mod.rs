@@ -3,6 +3,7 @@
 mod block;
 mod kernels;
 mod paged;
+pub mod plain_rows;
 
 pub(crate) use block::FloatBlock;
 use kernels::{Staged, WidenAndStage, Widening};

@@ -1,5 +1,6 @@
 //! Attention of one strip over one key block: Q x K, the softmax weights, and weights x V.
 
+mod plain_rows;
 mod products;
 mod reader;
 mod recompute;
@@ -105,7 +106,7 @@ impl<'a> KeyBlock<'a> {
         self.exponentiate(&mut state, scales);
         let next_keys = more.then_some((KvKind::Keys, BLOCK_PAGES));
         self.multiply_pages(KvKind::Values, next_keys, state.values.as_chunks_mut().0);
-        if !self.whole {
+        if !self.whole && !self.rows.job.schedule.reads_plain_rows {
             self.zero_fully_masked_tiles(state.values);
             self.recompute_rows_with_hidden_nans(state.values.as_chunks_mut().0);
         }

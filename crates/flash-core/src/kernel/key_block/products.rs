@@ -29,6 +29,9 @@ impl KeyBlock<'_> {
         then: NextPage,
         out: &mut [[f32; PANEL]],
     ) {
+        if let KvSource::PlainRows(source) = self.source {
+            return self.multiply_plain_rows(source, kind, out);
+        }
         if self.whole
             && self.rows.len() <= BLOCKING.tile_rows
             && let Choice::Floats(Floats::EXACT) = self.rows.job.product

@@ -109,7 +109,9 @@ fn visible_values<'a>(
         KvSource::Scattered(source) => {
             source.gather(KvKind::Values, [page, panel], |_| (), gathered).shape()[1]
         }
-        KvSource::Nibbles(_) => unreachable!("nibbles have a product of their own"),
+        KvSource::Nibbles(_) | KvSource::PlainRows(_) => {
+            unreachable!("these have kernels of their own")
+        }
     };
     hidden(visible).for_each(|key| gathered[key].fill(0.0));
     MatRef::rows(gathered.as_flattened(), [PANEL, width], PANEL)

@@ -26,6 +26,8 @@ pub(super) enum KvSource<'a> {
     InPlace(InPlace<'a>),
     Nibbles(Cached<'a>),
     Scattered(Scattered<'a>),
+    /// Rows that are multiplied where they lie, for all the strip's KV heads.
+    PlainRows(Scattered<'a>),
 }
 
 /// Blocks that a tile can read where they lie.
@@ -40,11 +42,17 @@ impl<'a> KvSource<'a> {
     /// rearranged pages.
     pub(super) fn new(rows: &StripRows<'a>, branch: Option<(&'a Branch, &'a mut [f32])>) -> Self {
         match (rows.job.context, branch) {
+            (Origin::Tensors(tensors), _) if rows.job.schedule.reads_plain_rows => {
+                Self::PlainRows(Scattered::of_tensors(tensors, rows, None))
+            }
+            (Origin::Paged(paged), _) if rows.job.schedule.reads_plain_rows => {
+                Self::PlainRows(Scattered::of_pages(paged, rows, None))
+            }
             (Origin::Tensors(tensors), None) => {
                 Self::InPlace(InPlace::Tensors(tensors.each_ref().map(|t| head_of(t, rows))))
             }
             (Origin::Tensors(tensors), Some((branch, _))) => {
-                Self::Scattered(Scattered::of_tensors(tensors, rows, branch))
+                Self::Scattered(Scattered::of_tensors(tensors, rows, Some(branch)))
             }
             (Origin::Paged(paged), branch) => {
                 Self::Scattered(Scattered::of_pages(paged, rows, branch.map(|(branch, _)| branch)))

@@ -1,9 +1,10 @@
-//! Keys and values that have to be gathered: the caller's pages, or a branch of a tree.
+//! Keys and values that are found row by row: in the caller's pages or tensors, or along a branch of a tree.
 
 use std::ops::Range;
 
 use tilewise_kv_pack::internal::KvKind;
 use tilewise_strided::{MatMut, MatRef, Placement, Raw, copy};
+use tilewise_tile::floats::plain_rows::{RUN, RowRun};
 use tilewise_tile::{COLUMN_GROUP, PANEL, panel_range};
 
 use super::Branch;
@@ -11,9 +12,6 @@ use super::prefetch::RunPrefetcher;
 use crate::kernel::rows::StripRows;
 use crate::kernel::segment::SegmentLayout;
 use crate::paged::{PageList, Paged};
-
-/// The keys that are copied at once: the rows of one transposition.
-const RUN: usize = 16;
 
 /// Memory for one block that has been gathered.
 pub(in crate::kernel) type Gathered = [[f32; PANEL]; PANEL];
@@ -63,7 +61,7 @@ impl<'a> Scattered<'a> {
     pub(super) fn of_tensors(
         tensors: &'a [Raw<'a>; 2],
         rows: &StripRows<'_>,
-        branch: &'a Branch,
+        branch: Option<&'a Branch>,
     ) -> Self {
         let by_kind = tensors.each_ref().map(|tensor| {
             let first = rows.segment.keys.start;
@@ -75,12 +73,7 @@ impl<'a> Scattered<'a> {
                 dim: tensor.shape()[tensor.shape().len() - 1],
             }
         });
-        Self {
-            by_kind,
-            pages: PageList::WHOLE,
-            seen: rows.strip.keys.clone(),
-            branch: Some(branch),
-        }
+        Self { by_kind, pages: PageList::WHOLE, seen: rows.strip.keys.clone(), branch }
     }
 
     /// The rows of `page` to prefetch while one of the `panels` of the previous page is multiplied.
@@ -132,6 +125,29 @@ impl<'a> Scattered<'a> {
             copy(run, by_key.part(keys, 0..dims));
         }
         MatRef::rows(staging, shape, PANEL)
+    }
+
+    /// The 16 tokens from `position`, for some `heads` from the strip's first. A position that the strip
+    /// does not see may have no page, so it gets the row of the nearest one that it does.
+    #[inline]
+    pub(in crate::kernel) fn run(&self, kind: KvKind, position: usize, heads: usize) -> RowRun<'a> {
+        let Head { tensor, offset, strides, dim } = self.by_kind[kind as usize];
+        let (seen, page_tokens) = (&self.seen, self.pages.page_tokens);
+        let start_of = |position: usize| {
+            let key = position.clamp(seen.start, seen.end - 1);
+            offset
+                + self.pages.entry(key / page_tokens) as usize * strides[0]
+                + key % page_tokens * strides[1]
+        };
+        let is_in_one_page = position % page_tokens + RUN <= page_tokens;
+        let starts = if is_in_one_page && seen.start <= position && position + RUN <= seen.end {
+            let first = start_of(position);
+            std::array::from_fn(|token| first + token * strides[1])
+        } else {
+            std::array::from_fn(|token| start_of(position + token))
+        };
+        let head_stride = tensor.layout.strides()[tensor.shape().len() - 2];
+        RowRun { format: tensor.format, data: tensor.bytes, starts, heads, head_stride, dim }
     }
 
     fn positions(&self, page: usize) -> Range<usize> {
