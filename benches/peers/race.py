@@ -29,7 +29,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
         choices=["weights", "cache"],
         help="compare accuracy with llama.cpp, and stop",
     )
-    parser.add_argument("--tokens", type=int, default=16384, help="the text for --divergence (default: 16384)")
+    parser.add_argument(
+        "--tokens", type=int, default=16384, help="the text for --divergence (default: 16384)"
+    )
     arguments = parser.parse_args()
     if arguments.format and arguments.suite != "blocks":
         parser.error("--format goes with the suite blocks")

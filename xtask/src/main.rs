@@ -9,6 +9,7 @@ mod cpu;
 mod cross;
 mod disassembly;
 mod divergence;
+mod llama;
 mod package;
 mod peers;
 mod python;
@@ -32,6 +33,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   disassembly        check each of the tile's loops, and that no kernel calls an intrinsic;
                      --arm does so for NEON, and counts its cycles
   divergence         download SmolLM2-135M, and check the accuracy that docs/numerics.md states
+  llama [ARGS]       build llama.cpp and the plug-in, and run pytest on them
   package            package every crate, and release and use each alone
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
   python [ARGS]      build the wheel, install it in a new environment, and run pytest there
@@ -62,6 +64,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["disassembly"] => disassembly::run(),
         ["disassembly", "--arm"] => disassembly::arm::run(),
         ["divergence"] => divergence::run(),
+        ["llama", rest @ ..] => llama::run(rest),
         ["package"] => package::run(),
         ["peers", rest @ ..] => peers::run(rest),
         ["python", rest @ ..] => python::run(rest),

@@ -70,7 +70,9 @@ def measure(of_cache: bool, tokens: int) -> None:
     with TemporaryDirectory(dir=install.INSTALLED) as work:
         torch.cat(exact).numpy().tofile(Path(work, "exact.f32"))
         Path(work, "files.json").write_text(json.dumps([ids, files, of_cache]))
-        test = "cargo test --release --package tilewise --bin tilewise beside_llama_cpp -- --ignored --nocapture"
+        test = (
+            "cargo test --release --package tilewise --bin tilewise beside_llama_cpp -- --ignored --nocapture"
+        )
         variables = os.environ | {"TILEWISE_DIVERGENCE": work}
         if " 1 passed;" not in check_output(test.split(), cwd=install.ROOT, env=variables, text=True):
             raise RuntimeError("the command has no test beside_llama_cpp")

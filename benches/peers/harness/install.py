@@ -75,6 +75,13 @@ def rivals() -> Path:
     return cargo("rivals", HERE, INSTALLED / "native", "-C target-cpu=native")
 
 
+@cache
+def plugin() -> Path:
+    out = INSTALLED / "plugin"
+    run("make", "--quiet", f"LLAMA_CPP={LLAMA_SOURCE}", f"OUT={out}", folder=ROOT / "crates/llama-cpp")
+    return out / "libggml-tilewise.so"
+
+
 def keep_tile_configuration() -> None:
     """GCC 12 drops most stores to the configuration of AMX's tiles, and ggml then crashes loading it."""
     path = LLAMA_SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp"

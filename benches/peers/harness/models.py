@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from .install import ROOT
 from .shim import quantized_model
-from .workloads import Workload
+from .workloads import GGUF_SUITES, Workload
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_GENERATOR = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -31,7 +31,7 @@ def snapshot(name: str) -> str:
 
 
 def folder(workload: Workload) -> str:
-    generator = LARGER_GENERATOR if workload.suite == "gguf" else GENERATOR
+    generator = LARGER_GENERATOR if workload.suite in GGUF_SUITES else GENERATOR
     return snapshot(ENCODER if workload.op == "embed" else generator)
 
 

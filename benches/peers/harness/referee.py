@@ -32,6 +32,7 @@ AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
+OUR_SIDES = {"model": "cli", "gguf": "cli", "plugin": "plugin"}
 MODULES = {
     "torch": "pytorch",
     "numpy": "numpy_peer",
@@ -42,6 +43,7 @@ MODULES = {
     "transformers": "hugging_face",
     "cli": "tilewise_cli",
     "package": "tilewise_python",
+    "plugin": "tilewise_plugin",
 }
 
 
@@ -90,7 +92,7 @@ class Contestant:
         for index, name in enumerate(self.ask(prepare=asdict(workload))["variants"]):
             got = np.fromfile(Path(workload.folder, f"answer-{index}.f32"), np.float32)
             if reason := reference.disagreement(workload, name, got, want):
-                if self.name in ("ours", "cli", "package"):
+                if self.name in ("ours", "cli", "package", "plugin"):
                     sys.exit(f"{workload.name}: our answer as {name} is wrong: {reason}")
                 print(f"{workload.name}: {self.name} as {name} is left out: {reason}", file=sys.stderr)
             else:
@@ -136,7 +138,7 @@ def race(workloads: list[Workload], avx2: bool, from_python: bool) -> Iterator[R
     os.environ.update({"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", **(AVX2 if avx2 else {})})
     tier = subprocess.check_output([install.ours(), "tier"], text=True).strip()
     for suite, group in groupby(workloads, lambda workload: workload.suite):
-        ours = Contestant("package" if from_python else "cli" if suite in MODEL_SUITES else "ours")
+        ours = Contestant("package" if from_python else OUR_SIDES.get(suite, "ours"))
         meter = Contestant("ours")
         peers = [Contestant(name) for name in (["torch"] if avx2 or from_python else PEERS[suite])]
         try:

@@ -25,9 +25,10 @@ BLOCK_SIZES = {
     "Q6_K": 210,
     "IQ4_XS": 136,
 }
-# The suites that run whole models, and those whose peak is that of integer dot products.
-MODEL_SUITES = ("model", "gguf")
-INTEGER_SUITES = ("blocks", "gguf")
+# The suites that run GGUF files, those that run any whole model, and those whose peak is that of integer dot products.
+GGUF_SUITES = ("gguf", "plugin")
+MODEL_SUITES = ("model", *GGUF_SUITES)
+INTEGER_SUITES = ("blocks", *GGUF_SUITES)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Workload:
     window: int = 0
     soft_cap: float = 0.0
     prepacked: bool = False
+    # The tokens at the start of a prompt that are in the cache before it is timed.
+    depth: int = 0
     threads: int = 2
     flops: int = 0
     # Set for memory-bound workloads alone.
@@ -163,14 +166,19 @@ def generation(name: str, prompt: int, new: int, dtype: str) -> Workload:
     return Workload("model", name, (prompt, new), "decode", dtype, bytes=new * per_token)
 
 
-def gguf_generation(mixture: str, weight_bytes: int) -> list[Workload]:
+# The bytes of SmolLM2-1.7B's weights in each mixture of formats.
+MIXTURES = {"Q4_K_M": 1_054_000_000, "Q4_0": 989_000_000, "Q8_0": 1_819_000_000}
+
+
+def gguf_generation(suite: str, mixture: str, depth: int = 0) -> list[Workload]:
     """SmolLM2-1.7B has 24 layers of 2^26 weights, and keys and values that are 2,048 wide."""
-    prompt, new = 512, 32
-    flops = 24 * (2 * prompt * 2**26 + 2048 * 2 * prompt * prompt)
-    per_token = weight_bytes + 24 * 2 * 2048 * 2 * prompt
+    prompt, new, before_decoding = 512, 32, depth or 512
+    name = mixture + (f"-at-{depth}" if depth else "")
+    flops = 24 * (2 * prompt * 2**26 + 2048 * 2 * prompt * (prompt + 2 * depth))
+    per_token = MIXTURES[mixture] + 24 * 2 * 2048 * 2 * before_decoding
     return [
-        Workload("gguf", f"prompt-{mixture}", (prompt, 0), "prefill", mixture, flops=flops),
-        Workload("gguf", f"decode-{mixture}", (prompt, new), "decode", mixture, bytes=new * per_token),
+        Workload(suite, f"prompt-{name}", (depth + prompt, 0), "prefill", mixture, depth=depth, flops=flops),
+        Workload(suite, f"decode-{name}", (before_decoding, new), "decode", mixture, bytes=new * per_token),
     ]
 
 
@@ -214,9 +222,9 @@ SUITES: dict[str, list[Workload]] = {
     + [Workload("model", "embed-32-texts", (32,), "embed")],
     "blocks": [workload for name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0") for workload in block_products(name)]
     + expert_products(),
-    "gguf": gguf_generation("Q4_K_M", 1_054_000_000)
-    + gguf_generation("Q4_0", 989_000_000)
-    + gguf_generation("Q8_0", 1_819_000_000),
+    "gguf": [workload for mixture in MIXTURES for workload in gguf_generation("gguf", mixture)],
+    "plugin": [workload for mixture in MIXTURES for workload in gguf_generation("plugin", mixture)]
+    + gguf_generation("plugin", "Q4_K_M", 4096),
 }
 
 ATTENTION_PEERS = ["torch", "onnxruntime", "ggml", "candle"]
@@ -229,4 +237,5 @@ PEERS = {
     "model": ["llama.cpp", "ctranslate2", "transformers"],
     "blocks": ["ggml", "candle"],
     "gguf": ["llama.cpp"],
+    "plugin": ["llama.cpp"],
 }

@@ -13,7 +13,7 @@ from .. import models
 from ..results import has_amx
 from ..shim import converted, shim
 from ..worker import Variant, Variants, attention_inputs, read_input, visible
-from ..workloads import Workload
+from ..workloads import GGUF_SUITES, Workload
 
 VOCABULARY, EMBEDDING = 49152, 384
 
@@ -22,7 +22,7 @@ def prepare(workload: Workload) -> Variants:
     if workload.suite == "blocks":
         layouts = ["plain", *["for AMX"] * has_amx(), "repacked"]
         return {name: partial(product, workload, index) for index, name in enumerate(layouts)}
-    if workload.suite == "gguf":
+    if workload.suite in GGUF_SUITES:
         return {
             f"{'repacked' if repack else 'plain'}{' flash' * flash}": partial(
                 generate, workload, workload.dtype, flash, repack
@@ -106,7 +106,7 @@ def product(workload: Workload, repack: int) -> Variant:
 
 
 def load(workload: Workload, dtype: str, positions: int, sequences: int, flash: bool, repack: bool) -> int:
-    if workload.suite == "gguf":
+    if workload.suite in GGUF_SUITES:
         path = models.gguf_file(dtype)
     else:
         path = converted(models.folder(workload), "encoder" if workload.op == "embed" else "generator", dtype)
@@ -132,7 +132,8 @@ def generate(workload: Workload, dtype: str, flash: bool, repack: bool = True) -
             tokens.append(feed(tokens[-1:], position))
         return tokens
 
-    return owning(Variant(decode if new else lambda _: [feed(prompt, 0)]), shim().model_free, context)
+    call = decode if new else lambda _: [feed(prompt[workload.depth :], workload.depth)]
+    return owning(Variant(call), shim().model_free, context)
 
 
 def embed(workload: Workload, dtype: str, flash: bool) -> Variant:
