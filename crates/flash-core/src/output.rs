@@ -24,7 +24,7 @@ impl<'a> Output<'a> {
         Self { values: RawMut::new(values), log_sum_exp: None, softmax: None }
     }
 
-    /// Also writes the natural log of each row's sum of exponentials, which [`merge`](crate::merge)
+    /// Also writes the natural log of each row's sum of exponentials, which [`merge`](crate::merge())
     /// needs. Its shape is that of the values without their last axis. A row that sees no key gets
     /// -inf, or its sink.
     pub fn log_sum_exp(self, log_sum_exp: ViewMut<'a, f32>) -> Self {

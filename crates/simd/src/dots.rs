@@ -146,7 +146,7 @@ impl Extended {
 }
 
 /// Evaluates `body` with `d` bound to the current [`Dots`] token, or to a given one. Unlike
-/// [`dispatch!`](crate::dispatch), it leaves `body` to call [`outline!`](crate::outline).
+/// [`dispatch!`](crate::dispatch!), it leaves `body` to call [`outline!`](crate::outline).
 #[macro_export]
 macro_rules! with_dots {
     (|$d:ident| $body:expr) => {

@@ -96,7 +96,7 @@ fn divide<S: Simd>(s: S, block: &mut [PanelRow], scales: &[f32]) {
     }
 }
 
-/// The inverse of [`write`].
+/// The inverse of [`write()`].
 pub(super) fn read(
     stored: &KvPlanes,
     record: &[u8],
