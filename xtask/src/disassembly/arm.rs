@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 
 use super::listing::{disassemble, functions};
-use super::{Loop, LoopKind, UNROLL, check_loops, outlined_intrinsics};
+use super::{Loop, LoopKind, UNROLL, check_loops, is_tile, outlined_intrinsics};
 use crate::shell::{Run, cargo, command, target_dir};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
@@ -29,7 +29,7 @@ pub(crate) fn run() -> Result<()> {
 
     let mut loops = 0;
     let mut full_tiles = Vec::new();
-    for function in functions.iter().filter(|function| function.name.contains("::on::neon")) {
+    for function in functions.iter().filter(|it| it.name.contains("::on::neon") && is_tile(it)) {
         loops += check_loops(function, describe)?.len();
         let is_full =
             |body: &Vec<&str>| body.iter().filter(|text| is_by_lane(text)).count() == FULL_TILE;

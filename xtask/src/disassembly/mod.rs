@@ -25,11 +25,10 @@ pub(crate) fn run() -> Result<()> {
     let outlined = outlined_intrinsics(&functions(&listing));
     ensure!(outlined.is_empty(), "these are called instead of inlined: {outlined:#?}");
 
-    // In this library, every loop with multiply-adds belongs to a tile.
     let listing = disassemble("objdump", &conform::library("tilewise_tile")?)?;
     let mut loops = Vec::new();
-    for function in functions(&listing) {
-        loops.extend(check_loops(&function, Loop::on_x86)?);
+    for function in functions(&listing).iter().filter(|function| is_tile(function)) {
+        loops.extend(check_loops(function, Loop::on_x86)?);
     }
     // A full tile is six rows, by four vectors or by two, and a group of block weights eight quads.
     for (register, vectors) in [("%zmm", 4), ("%ymm", 2)] {
@@ -40,6 +39,11 @@ pub(crate) fn run() -> Result<()> {
     }
     eprintln!("{} loops of the tiles are as written", loops.len());
     Ok(())
+}
+
+/// In `tilewise_tile`, only the Hadamard rotation has multiply-adds that are not a register tile's.
+fn is_tile(function: &Function<'_>) -> bool {
+    !function.name.contains("::rotation::")
 }
 
 /// An inner loop that multiplies vectors.
