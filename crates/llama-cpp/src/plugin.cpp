@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 
 #include "operations.h"
 #include "team.h"
@@ -142,8 +143,8 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
 __attribute__((constructor)) static void start_if_preloaded() {
     Dl_info own = {};
     const char* preloaded = secure_getenv("LD_PRELOAD");
-    if (!preloaded || !dladdr(&tilewise::host, &own) || !std::strstr(preloaded, basename(own.dli_fname)))
-        return;
+    if (!preloaded || !dladdr(&tilewise::host, &own)) return;
+    if (!std::strstr(preloaded, std::filesystem::path(own.dli_fname).filename().c_str())) return;
     if (tilewise::is_host_loaded()) {
         ggml_tilewise_init();
     } else {

@@ -7,7 +7,23 @@ from math import prod
 from builds import linked
 from running import execute, tallies
 
-FORMATS = ["f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4"]
+FORMATS = [
+    "f16",
+    "bf16",
+    "q4_0",
+    "q4_1",
+    "q5_0",
+    "q5_1",
+    "q8_0",
+    "q2_K",
+    "q3_K",
+    "q4_K",
+    "q5_K",
+    "q6_K",
+    "iq4_nl",
+    "iq4_xs",
+    "mxfp4",
+]
 # test-backend-ops allows this normalised mean squared error.
 TOLERANCE = 5e-4
 

@@ -29,7 +29,7 @@ def self_timed(call: Callable[[int], tuple[Any, float]]) -> Variant:
 def tilewise(workload: Workload, *arguments: str) -> subprocess.CompletedProcess[str]:
     model = models.gguf_file(workload.dtype) if workload.suite == "gguf" else models.folder(workload)
     options = ["--json", "--threads", str(workload.threads), "--model", str(model)]
-    command = [install.cli(), *arguments, *options]
+    command = [str(install.cli()), *arguments, *options]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
 
 
