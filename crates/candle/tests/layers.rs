@@ -127,7 +127,7 @@ fn bad_tensors_are_refused_by_name() -> Result<()> {
     assert_refused(Linear::new(&weight, Some(&noise(2, &[5]))), "bias has shape [5]");
     let layer = Linear::new(&weight, None)?;
     assert_refused(layer.forward(&x.t()?), "takes 8 inputs");
-    assert_refused(layer.rounding(Rounding::I8).forward(&x), "block weights");
+    assert_refused(layer.rounding(Rounding::I8).forward(&x), "rounding is I8, but b holds f32");
     Ok(())
 }
 
