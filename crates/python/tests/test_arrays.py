@@ -97,7 +97,7 @@ BAD_KEYS = {
     "negative": lambda: K[:, ::-1],
     "aligned": lambda: np.frombuffer(bytes(K.nbytes + 1), np.float32, offset=1).reshape(K.shape),
     "no usable array": lambda: K.astype(">f4"),
-    "outside its memory": lambda: shrunk(64),
+    "outside its memory|out of bounds for storage": lambda: shrunk(64),
     "key (has|is no)": lambda: shrunk(0),
     "resolve_neg": lambda: torch.ones(K.shape, dtype=torch.complex64).conj().imag,
     "dense": lambda: torch.from_numpy(K).to_sparse(),
@@ -127,7 +127,7 @@ def test_the_private_module_checks_its_output():
     frozen = np.empty_like(Q)
     frozen.flags.writeable = False
     repeating = torch.empty(24).expand(Q.shape)
-    for out, cause in [(Q, "overlaps query"), (frozen, "read-only"), (repeating, "overlaps itself")]:
+    for out, cause in [(Q, "overlaps query"), (frozen, "read-?only"), (repeating, "overlaps itself")]:
         with pytest.raises(ValueError, match=cause):
             _native.attend(Q, (K, K), out, Options(), (2, False), False)
 

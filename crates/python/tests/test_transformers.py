@@ -30,12 +30,15 @@ DECODERS = {
     "deepseek_v4": GROUPED | {"moe_intermediate_size": 16},
 }
 ENCODERS = {"bert": SMALL, "modernbert": SMALL | {"local_attention": 8}}
+IS_OLDEST = transformers.__version__ == "5.0.0"
 
 
 def pair(kind, family, settings):
     """The same weights, with eager attention and with ours."""
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {family}")
+    if IS_OLDEST and family in ("modernbert", "t5"):
+        pytest.skip(f"in this release of transformers, {family} takes no registered attention")
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(family, **settings)
     eager, ours = (
@@ -109,6 +112,7 @@ def test_a_model_that_drops_its_first_queries_matches_eager_attention(kept, is_s
     torch.testing.assert_close(got, want, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="PyTorch 2.6 cannot compile these models with any attention")
 def test_a_model_compiles_whole():
     _, model = pair(transformers.AutoModelForCausalLM, "llama", GROUPED)
     inputs = batch(slice(7)) | {"use_cache": False}
@@ -126,5 +130,14 @@ def test_what_would_be_wrong_is_refused():
             model(**batch(slice(0)), output_attentions=True)
         with pytest.raises(ValueError, match="dropout"):
             model.train()(**batch(slice(0)))
+
+
+@torch.no_grad()
+def test_a_model_with_attention_of_its_own_never_gets_our_mask():
+    (eager, ours), inputs = pair(transformers.AutoModelForCausalLM, "bloom", SMALL), batch(slice(7))
+    if IS_OLDEST:
+        # There it also makes its own mask.
+        assert torch.equal(ours(**inputs).logits, eager(**inputs).logits)
+    else:
         with pytest.raises(ValueError, match="attention of their own"):
-            pair(transformers.AutoModelForCausalLM, "bloom", SMALL)[1](**batch(slice(0)))
+            ours(**inputs)

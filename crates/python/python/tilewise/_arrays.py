@@ -67,7 +67,13 @@ def is_numpy(array: Any) -> bool:
 
 
 def exportable(array: Any) -> Any:
-    """Before 2.1, NumPy hands no read-only array to DLPack. So it gets a writable alias, which we only read."""
+    """An alias of an input that older libraries agree to hand to DLPack.
+
+    PyTorch 2.6 refuses a tensor that requires a gradient, even under `no_grad`. Before 2.1, NumPy refuses a
+    read-only array, so its alias is writable, although we only read it.
+    """
+    if is_torch(array):
+        return array.detach() if array.requires_grad else array
     if not is_numpy(array) or array.flags.writeable:
         return array
     interface = array.__array_interface__

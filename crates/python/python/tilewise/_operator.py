@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arrays import check_no_derivative, check_tensor
+from ._arrays import check_no_derivative, check_tensor, exportable
 from ._options import Options
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -51,10 +51,11 @@ def _attend(
         query_start=causal_start,
         scale=scale,
         soft_cap=soft_cap,
-        mask=mask,
+        mask=exportable(mask),
         sinks=None if sinks is None else sinks.tolist(),
     )
-    _native.attend(query, (key, value), out, options, (torch.get_num_threads(), True), True)
+    keys = exportable(key), exportable(value)
+    _native.attend(exportable(query), keys, out, options, (torch.get_num_threads(), True), True)
     return out
 
 
