@@ -71,7 +71,7 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
     for (name, storage, precision, activations, documented) in [
         ("f16 cache", Storage::F16, Precision::Stored, Activations::Auto, 6.1e-7),
         ("bf16 cache", Storage::Bf16, Precision::Stored, Activations::Auto, 4.0e-5),
-        ("int8 cache", Storage::Int8, Precision::Stored, Activations::Auto, 8.5e-4),
+        ("int8 cache", Storage::Int8, Precision::Stored, Activations::Auto, 3.2e-4),
         ("int4 cache", Storage::Int4, Precision::Stored, Activations::Auto, 5.3e-2),
         ("bf16 activations", Storage::Bf16, Precision::Stored, Activations::Bf16, 1.9e-4),
         ("int8 weights", Storage::F32, Precision::Int8, Activations::Auto, 4.7e-3),
