@@ -8,16 +8,17 @@ use tilewise_primitives::{
     BlockFormat, Function, Gemm, Norm, PackedMatrix, Result, Rotary, Rounding, Sampler, View,
     ViewMut, argmax, bf16, gated,
 };
-use tilewise_testkit::{CountingAllocator, on_threads, random};
+use tilewise_testkit::{CountingAllocator, is_emulated, on_threads, random};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 const HIDDEN: usize = 256;
 const WIDE: usize = 8 * 64;
-const STEPS: usize = 1100;
 
 fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
+    // The test harness allocates a notice after 60 seconds, which an emulator would reach.
+    let steps = if is_emulated() { 70 } else { 1100 };
     let weights =
         PackedMatrix::new(View::new(&random::<bf16>(1, HIDDEN * WIDE), &[HIDDEN, WIDE])?)?;
     let blocks = PackedMatrix::from_blocks(BlockFormat::Q4_K, &vec![1; 144 * HIDDEN], [HIDDEN; 2])?;
@@ -25,7 +26,7 @@ fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
     let mut plan = Plan::default();
     let mut cache = KvCache::new(CacheConfig::new(1, 2, 64).storage(storage))?;
     let sequences = [cache.create()?];
-    cache.reserve(&[(sequences[0], STEPS)])?;
+    cache.reserve(&[(sequences[0], steps)])?;
     let mut x = [0.0_f32; HIDDEN];
     let mut qkv = [0.0_f32; WIDE];
     let mut mixed = [0.0_f32; HIDDEN];
@@ -61,7 +62,7 @@ fn bytes_allocated_by_decoding(storage: Storage) -> Result<usize> {
     step(0)?;
     // Every thread has started, and has looked for work once.
     rayon::broadcast(|_| rayon::yield_now());
-    Ok(CountingAllocator::bytes_during(|| (1..STEPS).try_for_each(&mut step).unwrap()))
+    Ok(CountingAllocator::bytes_during(|| (1..steps).try_for_each(&mut step).unwrap()))
 }
 
 #[test]
