@@ -163,6 +163,8 @@ impl Product for IntegerBlocks {
     }
 
     /// Each part has all of the block's depth.
+    // Inlined, so that the driver does not work out a prefetch that goes unused.
+    #[inline(always)]
     fn multiply(self, parts: &[Extent], Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) {
         for Extent { rows, depth, accumulate, .. } in parts.iter().cloned() {
             assert!(depth == (0..b.layout.depth));
@@ -172,6 +174,16 @@ impl Product for IntegerBlocks {
             }
             (b.layout.spec.kernels.multiply_rounded)(self.0, &a[rows], &b, c, staging);
         }
+    }
+
+    /// One row spends so little time in a chunk that the driver's work for each would show.
+    fn multiply_row(self, Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) -> bool {
+        let (multiply, c) = (b.layout.spec.kernels.multiply_rounded, &mut c[..1]);
+        c[0] = [0.0; PANEL];
+        for (b, a) in b.chunks().zip(a.chunks(1)) {
+            multiply(self.0, a, &b, c, staging);
+        }
+        true
     }
 }
 
