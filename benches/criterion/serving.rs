@@ -170,5 +170,51 @@ fn moving_tokens(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, long_decode, peak, latent, trees, moving_tokens);
+/// One decode step of 16 sequences after a prompt of 4,096 tokens, which they share or each have a copy of.
+fn shared_prefix(criterion: &mut Criterion) {
+    const BATCH: usize = 16;
+    const PROMPT: usize = 4096;
+    const OWN: usize = 32;
+    let data = random::<f16>(1, PROMPT * KV_HEADS * DIM);
+    let prompt = View::new(&data, &[PROMPT, KV_HEADS, DIM]).unwrap();
+    let own = prompt.narrowed(0, 0..OWN).unwrap();
+    let q = random::<f32>(2, BATCH * 32 * DIM);
+    let (q, mut out) = (View::new(&q, &[BATCH, 32, DIM]).unwrap(), vec![0.0_f32; q.len()]);
+    let mut group = criterion.benchmark_group("shared prefix");
+    for (name, copies) in [("forks", 1), ("separate", BATCH)] {
+        let layers = MEMORY_BYTES.div_ceil(copies * 2 * size_of_val(&data[..]));
+        let mut cache = KvCache::new(CacheConfig::new(layers, KV_HEADS, DIM)).unwrap();
+        let mut sequences = Vec::new();
+        for index in 0..BATCH {
+            let sequence =
+                if index < copies { cache.create() } else { cache.fork(sequences[0]) }.unwrap();
+            for layer in 0..if index < copies { layers } else { 0 } {
+                cache.append(sequence, layer, prompt, prompt).unwrap();
+            }
+            sequences.push(sequence);
+        }
+        for &sequence in &sequences {
+            (0..layers).for_each(|layer| cache.append(sequence, layer, own, own).unwrap());
+        }
+        with_executor(&Team::new(0).unwrap(), || {
+            let segments = [Segment::new(1, PROMPT + OWN, Visibility::causal()); BATCH];
+            let mut plan = Plan::new(Heads::new(32, KV_HEADS, DIM), &segments).unwrap();
+            let mut layers = (0..layers).cycle();
+            group.sample_size(20).bench_function(name, |bencher| {
+                bencher.iter(|| {
+                    let context = Context::cached(&cache, layers.next().unwrap(), &sequences);
+                    plan.run(
+                        q,
+                        context,
+                        ViewMut::new(&mut out, q.shape()).unwrap(),
+                        &Scoring::new(),
+                    )
+                    .unwrap();
+                });
+            });
+        });
+    }
+}
+
+criterion_group!(benches, long_decode, shared_prefix, peak, latent, trees, moving_tokens);
 criterion_main!(benches);

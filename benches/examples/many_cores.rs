@@ -40,7 +40,11 @@ impl Weights {
             PackedMatrix::from_blocks(format, &blocks.repeat(n), [k, n])
         };
         Ok(Self {
-            gemm: if format.is_some() { Gemm::new().rounding(Rounding::I8) } else { Gemm::new() },
+            gemm: if format.is_some() {
+                Gemm::new().rounding(Rounding::I8Per256)
+            } else {
+                Gemm::new()
+            },
             qkv: pack(HIDDEN, ALL_HEADS * DIM)?,
             output: pack(HIDDEN, HIDDEN)?,
             gate_and_up: pack(HIDDEN, 2 * INNER)?,

@@ -30,6 +30,11 @@ impl Executor for CriticalPath {
         self.workers
     }
 
+    /// It stands for a `Team`.
+    fn spins(&self) -> bool {
+        true
+    }
+
     fn run(&self, workers: usize, step: &(dyn Fn(usize) -> bool + Sync)) {
         let started = Instant::now();
         let mut clocks = vec![Duration::ZERO; workers];

@@ -11,12 +11,18 @@ use crate::cpu::Coverage;
 use crate::shell::{Run, adapter, cargo, cargo_at, libraries};
 use crate::{codegen, conform, disassembly};
 
+/// The test targets that check products, which are all that an extension changes. Cargo fails if one
+/// of them is renamed.
+const OF_PRODUCTS: &str = "--lib --test all --test allocation --test contract --test oracle --test prefixes \
+    --test same_bits --test shards --test storages --test trees";
+
 pub(crate) fn run(full: bool) -> Result<()> {
     lint()?;
     let coverage = Coverage::detect()?;
     for settings in &coverage.settings {
         let with_settings = |mut tests: Command| tests.envs(settings.variables()).run();
-        with_settings(cargo("test --locked --workspace --tests --examples --quiet"))?;
+        let targets = if settings.is_extension() { OF_PRODUCTS } else { "--tests --examples" };
+        with_settings(cargo(&format!("test --locked --workspace --quiet {targets}")))?;
         with_settings(conform::optimised_tests("costs"))?;
     }
     cargo("test --locked --workspace --doc --quiet").run()?;

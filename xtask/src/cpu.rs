@@ -8,11 +8,13 @@ use crate::conform;
 use crate::shell::{Run, TIERS, command};
 
 /// Each extension, and the tier that it extends.
-const EXTENSIONS: [(&str, &str); 4] = [
+const EXTENSIONS: [(&str, &str); 6] = [
     ("AVX-512 VNNI", "avx512"),
     ("AVX-512 BF16", "avx512"),
     ("AVX-VNNI", "avx2"),
     ("sdot", "neon"),
+    ("i8mm", "neon"),
+    ("AMX", "avx512"),
 ];
 
 /// The environment of one run of the tests.
@@ -22,6 +24,11 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// Whether only some kernels differ from those of the tier alone.
+    pub(crate) fn is_extension(&self) -> bool {
+        !self.extensions.is_empty()
+    }
+
     pub(crate) fn variables(&self) -> [(&str, &str); 2] {
         [("TILEWISE_TIER", self.tier), ("TILEWISE_EXTENSIONS", self.extensions)]
     }
@@ -54,14 +61,20 @@ impl Coverage {
                 .push(name);
         }
         settings.extend(has_extension.then_some(Settings { tier: best, extensions: "off" }));
-        settings.push(Settings { tier: best, extensions: "emulated" });
+        let amx = tested.contains(&"AMX").then_some("amx");
+        let bf16_units = ["emulated", "amx-emulated"].into_iter().chain(amx);
+        settings.extend(bf16_units.map(|extensions| Settings { tier: best, extensions }));
         Ok(Self { settings, tested, untested })
     }
 }
 
 impl fmt::Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "Tested: {}, and the emulation of bf16 products.", self.tested.join(", "))?;
+        writeln!(
+            f,
+            "Tested: {}, and the emulations of i8mm, AVX-512 BF16 and AMX.",
+            self.tested.join(", ")
+        )?;
         write!(f, "Not tested, because this CPU lacks them: {}.", self.untested.join(", "))
     }
 }
@@ -71,9 +84,18 @@ fn detect_extensions() -> [bool; EXTENSIONS.len()] {
     cfg_select! {
         target_arch = "x86_64" => {
             use std::arch::is_x86_feature_detected as has;
-            [has!("avx512vnni"), has!("avx512bf16"), has!("avxvnni"), false]
+            [has!("avx512vnni"), has!("avx512bf16"), has!("avxvnni"), false, false, has_amx()]
         }
-        target_arch = "aarch64" => [false, false, false, std::arch::is_aarch64_feature_detected!("dotprod")],
+        target_arch = "aarch64" => {
+            use std::arch::is_aarch64_feature_detected as has;
+            [false, false, false, has!("dotprod"), has!("i8mm"), false]
+        }
         _ => [false; _],
     }
+}
+
+/// `is_x86_feature_detected` does not know AMX on stable Rust, and we use it only on Linux.
+#[cfg(target_arch = "x86_64")]
+fn has_amx() -> bool {
+    std::fs::read_to_string("/proc/cpuinfo").is_ok_and(|listing| listing.contains(" amx_bf16"))
 }

@@ -25,6 +25,8 @@ ROUNDS, MODEL_ROUNDS = 11, 5
 SAMPLES = 3
 # One that is this many times slower than the fastest cannot change a ratio, and is timed only once.
 OUTCLASSED = 2.5
+# A neighbour on the machine can only slow a reader down, so a reading is the best of this many readers.
+READERS = 3
 LIMITS = Workload("limits", "limits", (2_000_000_000, 512 << 20))
 AVX2 = {
     "TILEWISE_TIER": "avx2",
@@ -123,7 +125,10 @@ class Limits:
         self.meter = meter
         names = meter.ask(prepare=asdict(replace(LIMITS, folder=folder)))["variants"]
         self.loops = {name: index for index, name in enumerate(names)}
-        self.reader = meter.fastest({name: i for name, i in self.loops.items() if name.startswith("read")})
+        readers = [index for name, index in self.loops.items() if name.startswith("read")]
+        samples = [[meter.time(reader) for reader in readers] for _ in range(SAMPLES)]
+        ranking = sorted(zip(map(min, *samples), readers, strict=True))
+        self.readers = [reader for _, reader in ranking[:READERS]]
 
     def measure(self, workload: Workload, our_variant: str) -> tuple[float, float]:
         """The peak and the bandwidth, or 0 for one that does not bound the workload."""
@@ -131,7 +136,7 @@ class Limits:
         in_integers = workload.suite in INTEGER_SUITES or workload.dtype == "i8"
         kind = "integer" if in_integers else "bf16" if our_variant == "bf16" else "f32"
         peak = flops / self.meter.time(self.loops[f"{kind} peak"]) if workload.flops else 0
-        return peak, size / self.meter.time(self.reader.variant) if workload.bytes else 0
+        return peak, size / min(map(self.meter.time, self.readers)) if workload.bytes else 0
 
 
 def race(workloads: list[Workload], avx2: bool, from_python: bool) -> Iterator[Result]:

@@ -63,7 +63,7 @@ impl Linear {
         Self::of_weights(
             Weights::new(format, &blocks, weight.shape().dims()).into_candle()?,
             bias,
-            Rounding::I8,
+            if format.block_len() == 256 { Rounding::I8Per256 } else { Rounding::I8 },
         )
     }
 

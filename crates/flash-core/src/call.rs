@@ -78,10 +78,15 @@ pub(crate) fn plan_and_run(
         let reads_plain_rows = plain_rows::suits_call(&context.0, scoring)
             && plain_rows::suits_batch(heads, &segments);
         schedule.rebuild(heads, &segments, reads_plain_rows)?;
+        let checked = Job::check(schedule, queries, context, &out, scoring)?;
+        let shares = Schedule::may_share(heads, &segments) && {
+            schedule.list_members()?;
+            schedule.join_prefixes(&context.0)?
+        };
         SCRATCH.lend(schedule.workers, |scratch, workers| {
             schedule.confine_to(workers)?;
-            let sizes = ScratchSizes::new(schedule)?;
-            let job = Job::new(schedule, queries, context, out, scoring)?;
+            let sizes = ScratchSizes::new(schedule, shares)?;
+            let job = Job::new(schedule, queries, context, out, checked);
             kernel::run(job, &sizes, scratch.at_least(sizes.total_bytes)?);
             Ok(())
         })

@@ -26,12 +26,16 @@ pub(crate) struct Job<'a> {
     pub(crate) product: Choice,
 }
 
+/// The options of a call that has passed [`Job::check`], with their masks broadcast.
+pub(crate) struct Checked<'a>(Scoring<'a>);
+
 /// Evaluates `body` with `product` bound to one of those that attention chooses.
 macro_rules! with_product {
     ($choice:expr, |$product:ident| $body:expr) => {
         match $choice {
             tilewise_tile::Choice::Floats($product) => $body,
             tilewise_tile::Choice::Bf16Pairs($product) => $body,
+            tilewise_tile::Choice::Bf16Tiles($product) => $body,
             tilewise_tile::Choice::Nibbles($product) => $body,
             _ => unreachable!("no other product takes keys and values"),
         }
@@ -40,13 +44,14 @@ macro_rules! with_product {
 pub(crate) use with_product;
 
 impl<'a> Job<'a> {
-    pub(crate) fn new(
-        schedule: &'a Schedule,
-        queries: &'a Raw<'a>,
-        context: &'a Context<'a>,
-        out: Output<'a>,
+    /// Checks the arguments against a schedule of the batch.
+    pub(crate) fn check(
+        schedule: &Schedule,
+        queries: &Raw<'_>,
+        context: &Context<'_>,
+        out: &Output<'_>,
         scoring: &Scoring<'a>,
-    ) -> Result<Self> {
+    ) -> Result<Checked<'a>> {
         let segments = &schedule.segments[..];
         let sizes = BatchSizes {
             heads: schedule.heads,
@@ -54,11 +59,21 @@ impl<'a> Job<'a> {
             queries: Tokens::of(segments.iter().map(|segment| segment.queries.len())),
             keys: Tokens::of(segments.iter().map(|segment| segment.keys.len())),
         };
-        sizes.check_tensors(queries, &context.0, &out)?;
+        sizes.check_tensors(queries, &context.0, out)?;
         for (index, segment) in segments.iter().enumerate() {
             check_keys(&context.0, index, segment)?;
         }
-        let scoring = sizes.resolve(scoring)?;
+        sizes.resolve(scoring).map(Checked)
+    }
+
+    /// `schedule` is of the batch that the arguments were checked against.
+    pub(crate) fn new(
+        schedule: &'a Schedule,
+        queries: &'a Raw<'a>,
+        context: &'a Context<'a>,
+        out: Output<'a>,
+        Checked(scoring): Checked<'a>,
+    ) -> Self {
         // Every float type, and `i8`, is multiplied by the same kernels as `f32`.
         let weights = match context.0 {
             Origin::Cached { cache, .. } if cache.storage() == Storage::Int4 => WeightKind::Nibbles,
@@ -66,7 +81,7 @@ impl<'a> Job<'a> {
         };
         let product =
             choose(weights, scoring.activations, Cpu::current()).expect("floats suit all storage");
-        Ok(Self { schedule, queries, context: &context.0, out, scoring, product })
+        Self { schedule, queries, context: &context.0, out, scoring, product }
     }
 
     /// The element type of the context, if that is our cache.

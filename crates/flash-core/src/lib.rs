@@ -11,6 +11,7 @@ mod output;
 mod paged;
 mod plain_rows;
 mod plan;
+mod prefixes;
 mod schedule;
 mod scoring;
 mod shapes;

@@ -21,6 +21,8 @@ pub struct Plan {
     sizes: ScratchSizes,
     /// The same batch for the kernels for plain rows, if it suits them. The context is not known until it runs.
     for_plain_rows: (Schedule, ScratchSizes),
+    /// The same batch again, to be cut anew in each run where its sequences share pages.
+    for_shared_pages: (Schedule, ScratchSizes),
     scratch: Buffer,
 }
 
@@ -49,14 +51,24 @@ impl Plan {
 
     fn build(&mut self, heads: Heads, segments: &[Segment<'_>]) -> Result<()> {
         self.schedule.rebuild(heads, segments, false)?;
-        self.sizes = ScratchSizes::new(&self.schedule)?;
+        self.sizes = ScratchSizes::new(&self.schedule, false)?;
         let (schedule, sizes) = &mut self.for_plain_rows;
         schedule.reads_plain_rows = plain_rows::suits_batch(heads, segments);
         if schedule.reads_plain_rows {
             schedule.rebuild(heads, segments, true)?;
-            *sizes = ScratchSizes::new(schedule)?;
+            *sizes = ScratchSizes::new(schedule, false)?;
         }
-        self.scratch.at_least::<u8>(self.sizes.total_bytes.max(sizes.total_bytes)).map(drop)
+        let (schedule, sizes) = &mut self.for_shared_pages;
+        schedule.members.clear();
+        if Schedule::may_share(heads, segments) {
+            schedule.rebuild(heads, segments, false)?;
+            schedule.list_members()?;
+            *sizes = ScratchSizes::new(schedule, true)?;
+        }
+        let all = [&self.sizes, &self.for_plain_rows.1, &self.for_shared_pages.1];
+        self.scratch
+            .at_least::<u8>(all.iter().fold(0, |most, sizes| sizes.total_bytes.max(most)))
+            .map(drop)
     }
 
     /// Runs one layer, without allocating.
@@ -85,7 +97,10 @@ impl Plan {
         out: Output<'_>,
         scoring: &Scoring<'_>,
     ) -> Result<()> {
+        let checked = Job::check(&self.schedule, queries, context, &out, scoring)?;
+        let shares = self.for_shared_pages.0.join_prefixes(&context.0)?;
         let (schedule, sizes) = match &self.for_plain_rows {
+            _ if shares => (&self.for_shared_pages.0, &self.for_shared_pages.1),
             (schedule, sizes)
                 if schedule.reads_plain_rows && plain_rows::suits_call(&context.0, scoring) =>
             {
@@ -93,13 +108,13 @@ impl Plan {
             }
             _ => (&self.schedule, &self.sizes),
         };
-        let job = Job::new(schedule, queries, context, out, scoring)?;
+        let job = Job::new(schedule, queries, context, out, checked);
         crate::kernel::run(job, sizes, self.scratch.as_mut_slice());
         Ok(())
     }
 
     /// The strips, segment by segment and head by head. When it decodes from tensors or
-    /// pages, the plan merges the strips of adjacent KV heads.
+    /// pages, the plan merges the strips of adjacent KV heads. It also merges those of sequences that share pages.
     pub fn strips(&self) -> impl ExactSizeIterator<Item = Strip<'_>> {
         self.schedule.strips.iter().map(|strip| Strip::new(&self.schedule, strip))
     }

@@ -14,7 +14,9 @@ use tilewise_tile::floats::Floats;
 use tilewise_tile::{Blocking, PANEL, Product};
 
 use crate::batch::{Heads, Segment};
+use crate::context::Origin;
 use crate::plain_rows;
+use crate::prefixes::{self, MAX_SHARED_ROWS, Member};
 use crate::tree::{self, Node, Tree};
 
 /// A plan is made before its product is chosen, so all products are tiled as floats are.
@@ -32,6 +34,8 @@ pub(crate) const MAX_STRIP_ROWS: usize = 192;
 const STRIP_ELEMENTS: usize = MAX_STRIP_ROWS * 256;
 /// Below this height it is cheaper to split a strip's keys than its rows.
 const MIN_STRIP_ROWS: usize = 48;
+/// A batch whose sequences have at most this many queries counts as decoding.
+pub(crate) const DECODE_QUERIES: usize = 64;
 /// Loading a key takes about as long as multiplying this many rows by it.
 const LOAD_ROWS: usize = 4;
 /// No task should be more than this fraction of a worker's work, so that workers finish together.
@@ -57,6 +61,9 @@ pub(crate) struct SegmentPlan {
 #[derive(Clone, Debug)]
 pub(crate) struct StripPlan {
     pub(crate) segment: usize,
+    /// If several sequences share the strip, their place among the [`members`](Schedule::members).
+    /// The strip has all their rows for its KV head, and `segment` is the first of them.
+    pub(crate) members: Range<usize>,
     /// The first of its KV heads.
     pub(crate) kv_head: usize,
     /// With `n` [rows for each query](Schedule::rows_per_query), row `r` is head `r % n` of query `r / n`.
@@ -83,6 +90,8 @@ pub(crate) struct Schedule {
     /// The keys that each query of the batch sees.
     pub(crate) ranges: Vec<Range<usize>>,
     pub(crate) nodes: Vec<Node>,
+    /// The sequences that could share a strip. It is empty unless memory is reserved for that.
+    pub(crate) members: Vec<Member>,
     pub(crate) strips: Vec<StripPlan>,
     pub(crate) tasks: Vec<StripTask>,
     pub(crate) slots: usize,
@@ -100,6 +109,7 @@ impl Default for Schedule {
             segments: Vec::new(),
             ranges: Vec::new(),
             nodes: Vec::new(),
+            members: Vec::new(),
             strips: Vec::new(),
             tasks: Vec::new(),
             slots: 0,
@@ -142,9 +152,55 @@ impl Schedule {
             true => plain_rows::heads_per_strip(heads, segments.len(), self.threads),
             false => 1,
         };
+        self.members.clear();
         self.lay_out_segments(segments)?;
         self.cut_strips()?;
         self.split_strips()
+    }
+
+    /// Whether a batch might have sequences that share a strip, now or when they have more keys.
+    pub(crate) fn may_share(heads: Heads, segments: &[Segment<'_>]) -> bool {
+        let is_short = |segment: &&Segment<'_>| {
+            (1..=MAX_SHARED_ROWS / 2).contains(&(segment.queries * heads.group()))
+        };
+        segments.iter().all(|segment| segment.queries <= DECODE_QUERIES)
+            && segments.iter().filter(is_short).count() > 1
+    }
+
+    /// Lists the sequences that could share a strip, so that [`join_prefixes`](Self::join_prefixes)
+    /// need not allocate.
+    pub(crate) fn list_members(&mut self) -> Result<()> {
+        reserve(&mut self.members, self.segments.len())?;
+        let segments = self.segments.iter().enumerate();
+        let able = segments.filter(|(_, plan)| plan.can_share(self.heads.group()));
+        self.members.extend(able.map(|(segment, _)| Member { segment, shared_blocks: 0 }));
+        Ok(())
+    }
+
+    /// Cuts the strips again if the members share pages in this context, and says whether they do.
+    /// Joined strips are fewer, so this does not allocate.
+    pub(crate) fn join_prefixes(&mut self, context: &Origin<'_>) -> Result<bool> {
+        if !prefixes::find(context, &self.segments, &mut self.members) {
+            return Ok(false);
+        }
+        (self.reads_plain_rows, self.heads_per_strip) = (false, 1);
+        self.cut_strips()?;
+        let group = self.heads.group();
+        self.strips.retain(|strip| !self.segments[strip.segment].can_share(group));
+        let rows_of = |member: &Member| self.segments[member.segment].queries.len() * group;
+        for members in prefixes::strips(&self.members, rows_of) {
+            let all = &self.members[members.clone()];
+            let (segment, rows) = (all[0].segment, 0..all.iter().map(rows_of).sum());
+            let keys = 0..all
+                .iter()
+                .map(|member| self.segments[member.segment].seen.end)
+                .fold(0, usize::max);
+            let members = if members.len() == 1 { 0..0 } else { members };
+            let strip = StripPlan { segment, members, kv_head: 0, rows, keys, tasks: 0..0 };
+            self.strips
+                .extend((0..self.heads.kv).map(|kv_head| StripPlan { kv_head, ..strip.clone() }));
+        }
+        self.split_strips().map(|()| true)
     }
 
     /// The most rows that one query has in a strip.
@@ -228,6 +284,7 @@ impl Schedule {
                     let rows = 0..self.heads_per_strip.min(heads.kv - kv_head) * group;
                     self.strips.push(StripPlan {
                         segment,
+                        members: 0..0,
                         kv_head,
                         rows,
                         keys: span(ranges),
@@ -240,7 +297,14 @@ impl Schedule {
                 for first in (0..rows).step_by(height).rev() {
                     let rows = first..rows.min(first + height);
                     let keys = span(&ranges[rows.start / group..rows.end.div_ceil(group)]);
-                    self.strips.push(StripPlan { segment, kv_head, rows, keys, tasks: 0..0 });
+                    self.strips.push(StripPlan {
+                        segment,
+                        members: 0..0,
+                        kv_head,
+                        rows,
+                        keys,
+                        tasks: 0..0,
+                    });
                 }
             }
         }

@@ -24,6 +24,7 @@ pub struct Row {
     pub head: usize,
     /// The keys that the row sees, before any mask.
     pub keys: Range<usize>,
+    pub(crate) segment: usize,
 }
 
 impl<'a> Strip<'a> {
@@ -43,15 +44,23 @@ impl<'a> Strip<'a> {
 
     /// The rows, token by token.
     pub fn rows(&self) -> impl ExactSizeIterator<Item = Row> + use<'a> {
+        self.rows_of(self.plan.segment, self.plan.rows.clone())
+    }
+
+    /// Some rows of a segment, for the strip's KV head.
+    pub(crate) fn rows_of(
+        &self,
+        segment: usize,
+        rows: Range<usize>,
+    ) -> impl ExactSizeIterator<Item = Row> + use<'a> {
         let group = self.schedule.rows_per_query();
-        let rows = self.plan.rows.clone();
-        let ranges =
-            &self.schedule.ranges[self.schedule.segments[self.plan.segment].queries.clone()];
+        let ranges = &self.schedule.ranges[self.schedule.segments[segment].queries.clone()];
         let first_head = self.plan.kv_head * self.schedule.heads.group();
         let mut query = rows.start / group;
         let mut member = rows.start % group;
         rows.map(move |_| {
-            let row = Row { query, head: first_head + member, keys: ranges[query].clone() };
+            let row =
+                Row { query, head: first_head + member, keys: ranges[query].clone(), segment };
             (query, member) =
                 if member + 1 == group { (query + 1, 0) } else { (query, member + 1) };
             row

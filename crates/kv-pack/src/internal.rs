@@ -41,6 +41,12 @@ impl<'a> Pages<'a> {
         Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.slot, head)] }
     }
 
+    /// A number for a page, which is the same in every sequence that shares it.
+    #[inline]
+    pub fn id(&self, page: usize) -> usize {
+        self.cache.pool.bytes(self.table.page(page)).as_ptr().addr()
+    }
+
     /// The elements of an int8 key that are stored rotated, panel by panel. The same elements of a
     /// query must be rotated too.
     #[inline]

@@ -6,7 +6,7 @@ use tilewise_simd::dispatch;
 use tilewise_strided::{MatRef, Placement, Raw, RawMut};
 
 use crate::Function;
-use crate::rows::{InOut, SideInput, for_each_row, through_f32};
+use crate::rows::{InOut, for_each_segment, through_f32};
 use crate::work::{Batches, pieces};
 
 /// Narrow types are widened this many elements at a time, so that the 2 KiB of `f32` stays in L1.
@@ -67,15 +67,10 @@ pub fn gated<T: AnyFloat, U: AnyFloat>(
 
 fn gated_raw(function: Function, gate: &Raw<'_>, up: &Raw<'_>, out: RawMut<'_>) -> Result<()> {
     same_shape("up", up.shape(), gate.shape())?;
-    for_each_row(
-        Some(gate),
-        out,
-        [SideInput::PerRow(up), SideInput::None],
-        &|_, mut data, [up, _]| {
-            function.apply(data.reborrow());
-            dispatch!(|_s| multiply(data, up));
-        },
-    )
+    for_each_segment(Some(gate), Some(up), out, &|mut data, up| {
+        function.apply(data.reborrow());
+        dispatch!(|_s| multiply(data, up));
+    })
 }
 
 #[inline(always)]

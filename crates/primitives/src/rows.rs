@@ -212,6 +212,41 @@ pub(crate) fn for_each_row(
     )
 }
 
+/// The most elements of a row that an element-wise kernel takes at once. Three times 4 KiB stay in L1.
+const SEGMENT: usize = 1024;
+
+/// Like [`for_each_row`], for a `kernel` that treats each element alone.
+/// Long rows are cut into segments, so that even one row can use many threads.
+pub(crate) fn for_each_segment(
+    x: Option<&Raw<'_>>,
+    operand: Option<&Raw<'_>>,
+    out: RawMut<'_>,
+    kernel: &(dyn Fn(InOut<'_>, &[f32]) + Sync),
+) -> Result<()> {
+    let rows = RowShape::new("out", out.shape())?;
+    if rows.len <= SEGMENT || out.layout().count() == 0 {
+        let side_inputs = [operand.map_or(SideInput::None, SideInput::PerRow), SideInput::None];
+        return for_each_row(x, out, side_inputs, &|_, data, [operand, _]| kernel(data, operand));
+    }
+    same_shape("out", out.shape(), x.map_or(out.shape(), Raw::shape))?;
+    let per_row = rows.len.div_ceil(SEGMENT);
+    Batches::new(rows.count * per_row, SEGMENT).run_with_scratch(2 * SEGMENT, &|scratch, batch| {
+        let (scratch, spare) = scratch.split_at_mut(SEGMENT);
+        for index in batch {
+            let (row, first) = (index / per_row, index % per_row * SEGMENT);
+            let segment = |layout: &Layout| {
+                Placement::row_of(layout, row).part(0..1, first..rows.len.min(first + SEGMENT))
+            };
+            let [input, operand] =
+                [x, operand].map(|view| view.map(|view| view.matrix(segment(&view.layout))));
+            let operand = operand.map_or(&[][..], |operand| widened(operand, spare));
+            // SAFETY: each segment is in one batch, and the view does not overlap itself.
+            let output = unsafe { out.matrix(segment(out.layout())) };
+            through_f32(input, output, scratch, |data| kernel(data, operand));
+        }
+    })
+}
+
 /// Adds up the vectors that `term` makes for `0..len`, in blocks, as an `f64`. Lanes past the end
 /// are left out.
 macro_rules! sum_of {

@@ -37,7 +37,11 @@ impl Batches {
         let workers = tilewise_tasks::workers(count.saturating_mul(size), GRAIN);
         Self {
             count,
-            per_task: if workers == 1 { count.max(1) } else { (GRAIN / 2 / size).max(1) },
+            per_task: if workers == 1 {
+                count.max(1)
+            } else {
+                (GRAIN / 2 / size).min(count / workers).max(1)
+            },
             workers,
         }
     }

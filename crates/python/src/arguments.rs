@@ -4,7 +4,7 @@ use std::slice;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use tilewise_flash_core::{Context, Scoring, SequenceId, Visibility};
+use tilewise_flash_core::{Context, Scoring, SequenceId, Storage, Visibility, has_bf16_products};
 
 use crate::cache::Cache;
 use crate::error::{Error, Result, refuse};
@@ -41,6 +41,14 @@ impl Keys {
 
     pub(crate) fn tensors_mut(&mut self) -> &mut [Tensor] {
         if let Self::Tensors(tensors) = self { tensors } else { &mut [] }
+    }
+
+    /// It may wait for a cache, so the caller has released the GIL.
+    pub(crate) fn is_bf16(&self) -> Result<bool> {
+        Ok(match self {
+            Self::Tensors(tensors) => tensors.iter().all(Tensor::is_bf16),
+            Self::Cached { cache, .. } => cache.get().read()?.storage() == Storage::Bf16,
+        })
     }
 
     /// Attention over no keys gives zeros, which would hide a forgotten `append` or a wrong layer.
@@ -83,7 +91,7 @@ pub(crate) struct Options {
     alibi: Option<Vec<f32>>,
     #[pyo3(from_py_with = float_list)]
     sinks: Option<Vec<f32>>,
-    round_to_bf16: bool,
+    round_to_bf16: Option<bool>,
 }
 
 fn import_mask(mask: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
@@ -105,6 +113,7 @@ impl Options {
 
     pub(crate) fn with_scoring<R>(
         &self,
+        is_all_bf16: bool,
         task: impl FnOnce(&Scoring<'_>) -> Result<R>,
     ) -> Result<R> {
         let mut scoring = Scoring::new();
@@ -112,7 +121,8 @@ impl Options {
         scoring = self.soft_cap.map_or(scoring, |cap| scoring.soft_cap(cap));
         scoring = self.alibi.as_ref().map_or(scoring, |slopes| scoring.alibi(slopes));
         scoring = self.sinks.as_ref().map_or(scoring, |sinks| scoring.sinks(sinks));
-        scoring = if self.round_to_bf16 { scoring.round_to_bf16() } else { scoring };
+        let rounds = self.round_to_bf16.unwrap_or(is_all_bf16 && has_bf16_products());
+        scoring = if rounds { scoring.round_to_bf16() } else { scoring };
         match &self.mask {
             None => task(&scoring),
             Some(mask) if mask.kind == ElementKind::Bool => {

@@ -58,8 +58,9 @@ mod _native {
             let inputs = keys.tensors().iter().chain([&query]).chain(&options.mask);
             let out = out.output(inputs)?;
             let visibility = options.visibility();
+            let is_all_bf16 = query.is_bf16() && keys.is_bf16()?;
             keys.with_context(|context| {
-                options.with_scoring(|scoring| {
+                options.with_scoring(is_all_bf16, |scoring| {
                     Ok(attention(query.floats()?, context, out, visibility, scoring)?)
                 })
             })
@@ -78,8 +79,9 @@ mod _native {
         let query = Tensor::import("query", query)?;
         let keys = Keys::import(keys)?;
         let bytes = threads.run(py, || {
+            let is_all_bf16 = query.is_bf16() && keys.is_bf16()?;
             keys.with_context(|context| {
-                options.with_scoring(|scoring| {
+                options.with_scoring(is_all_bf16, |scoring| {
                     let state = ShardState::new(
                         query.floats()?,
                         context,

@@ -73,7 +73,10 @@ impl Tensor {
         let unusable = |cause: &dyn std::fmt::Display| {
             Error::new(format!("{name} is no usable array: {cause}"))
         };
-        let owner = export(array).map_err(|e| unusable(&e))?;
+        let (owner, is_alias) = match export(array) {
+            Ok(owner) => (owner, false),
+            Err(error) => (export_alias(array).map_err(|_| unusable(&error))?, true),
+        };
         let tensor = owner.validate().map_err(|e| unusable(&e))?;
         if tensor.device().device_type != DLDeviceType::CPU {
             refuse!("{name} is not on the CPU");
@@ -107,7 +110,7 @@ impl Tensor {
         }
         let start = if len == 0 { ptr::dangling() } else { start };
         let span = ptr::slice_from_raw_parts_mut(start.cast_mut(), len);
-        let is_read_only = owner.flags().contains(DlpackFlags::READ_ONLY);
+        let is_read_only = is_alias || owner.flags().contains(DlpackFlags::READ_ONLY);
         Ok(Self { name, kind, shape, strides, span, is_read_only, _owner: owner })
     }
 
@@ -117,6 +120,10 @@ impl Tensor {
             self.shape.swap(heads, heads + 1);
             self.strides.swap(heads, heads + 1);
         }
+    }
+
+    pub(crate) fn is_bf16(&self) -> bool {
+        self.kind == ElementKind::Float(FloatType::Bf16)
     }
 
     pub(crate) fn floats(&self) -> Result<DynView<'_>> {
@@ -183,6 +190,11 @@ fn export(array: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
         }
         outcome => outcome,
     }
+}
+
+/// Older libraries refuse to export some arrays that can be read, but do export an alias of them.
+fn export_alias(array: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
+    export(&array.py().import("tilewise._arrays")?.call_method1("exportable", (array,))?)
 }
 
 /// Saturates.

@@ -99,11 +99,34 @@ impl Bf16Dots for Bf16Emulation {
 #[repr(u8)]
 pub enum Bf16Unit {
     Emulation(Bf16Emulation),
+    AmxEmulation,
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512Bf16),
+    #[cfg(target_arch = "x86_64")]
+    Amx(Avx512Bf16, crate::amx::Amx),
 }
 
 impl Bf16Unit {
+    /// Whether it multiplies whole [tiles](crate::amx). Vectors then only round and pair.
+    #[inline]
+    pub fn has_tiles(self) -> bool {
+        match self {
+            Self::AmxEmulation => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(..) => true,
+            _ => false,
+        }
+    }
+
+    /// AMX, if the CPU has it and the system lets this process use it.
+    pub(crate) fn amx(tier: Tier) -> Option<Self> {
+        match Self::extension_of(tier)? {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(vectors) => crate::amx::Amx::request().map(|amx| Self::Amx(vectors, amx)),
+            _ => None,
+        }
+    }
+
     pub(crate) fn extension_of(tier: Tier) -> Option<Self> {
         match tier {
             #[cfg(target_arch = "x86_64")]
@@ -119,8 +142,12 @@ macro_rules! with_bf16_dots {
     ($unit:expr, |$d:ident| $body:expr) => {
         match $unit {
             $crate::Bf16Unit::Emulation($d) => $body,
+            $crate::Bf16Unit::AmxEmulation => {
+                let $d = $crate::Bf16Emulation;
+                $body
+            }
             #[cfg(target_arch = "x86_64")]
-            $crate::Bf16Unit::Avx512($d) => $body,
+            $crate::Bf16Unit::Avx512($d) | $crate::Bf16Unit::Amx($d, _) => $body,
         }
     };
 }

@@ -42,21 +42,23 @@ impl Cpu {
     }
 
     /// Every CPU that this one can stand in for with the same results: each kind of core, with and
-    /// without the integer extension.
+    /// without each integer extension.
     pub fn equivalents(self) -> impl Iterator<Item = Self> {
-        let dots =
-            [Extended::plain(self.tier)].into_iter().chain(Extended::extension_of(self.tier));
-        dots.flat_map(move |dots| Core::ALL.map(|core| Self { dots, core, ..self }))
+        Extended::of(self.tier)
+            .flat_map(move |dots| Core::ALL.map(|core| Self { dots, core, ..self }))
     }
 
     #[cold]
     fn detect() -> Self {
         let variable = |name| std::env::var(name).unwrap_or_default();
         let tier = Tier::at_most(&variable("TILEWISE_TIER"));
+        let fastest = Extended::of(tier).last();
         let (dots, bf16) = match &*variable("TILEWISE_EXTENSIONS") {
             "off" => (None, None),
-            "emulated" => (Extended::extension_of(tier), Some(Bf16Unit::Emulation(Bf16Emulation))),
-            _ => (Extended::extension_of(tier), Bf16Unit::extension_of(tier)),
+            "emulated" => (fastest, Some(Bf16Unit::Emulation(Bf16Emulation))),
+            "amx-emulated" => (fastest, Some(Bf16Unit::AmxEmulation)),
+            "amx" => (fastest, Bf16Unit::amx(tier).or(Bf16Unit::extension_of(tier))),
+            _ => (fastest, Bf16Unit::extension_of(tier)),
         };
         let cpu =
             Self { tier, dots: dots.unwrap_or(Extended::plain(tier)), bf16, core: Core::detect() };

@@ -16,6 +16,8 @@ macro_rules! feature_sets {
             "aarch64" Neon neon ["neon"]
             /// NEON with `sdot`.
             "aarch64" Sdot sdot ["neon" "dotprod"]
+            /// NEON with i8mm, as Graviton 3 and Apple's M2 have it.
+            "aarch64" I8mm i8mm ["neon" "dotprod" "i8mm"]
             /// AVX2 as Haswell has it.
             "x86_64" Avx2 avx2 ["avx2" "fma" "f16c"]
             /// AVX2 with VNNI, as Alder Lake and Zen 5 have it.

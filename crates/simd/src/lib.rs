@@ -3,6 +3,7 @@
 #[macro_use]
 mod dispatch;
 
+pub mod amx;
 mod bf16_dots;
 mod cpu;
 mod dots;

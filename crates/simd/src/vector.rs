@@ -29,8 +29,25 @@ pub trait Simd: Lanewise + Token {
     /// Bit `i` is lane `i`.
     fn mask_to_bits(self, mask: Self::Mask) -> u32;
 
+    /// The low 32 bits of each product.
+    fn mul_int(self, a: Self::I32, b: Self::I32) -> Self::I32;
+
     /// Reads each lane as two `i16`, and adds their two products.
     fn dot_pairs(self, a: Self::I32, b: Self::I32) -> Self::I32;
+
+    /// Makes a lane from byte `i` of each of four vectors, for every `i` in order.
+    #[inline(always)]
+    fn interleave_bytes(self, rows: [Self::I32; 4]) -> [Self::I32; 4] {
+        let mut words = [[0; MAX_LANES]; 4];
+        for row in 0..4 {
+            self.store_int(&mut words[row], rows[row]);
+        }
+        let mut quads = [0; 4 * MAX_LANES];
+        for i in 0..4 * Self::LANES {
+            quads[i] = i32::from_le_bytes(words.map(|row| row[i / 4].to_le_bytes()[i % 4]));
+        }
+        [0, 1, 2, 3].map(|vector| self.load_int(&quads[vector * Self::LANES..]))
+    }
 
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: &[u8; 16], indices: Self::I32) -> Self::I32;

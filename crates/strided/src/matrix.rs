@@ -167,6 +167,16 @@ impl<'a> MatRef<'a> {
         })
     }
 
+    /// All the elements as one slice of bytes, if the rows are contiguous and lie end to end.
+    #[inline]
+    pub fn as_contiguous(&self) -> Option<&'a [u8]> {
+        (self.strides == [self.shape[1], 1] && !self.shape.contains(&0)).then(|| {
+            let len = self.shape[0] * self.shape[1] * self.format.size();
+            // SAFETY: `checked` covered every element, and with these strides there are no gaps.
+            unsafe { std::slice::from_raw_parts(self.start, len) }
+        })
+    }
+
     /// From one row to the next, and from one column to the next, in elements.
     #[inline]
     pub fn strides(&self) -> [usize; 2] {

@@ -42,6 +42,12 @@ pub trait Executor {
     /// Each call runs one task, or returns false if none is left. Any worker can take any task. So
     /// once one worker has been told false, a worker that has not started yet may be skipped.
     fn run(&self, workers: usize, run_task: &(dyn Fn(usize) -> bool + Sync));
+
+    /// Whether idle workers spin, so that starting one costs next to nothing. If there are many,
+    /// kernels then share out jobs of a few microseconds too.
+    fn spins(&self) -> bool {
+        false
+    }
 }
 
 thread_local!(static CHOSEN: Cell<Option<NonNull<dyn Executor>>> = const { Cell::new(None) });
@@ -71,6 +77,16 @@ pub(crate) fn with_current<R>(task: impl FnOnce(&dyn Executor) -> R) -> R {
 /// The threads of the current executor.
 pub fn threads() -> usize {
     with_current(|executor| executor.threads()).clamp(1, MAX_WORKERS)
+}
+
+/// How many times finer than usual a job should be cut. With many threads, a stage that runs on one
+/// is a large part of the whole, by Amdahl's law. rayon is never asked, so its pool does not start.
+#[inline]
+pub(crate) fn fineness() -> usize {
+    let of = |executor: &dyn Executor| {
+        if executor.spins() { (executor.threads() / 4).clamp(1, 16) } else { 1 }
+    };
+    if CHOSEN.get().is_some() { with_current(of) } else { 1 }
 }
 
 /// Tells a forked child from its parent. Where there is no `fork`, `std::process::id` may panic.

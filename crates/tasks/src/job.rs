@@ -1,14 +1,16 @@
 //! Running a job's tasks on the current executor.
 
-use crate::executor::{MAX_WORKERS, threads, with_current};
+use crate::executor::{MAX_WORKERS, fineness, threads, with_current};
 use crate::lock::SpinLock;
 use crate::queues::Queues;
 
-/// How many workers a job is worth, if each should get at least `grain` of its `work`.
+/// How many workers a job is worth, if each should get at least `grain` of its `work`. Many spinning
+/// workers get less each.
 ///
-/// A small job does not touch the executor, so it never starts rayon's global pool.
+/// A small job never starts rayon's global pool.
 #[inline]
 pub fn workers(work: usize, grain: usize) -> usize {
+    let work = work.saturating_mul(fineness());
     if work / 2 < grain { 1 } else { threads().min(work / grain) }
 }
 

@@ -111,6 +111,10 @@ impl Team {
 }
 
 impl Executor for Team {
+    fn spins(&self) -> bool {
+        true
+    }
+
     fn threads(&self) -> usize {
         self.threads.len() + 1
     }

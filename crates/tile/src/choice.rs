@@ -4,20 +4,20 @@ use tilewise_dtypes::internal::Format;
 use tilewise_simd::Cpu;
 
 #[cfg(feature = "integers")]
-use crate::blocks::{DequantizedBlocks, IntegerBlocks};
+use crate::blocks::{CHUNK, DequantizedBlocks, GROUP, Int8Quads, IntegerBlocks};
 use crate::floats::Floats;
 use crate::nibbles::Nibbles;
-use crate::pairs::Bf16Pairs;
 #[cfg(feature = "integers")]
 use crate::pairs::Int16Pairs;
+use crate::pairs::{Bf16Pairs, Bf16Tiles};
 
 /// What B holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WeightKind {
     /// One number for each element.
     Elements(Format),
-    /// ggml's blocks.
-    Blocks,
+    /// ggml's blocks, of this many weights each.
+    Blocks(usize),
     /// The keys or values of a 4-bit cache.
     Nibbles,
 }
@@ -36,6 +36,8 @@ pub enum Activations {
     Int16,
     /// Rounded to `i8`, with a scale for every 32.
     Int8,
+    /// Rounded to `i8`, with a scale for every 256.
+    Int8Per256,
 }
 
 /// A [`Product`](crate::Product) of any type.
@@ -45,6 +47,7 @@ pub enum Activations {
 pub enum Choice {
     Floats(Floats),
     Bf16Pairs(Bf16Pairs),
+    Bf16Tiles(Bf16Tiles),
     Nibbles(Nibbles),
     #[cfg(feature = "integers")]
     Int16Pairs(Int16Pairs),
@@ -52,6 +55,8 @@ pub enum Choice {
     DequantizedBlocks(DequantizedBlocks),
     #[cfg(feature = "integers")]
     IntegerBlocks(IntegerBlocks),
+    #[cfg(feature = "integers")]
+    Int8Quads(Int8Quads),
 }
 
 /// The fastest product of these operands, or `None` if no kernel multiplies them.
@@ -62,16 +67,30 @@ pub fn choose(weights: WeightKind, activations: Activations, cpu: Cpu) -> Option
     let floats = Floats(activations);
     Some(match (weights, activations, cpu.bf16) {
         (Elements(Format::Bf16), Bf16, Some(unit)) | (Elements(_), BothBf16, Some(unit)) => {
-            Choice::Bf16Pairs(Bf16Pairs(unit))
+            if unit.has_tiles() {
+                Choice::Bf16Tiles(Bf16Tiles(unit))
+            } else {
+                Choice::Bf16Pairs(Bf16Pairs(unit))
+            }
         }
         (Elements(_), F32 | Bf16 | BothBf16, _) => Choice::Floats(floats),
         (WeightKind::Nibbles, F32 | Bf16 | BothBf16, _) => Choice::Nibbles(Nibbles(floats)),
         #[cfg(feature = "integers")]
         (Elements(Format::I8 | Format::I16), Int16, _) => Choice::Int16Pairs(Int16Pairs(cpu.dots)),
         #[cfg(feature = "integers")]
-        (WeightKind::Blocks, F32 | Bf16, _) => Choice::DequantizedBlocks(DequantizedBlocks(floats)),
+        (WeightKind::Blocks(_), F32 | Bf16, _) => {
+            Choice::DequantizedBlocks(DequantizedBlocks(floats))
+        }
         #[cfg(feature = "integers")]
-        (WeightKind::Blocks, Int8, _) => Choice::IntegerBlocks(IntegerBlocks(cpu.dots)),
+        (WeightKind::Blocks(_), Int8, _) => {
+            Choice::IntegerBlocks(IntegerBlocks { dots: cpu.dots, span: GROUP })
+        }
+        #[cfg(feature = "integers")]
+        (WeightKind::Blocks(CHUNK), Int8Per256, _) => {
+            Choice::IntegerBlocks(IntegerBlocks { dots: cpu.dots, span: CHUNK })
+        }
+        #[cfg(feature = "integers")]
+        (Elements(Format::I8), Int8, _) => Choice::Int8Quads(Int8Quads(cpu.dots)),
         _ => return None,
     })
 }

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_mut, cast_slice, cast_slice_mut};
 use tilewise_dtypes::Element;
 use tilewise_dtypes::internal::Format;
 use tilewise_simd::Cpu;
+use tilewise_simd::amx::HostConfig;
 use tilewise_strided::{MatMut, MatRef, copy};
 
 use crate::{Blocking, Extent, PANEL, Prefetch, Region};
@@ -25,6 +26,12 @@ pub trait Product: Copy + Sync {
     /// Packs and rounds `a`, of any depth. Block `j` of row `i` goes to `packed[j * stride + i]`.
     /// `scales` has one for each row if the activations are [`Int16`](crate::Activations::Int16).
     fn pack_a(self, a: MatRef<'_>, scales: &[f32], packed: &mut [Self::PackedA], stride: usize);
+
+    /// Saves any state of the thread that the kernel changes. A driver holds the result for one task.
+    #[inline(always)]
+    fn start_task(self) -> Option<HostConfig> {
+        None
+    }
 
     /// Computes some `parts` of `c = a * b` for one block.
     fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>);

@@ -29,6 +29,8 @@ pub struct Blocking {
     pub slab_size: usize,
     /// Whether packing A is so slow that it should be done once for all workers, and not by each.
     pub packs_once: bool,
+    /// Whether the kernel prefetches B by itself, and so needs no [`Prefetch`](crate::Prefetch).
+    pub prefetches_b: bool,
     /// The multiply-adds that take about 10 µs, and so make another thread worth waking.
     pub grain: usize,
 }
@@ -47,6 +49,7 @@ impl Blocking {
             strip_rows,
             slab_size,
             packs_once: false,
+            prefetches_b: false,
             grain: 500_000,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::listing::{disassemble, functions};
+use super::listing::{Function, disassemble, functions};
 use super::{Loop, LoopKind, UNROLL, check_loops, is_tile, outlined_intrinsics};
 use crate::shell::{Run, cargo, command, target_dir};
 
@@ -12,6 +12,7 @@ const TARGET: &str = "aarch64-unknown-linux-gnu";
 const FULL_TILE: usize = UNROLL * 6 * 4;
 /// Cores that llvm-mca has a model of, and the vector multiply-adds that each starts in a cycle.
 const CORES: [(&str, usize); 3] = [("neoverse-n1", 2), ("neoverse-v1", 4), ("neoverse-v2", 4)];
+const CORES_WITH_I8MM: [&str; 2] = ["neoverse-v1", "neoverse-v2"];
 /// Older releases lack these cores, or count them by another's model.
 const OLDEST_MCA: u32 = 17;
 
@@ -44,17 +45,41 @@ pub(crate) fn run() -> Result<()> {
         eprintln!("the cycles are not counted: that needs llvm-mca, of LLVM {OLDEST_MCA} or later");
         return Ok(());
     }
-    let source = folder.join("tile.s");
-    std::fs::write(&source, body.join("\n"))?;
     for (core, per_cycle) in CORES {
-        let mut mca = command("llvm-mca");
-        mca.args(["--mtriple=aarch64", "--iterations=1000", &format!("--mcpu={core}")]);
-        let report = mca.arg(&source).read()?;
-        let cycles = report.lines().find_map(|line| line.strip_prefix("Total Cycles:"));
-        let cycles = cycles.context("llvm-mca gives no total")?.trim().parse::<f64>()? / 1000.0;
+        let cycles = cycles_of(body, core)?;
         eprintln!("{core}: {cycles:.1} cycles, where {} is the least", FULL_TILE / per_cycle);
     }
+    // Each instruction, its entry point, and the multiply-adds that it does.
+    for (instruction, entry, products) in [("sdot", "::on::sdot", 16), ("usmmla", "::on::i8mm", 32)]
+    {
+        let count =
+            |body: &[&str]| body.iter().filter(|text| text.starts_with(instruction)).count();
+        let loops =
+            functions.iter().filter(|it| it.name.contains(entry)).flat_map(Function::inner_loops);
+        let densest =
+            loops.filter(|body| count(body) > 0).min_by_key(|body| 1000 * body.len() / count(body));
+        let body = densest.with_context(|| format!("no loop has {instruction}"))?;
+        for core in CORES_WITH_I8MM {
+            let rate = (count(&body) * products) as f64 / cycles_of(&body, core)?;
+            eprintln!(
+                "{core}: {rate:.1} multiply-adds a cycle in the best loop of block weights on {instruction}"
+            );
+        }
+    }
     Ok(())
+}
+
+/// llvm-mca's count for one iteration of a loop.
+fn cycles_of(body: &[&str], core: &str) -> Result<f64> {
+    let source = target_dir().join("cross/loop.s");
+    // objdump's form of a branch's target is not one that an assembler reads.
+    let straight = body.iter().filter(|text| !text.ends_with('>'));
+    std::fs::write(&source, Vec::from_iter(straight.copied()).join("\n"))?;
+    let mut mca = command("llvm-mca");
+    mca.args(["--mtriple=aarch64", "--iterations=1000", &format!("--mcpu={core}")]);
+    let report = mca.arg(&source).read()?;
+    let cycles = report.lines().find_map(|line| line.strip_prefix("Total Cycles:"));
+    Ok(cycles.context("llvm-mca gives no total")?.trim().parse::<f64>()? / 1000.0)
 }
 
 fn mca_release() -> Option<u32> {

@@ -1,7 +1,7 @@
 use anyhow::{Result, bail};
 use protocol::{Call, Variants, Workload};
 use tilewise_primitives::{
-    Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Routing, Softmax, View, ViewMut, bf16,
+    BlockFormat, Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Routing, Softmax, View, ViewMut, bf16,
     f16, map,
 };
 use tilewise_reduce::{Reducible, Reduction, argmax};
@@ -40,6 +40,11 @@ fn product(workload: &Workload, rounding: Rounding) -> Result<Call> {
     Ok(call)
 }
 
+/// As ggml rounds for this format, and as `Linear` does.
+fn rounding_for(format: BlockFormat) -> Rounding {
+    if format.block_len() == 256 { Rounding::I8Per256 } else { Rounding::I8 }
+}
+
 pub fn blocks(workload: &Workload) -> Result<Variants> {
     let [m, n, k] = workload.dims()?;
     let a = workload.input("a")?;
@@ -48,7 +53,7 @@ pub fn blocks(workload: &Workload) -> Result<Variants> {
     let packed = workload.rotation(|_| Ok(PackedMatrix::from_blocks(format, &blocks, [k, n])?))?;
     let mut c = vec![0.0; m * n];
     let call: Call = Box::new(move |copy, answer| {
-        let gemm = Gemm::new().rounding(Rounding::I8);
+        let gemm = Gemm::new().rounding(rounding_for(format));
         gemm.run(View::new(&a, &[m, k])?, &packed[copy], ViewMut::new(&mut c, &[m, n])?)?;
         Ok(answer.then(|| c.clone()))
     });
@@ -71,7 +76,7 @@ pub fn experts(workload: &Workload) -> Result<Variants> {
         let ids = &all_ids[copy % routings * slots..][..slots];
         routing.assign(ids, choices, experts)?;
         let out = ViewMut::new(&mut c, &[slots, n])?;
-        let gemm = Gemm::new().rounding(Rounding::I8);
+        let gemm = Gemm::new().rounding(rounding_for(format));
         gemm.run_routed(View::new(&a, &[m, k])?, &routing, &packed[copy / routings], out)?;
         // The answer is in the order of the choices, and slots are in that of the experts.
         Ok(answer.then(|| {

@@ -1,7 +1,8 @@
-//! The key blocks in which the branches of a tree differ.
+//! The key blocks in which a strip's rows read different keys.
 //!
-//! Each query takes such a key block alone, with its branch's keys moved to their positions. So it
-//! accumulates in the same order as if that branch were the whole sequence.
+//! In a tree, each query takes such a key block alone, with its branch's keys moved to their
+//! positions. So it accumulates in the same order as if that branch were the whole sequence. In a
+//! strip of several sequences, those that still share the block's pages take it together.
 
 use tilewise_tile::PANEL;
 
@@ -11,7 +12,7 @@ use super::source::{Branch, KvSource};
 use super::state::State;
 use crate::schedule::{BLOCK_PAGES, KEY_BLOCK};
 
-/// A worker's memory, as a key block of one query uses it.
+/// A worker's memory, as a key block of one branch uses it.
 pub(super) struct BranchScratch<'a> {
     pub(super) buffers: Buffers<'a>,
     pub(super) state: &'a mut [f32],
@@ -30,15 +31,19 @@ pub(super) fn run_key_block(
     let state = State::empty(state, rows.len());
     let first = key_block * KEY_BLOCK;
     let mut first_row = 0;
-    for own in rows.by_query() {
+    for own in rows.branches(key_block) {
         let place = first_row..first_row + own.len();
         first_row = place.end;
         let part = &mut scratch.state[..State::len(own.len(), value_dim)];
         if own.first_key_from(first) >= first + KEY_BLOCK {
             continue;
         }
-        let branch = Branch { first, keys: rows.tree().branch(own.own_key(&own[0]), first) };
-        let source = KvSource::new(&own, Some((&branch, &mut *scratch.pages)));
+        let branch = rows
+            .segment
+            .forking_block
+            .map(|_| Branch { first, keys: rows.tree().branch(own.own_key(&own[0]), first) });
+        let source =
+            KvSource::new(&own, branch.as_ref().map(|branch| (branch, &mut *scratch.pages)));
         own.load_queries(&source, scratch.buffers.queries);
         with_list(own.len(), [0; BLOCK_PAGES], &mut |visible| {
             let mut alone = KeyBlock::new(&own, &source, visible, scratch.buffers.reborrow());

@@ -24,15 +24,14 @@ use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::element_count;
 use tilewise_kv_pack::internal::Pages;
 use tilewise_strided::{RawMut, Scratch};
-use tilewise_tile::{PANEL, Staging};
+use tilewise_tile::{PANEL, Product, Staging};
 
-use crate::job::Job;
-use crate::schedule::{BLOCK_PAGES, KEY_BLOCK, Schedule, StripTask};
+use crate::job::{Job, with_product};
+use crate::prefixes::MAX_SHARED_ROWS;
+use crate::schedule::{BLOCK_PAGES, DECODE_QUERIES, KEY_BLOCK, Schedule, StripTask};
 
-/// A batch whose sequences have at most this many queries counts as decoding. Its scratch is sized
-/// for eight million keys, so that later decode steps do not allocate.
-const DECODE_QUERIES: usize = 64;
-/// The depth of the merge tree's stack for 2^15 key blocks, or eight million keys.
+/// The depth of the merge tree's stack for 2^15 key blocks, or eight million keys. A decode batch
+/// has scratch for that many, so that later steps do not allocate.
 const DECODE_DEPTH: usize = 17;
 /// The elements of partial results that make another thread worth waking to merge them.
 const MERGE_GRAIN: usize = 1 << 12;
@@ -43,15 +42,22 @@ pub(crate) struct ScratchSizes {
     queries: usize,
     scores: usize,
     state: usize,
-    /// For one more state and some rearranged pages, if there is a tree.
+    /// For one more state if rows may branch, and for some rearranged pages if there is a tree.
     branches: usize,
     worker: usize,
     pub(crate) total_bytes: usize,
 }
 
 impl ScratchSizes {
-    pub(crate) fn new(schedule: &Schedule) -> Result<Self> {
-        let rows = schedule.strips.iter().map(|strip| strip.rows.len()).max().unwrap_or(0);
+    /// With `may_share`, there is also room for any strips that `join_prefixes` could make.
+    pub(crate) fn new(schedule: &Schedule, may_share: bool) -> Result<Self> {
+        let shared_rows = if may_share {
+            MAX_SHARED_ROWS.min(schedule.ranges.len() * schedule.heads.group())
+        } else {
+            0
+        };
+        let rows =
+            schedule.strips.iter().map(|strip| strip.rows.len()).fold(shared_rows, usize::max);
         let keys = schedule.strips.iter().map(|strip| strip.keys.end).max().unwrap_or(0);
         let depth = (keys / KEY_BLOCK + 1).ilog2() as usize + 2;
         let queries = schedule.segments.iter().map(|segment| segment.queries.len());
@@ -65,7 +71,11 @@ impl ScratchSizes {
         let state = State::len(rows, schedule.heads.value_dim);
         let pages =
             BLOCK_PAGES * Pages::scratch_to_rearrange(schedule.heads.dim, schedule.heads.value_dim);
-        let branches = if schedule.nodes.is_empty() { 0 } else { state + pages };
+        let branches = match (schedule.nodes.is_empty(), may_share) {
+            (false, _) => state + pages,
+            (true, true) => state,
+            (true, false) => 0,
+        };
         let states = element_count("scratch", &[depth, state])?;
         let worker = (size_of::<Staging>() + size_of::<Gathered>()) / 4
             + queries
@@ -134,6 +144,7 @@ fn attend<'s>(
     sizes: &ScratchSizes,
     memory: &'s mut [u8],
 ) -> &'s mut [f32] {
+    let _host_state = with_product!(rows.job.product, |product| product.start_task());
     let mut memory = Scratch(memory);
     let mut buffers = Buffers {
         gathered: &mut memory.take(1)[0],
@@ -147,16 +158,17 @@ fn attend<'s>(
     rows.load_queries(&source, buffers.queries);
     let mut merge_tree = MergeTree::new(rows, states);
     let key_blocks = task.keys.start / KEY_BLOCK..task.keys.end.div_ceil(KEY_BLOCK);
+    // The rows of other sequences may go further than those of the first, whose pages are prefetched.
+    let prefetched_blocks = key_blocks.end.min(rows.segment.seen.end.div_ceil(KEY_BLOCK));
     let fork = rows
-        .segment
-        .forking_block
+        .forking_block()
         .map_or(key_blocks.end, |key_block| key_block.clamp(key_blocks.start, key_blocks.end));
     with_list(rows.len(), [0; BLOCK_PAGES], &mut |visible| {
         let mut key_block = KeyBlock::new(rows, &source, visible, buffers.reborrow());
         let mut index = key_blocks.start;
         while index < fork {
             if key_block.select(index) {
-                key_block.run(merge_tree.push(index), index + 1 < key_blocks.end);
+                key_block.run(merge_tree.push(index), index + 1 < prefetched_blocks);
                 index += 1;
             } else {
                 index = rows.first_key_from((index + 1) * KEY_BLOCK) / KEY_BLOCK;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use tilewise_dtypes::internal::Layout;
 use tilewise_simd::{Simd, dispatch};
 use tilewise_strided::{MatMut, MatRef, Placement, RawMut, copy};
 use tilewise_tile::rotation::{in_panel, rotate, rotate_rows, unrotate};
@@ -12,6 +13,7 @@ use super::segment::SegmentLayout;
 use super::source::{InPlace, KvSource};
 use super::state::State;
 use crate::job::{Job, with_product};
+use crate::prefixes::Member;
 use crate::schedule::{BLOCKING, MAX_STRIP_ROWS, SegmentPlan, StripPlan};
 use crate::tree::Tree;
 use crate::{OnlineSoftmax, Row, Strip};
@@ -19,6 +21,7 @@ use crate::{OnlineSoftmax, Row, Strip};
 pub(super) struct StripRows<'a> {
     pub(super) job: &'a Job<'a>,
     pub(super) strip: &'a StripPlan,
+    /// That of the first row. If others differ, they share its pages wherever they are multiplied together.
     pub(super) segment: &'a SegmentPlan,
     rows: &'a [Row],
 }
@@ -36,16 +39,54 @@ impl StripRows<'_> {
     /// Lends `task` the rows of a strip.
     pub(super) fn with(job: &Job<'_>, strip: &StripPlan, mut task: impl FnMut(&StripRows<'_>)) {
         with_list(strip.rows.len(), Row::default(), &mut |rows| {
-            rows.iter_mut()
-                .zip(Strip::new(job.schedule, strip).rows())
-                .for_each(|(slot, row)| *slot = row);
-            task(&StripRows { job, strip, segment: &job.schedule.segments[strip.segment], rows });
+            let (schedule, mut slots) = (job.schedule, rows.iter_mut());
+            let mut push = |segment: usize, rows: Range<usize>| {
+                Strip::new(schedule, strip)
+                    .rows_of(segment, rows)
+                    .zip(&mut slots)
+                    .for_each(|(row, slot)| *slot = row);
+            };
+            if strip.members.is_empty() {
+                push(strip.segment, strip.rows.clone());
+            }
+            for &Member { segment, .. } in &schedule.members[strip.members.clone()] {
+                push(segment, 0..schedule.segments[segment].queries.len() * schedule.heads.group());
+            }
+            task(&StripRows { job, strip, segment: &schedule.segments[strip.segment], rows });
         });
     }
 
-    /// The rows, grouped by query.
-    pub(super) fn by_query(&self) -> impl Iterator<Item = Self> {
-        self.rows.chunk_by(|a, b| a.query == b.query).map(|rows| Self { rows, ..*self })
+    /// The index of [`segment`](Self::segment).
+    #[inline]
+    pub(super) fn sequence(&self) -> usize {
+        self.rows[0].segment
+    }
+
+    /// The first key block in which the rows do not all read the same keys, because they are
+    /// different branches of a tree or different sequences.
+    pub(super) fn forking_block(&self) -> Option<usize> {
+        let later = self.job.schedule.members[self.strip.members.clone()].iter().skip(1);
+        later.map(|member| member.shared_blocks).min().or(self.segment.forking_block)
+    }
+
+    /// The runs of rows that read the same keys in a key block from the [fork](Self::forking_block) on.
+    pub(super) fn branches(&self, key_block: usize) -> impl Iterator<Item = Self> {
+        let schedule = self.job.schedule;
+        let members = &schedule.members[self.strip.members.clone()];
+        let is_with_previous = move |row: &Row| {
+            members
+                .iter()
+                .any(|member| member.segment == row.segment && member.shared_blocks > key_block)
+        };
+        let reads_alike = move |a: &Row, b: &Row| match members.is_empty() {
+            true => a.query == b.query,
+            false => a.segment == b.segment || is_with_previous(b),
+        };
+        self.rows.chunk_by(reads_alike).map(|rows| Self {
+            rows,
+            segment: &schedule.segments[rows[0].segment],
+            ..*self
+        })
     }
 
     #[inline]
@@ -56,7 +97,7 @@ impl StripRows<'_> {
     /// Where the query's own key is stored. Outside a tree, that is its position.
     #[inline]
     pub(super) fn own_key(&self, row: &Row) -> i128 {
-        self.segment.first_position + row.query as i128
+        self.job.schedule.segments[row.segment].first_position + row.query as i128
     }
 
     /// The first key from `key` on that is in any row's range, or `usize::MAX`.
@@ -68,20 +109,28 @@ impl StripRows<'_> {
     /// Where a row's entries start in a mask or a bias with these strides.
     #[inline]
     pub(super) fn mask_offset(&self, row: &Row, strides: &[usize]) -> usize {
-        self.strip.segment * strides[0] + row.head * strides[1] + row.query * strides[2]
+        row.segment * strides[0] + row.head * strides[1] + row.query * strides[2]
     }
 
     /// Calls `each` with the rows that are evenly spaced in a tensor, and where their `dim` values lie.
     fn for_each_matrix(
         &self,
-        layout: SegmentLayout,
+        tensor: &Layout,
         dim: usize,
         mut each: impl FnMut(Range<usize>, Placement),
     ) {
         let grouped = self.job.schedule.rows_per_query() > 1;
-        let stride = if grouped { layout.head_stride } else { layout.token_stride };
         let mut first = 0;
-        for spaced in self.chunk_by(|a, b| !grouped || a.query == b.query) {
+        for spaced in
+            self.chunk_by(|a, b| a.segment == b.segment && (!grouped || a.query == b.query))
+        {
+            let segment = spaced[0].segment;
+            let layout = SegmentLayout::of_vectors(
+                tensor,
+                segment,
+                self.job.schedule.segments[segment].queries.start,
+            );
+            let stride = if grouped { layout.head_stride } else { layout.token_stride };
             let placement = Placement {
                 offset: layout.offset(spaced[0].query, spaced[0].head),
                 shape: [spaced.len(), dim],
@@ -98,12 +147,7 @@ impl StripRows<'_> {
         let queries = self.job.queries;
         let dim = self.job.schedule.heads.dim;
         let scale = self.job.scoring.scale_for(dim);
-        let layout = SegmentLayout::of_vectors(
-            &queries.layout,
-            self.strip.segment,
-            self.segment.queries.start,
-        );
-        self.for_each_matrix(layout, dim, |rows, placement| {
+        self.for_each_matrix(&queries.layout, dim, |rows, placement| {
             let matrix = queries.matrix(placement);
             for index in 0..dim.div_ceil(PANEL) {
                 let dims = panel_range(index, dim);
@@ -156,8 +200,8 @@ impl StripRows<'_> {
         let dim = self.job.schedule.heads.value_dim;
         let write = |to: &RawMut<'_>, row: &Row, value: f32| {
             let padded = out.values.shape().len() == 4;
-            let first_token = self.segment.queries.start;
-            let layout = SegmentLayout::new(to.layout(), padded, self.strip.segment, first_token);
+            let first_token = self.job.schedule.segments[row.segment].queries.start;
+            let layout = SegmentLayout::new(to.layout(), padded, row.segment, first_token);
             // SAFETY: nothing else touches these rows, by this method's safety condition, and
             // `ViewMut` checked that the output does not overlap itself.
             let cell = unsafe { to.line(layout.offset(row.query, row.head), 1) };
@@ -182,12 +226,7 @@ impl StripRows<'_> {
             dispatch!(|s| scale_rows(s, values, dim, sum));
         }
 
-        let layout = SegmentLayout::of_vectors(
-            out.values.layout(),
-            self.strip.segment,
-            self.segment.queries.start,
-        );
-        self.for_each_matrix(layout, dim, |rows, placement| {
+        self.for_each_matrix(out.values.layout(), dim, |rows, placement| {
             // SAFETY: nothing else touches these rows, by this method's safety condition, and
             // `ViewMut` checked that the output does not overlap itself.
             let mut matrix = unsafe { out.values.matrix(placement) };

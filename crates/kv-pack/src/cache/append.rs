@@ -23,7 +23,7 @@ const GRAIN: usize = 8192;
 /// Keys are stored transposed, so a single token touches one cache line for each element. It then
 /// costs as much as this many tokens do in a full page.
 const LEAST_TOKENS: usize = 4;
-/// With few tokens, a task takes enough heads to have this many rows.
+/// With few tokens, a task takes enough heads to have this many rows, unless workers would be idle.
 const TASK_ROWS: usize = 8;
 
 impl KvCache {
@@ -213,12 +213,13 @@ impl Writer<'_> {
         let Self { layout, slot, tensors, is_suspect, len, .. } = *self;
         let pieces = &mut self.pieces[..len];
         let PageLayout { config, record_bytes, .. } = *layout;
-        let heads_per_task = |piece: &Piece| TASK_ROWS.div_ceil(piece.rows.len());
-        let count =
-            pieces.iter().map(|piece| config.kv_heads.div_ceil(heads_per_task(piece))).sum();
         let tokens = pieces.iter().map(|piece| piece.rows.len().max(LEAST_TOKENS)).sum::<usize>();
         let rows = tokens * config.kv_heads;
         let workers = tilewise_tasks::workers(rows * (config.head_dim + config.value_dim), GRAIN);
+        let task_rows = TASK_ROWS.min((len * config.kv_heads).div_ceil(workers)).max(1);
+        let heads_per_task = |piece: &Piece| task_rows.div_ceil(piece.rows.len());
+        let count =
+            pieces.iter().map(|piece| config.kv_heads.div_ceil(heads_per_task(piece))).sum();
 
         let tasks = pieces.iter_mut().flat_map(|piece| {
             let heads = heads_per_task(piece);

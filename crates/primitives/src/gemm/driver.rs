@@ -53,6 +53,7 @@ pub(super) fn run<'a, P: Product<B<'a>: PanelOfB<'a>>>(
         };
         tilewise_tasks::run_drawn(workers, plan.tasks, memory.0, &|memory, drawn| {
             let Some(task) = &plan.task(problem, drawn.index) else { return };
+            let _host_state = product.start_task();
             let mut memory = Scratch(memory);
             let staging = &mut memory.take(1)[0];
             let a = PackedStrip::new(product, problem, a, task, memory.take(own_len));

@@ -97,12 +97,12 @@ impl<'a> Gemm<'a> {
         self.run_raw(Raw::new(a), b.into().0, RawMut::new(c))
     }
 
-    /// Multiplies rows that are already rounded by block weights. The bits are those of
-    /// [`run`](Self::run) with [`Rounding::I8`].
+    /// Multiplies rows that are already rounded. The bits are those of [`run`](Self::run) with the
+    /// same [`Rounding`].
     ///
     /// # Errors
     ///
-    /// If `b` does not hold blocks, another [`Rounding`] is set, or the shapes do not fit. `a` does not broadcast.
+    /// If that rounding does not suit `b`, another is set, or the shapes do not fit. `a` does not broadcast.
     pub fn run_rounded<C: AnyFloat>(
         &self,
         a: &RoundedRows,
@@ -140,14 +140,12 @@ impl<'a> Gemm<'a> {
     }
 
     fn on_rounded(&self, a: &RoundedRows, b: MatrixB<'_>, c: RawMut<'_>) -> Result<()> {
-        let Choice::IntegerBlocks(product) = Rounding::I8.product_with(&b)? else {
-            unreachable!("only one product rounds to bytes")
-        };
-        let asked = self.rounding.unwrap_or_default();
+        let (rounding, asked) = (a.rounding(), self.rounding.unwrap_or_default());
+        let choice = rounding.product_with(&b)?;
         ensure!(
-            matches!(asked, Rounding::None | Rounding::I8),
+            asked == Rounding::None || asked == rounding,
             Parameter,
-            "rounding is {asked:?}, but a is rounded to I8"
+            "rounding is {asked:?}, but a is rounded to {rounding:?}"
         );
         let mut problem = Problem::dense(a.shape(), b, c)?;
         let mut epilogue = self.epilogue_for(&problem)?;
@@ -155,7 +153,13 @@ impl<'a> Gemm<'a> {
         let c = problem.c.shape();
         same_shape("a's batch", &a.shape()[..batch(a.shape())], &c[..batch(c)])?;
         problem.fold_batch(None, epilogue.residual.as_mut(), RowOrder::Fixed);
-        driver::run(product, a.as_source(), problem, &epilogue)
+        match choice {
+            Choice::IntegerBlocks(product) => {
+                driver::run(product, a.as_source(), problem, &epilogue)
+            }
+            Choice::Int8Quads(product) => driver::run(product, a.as_source(), problem, &epilogue),
+            other => unreachable!("{other:?} takes no rounded bytes"),
+        }
     }
 
     fn on_quantized(
@@ -224,6 +228,8 @@ pub(super) fn multiply(
         }
         Choice::Floats(product) => driver::run(product, a.into(), problem, epilogue),
         Choice::Bf16Pairs(product) => driver::run(product, a.into(), problem, epilogue),
+        Choice::Bf16Tiles(product) => driver::run(product, a.into(), problem, epilogue),
+        Choice::Int8Quads(product) => driver::run(product, a.into(), problem, epilogue),
         Choice::DequantizedBlocks(product) => driver::run(product, a.into(), problem, epilogue),
         Choice::IntegerBlocks(product) => driver::run(product, a.into(), problem, epilogue),
         Choice::Int16Pairs(product) => with_scales(a, problem.b, |scales| {

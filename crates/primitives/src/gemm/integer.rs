@@ -69,7 +69,7 @@ impl<'a> IntegerGemm<'a> {
         check_finite("alpha", self.epilogue.alpha)?;
         check_finite("beta", self.epilogue.beta)?;
         ensure!(
-            b.kind() != WeightKind::Blocks,
+            !matches!(b.kind(), WeightKind::Blocks(_)),
             Parameter,
             "b holds {b}, but integers are expected"
         );

@@ -8,6 +8,7 @@ use tilewise_dtypes::{
 };
 use tilewise_strided::{Buffer, Raw, RawMut};
 use tilewise_tile::WeightKind;
+use tilewise_tile::blocks::{CHUNK, GROUP};
 
 use super::plan::SHARED_BYTES;
 use super::{Gemm, PackedMatrix, RoundedRows, Rounding};
@@ -21,7 +22,8 @@ use crate::{Routing, dequantize};
 ///
 /// | Weights | Default [`Rounding`] |
 /// |---|---|
-/// | Blocks | `I8` |
+/// | Blocks of 32 | `I8` |
+/// | Blocks of 256 | `I8Per256` |
 /// | `i8` with a scale for each output | `I16` |
 /// | bf16, if the CPU [multiplies bf16](crate::has_bf16_products) | `Bf16` |
 /// | Other floats | `None` |
@@ -98,7 +100,8 @@ impl Linear {
         let b = matrix.as_b();
         b.check_is_real()?;
         let fastest = match b.kind() {
-            WeightKind::Blocks => Rounding::I8,
+            WeightKind::Blocks(CHUNK) => Rounding::I8Per256,
+            WeightKind::Blocks(_) => Rounding::I8,
             WeightKind::Elements(Format::I8) => Rounding::I16,
             WeightKind::Elements(Format::Bf16) if has_bf16_products() => Rounding::Bf16,
             _ => Rounding::None,
@@ -315,13 +318,18 @@ impl Linear {
             .iter()
             .try_for_each(|part| rounding(part).product_with(&part.matrix.as_b()).map(drop))?;
         let rows = x.shape().iter().rev().skip(1).product();
-        let shares = self.parts.iter().filter(|part| rounding(part) == Rounding::I8).count() > 1
+        let can_share = inputs.is_multiple_of(GROUP)
             && RoundedRows::size_bytes(rows, inputs) <= SHARED_BYTES.start;
+        let is_common = |&shared: &Rounding| {
+            self.parts.iter().filter(|part| rounding(part) == shared).count() > 1
+        };
+        let shared =
+            [Rounding::I8Per256, Rounding::I8].into_iter().find(is_common).filter(|_| can_share);
         gemm.fitted_epilogue(outputs, out.shape())?;
         let residual = gemm.residual.map(|residual| residual.broadcast(out.shape())).transpose()?;
         tilewise_tasks::with_spare(&ROUNDED, |rounded| {
-            if shares {
-                rounded.round(x)?;
+            if let Some(shared) = shared {
+                rounded.round_with(shared, x)?;
             }
             let (last_axis, mut columns) = (x.shape().len() - 1, 0..0);
             for part in &self.parts {
@@ -330,7 +338,7 @@ impl Linear {
                     residual.map(|all| all.narrowed(last_axis, columns.clone())).transpose()?;
                 let options = Gemm { residual, ..part.options(gemm) };
                 let out = out.reborrow().narrowed(last_axis, columns.clone())?;
-                match shares && rounding(part) == Rounding::I8 {
+                match shared == Some(rounding(part)) {
                     true => options.run_rounded(rounded, &part.matrix, out)?,
                     false => options.run(x, &part.matrix, out)?,
                 }

@@ -49,7 +49,7 @@ impl<'a> MatrixB<'a> {
         match self {
             Self::Plain(view) => WeightKind::Elements(view.format),
             Self::Elements(packed) => WeightKind::Elements(packed.format),
-            Self::Blocks(_) => WeightKind::Blocks,
+            Self::Blocks(packed) => WeightKind::Blocks(packed.spec.format.block_len()),
         }
     }
 

@@ -6,7 +6,8 @@
 //! | Few, on a plain B | The next block | |
 //! | More | The next block | A few [rows](RowPrefetcher) of the next slab of A, or else of C |
 //!
-//! A single row that [takes a whole panel](Product::multiply_row) does its own prefetching.
+//! A single row that [takes a whole panel](Product::multiply_row) does its own prefetching, and
+//! so do the kernels on rounded bytes.
 
 use std::ops::Range;
 
@@ -27,6 +28,9 @@ pub(super) fn prefetch_for<'a, P: Product<B<'a>: PanelOfB<'a>>>(
     block: &P::B<'a>,
     upcoming: Option<MatRef<'_>>,
 ) -> Prefetch {
+    if P::BLOCKING.prefetches_b {
+        return Prefetch::none();
+    }
     let height = task.rows.len();
     let (is_streaming, tiles) = (height <= P::BLOCKING.streaming_rows(), P::BLOCKING.tiles(height));
     if is_streaming && problem.b.is_packed() {

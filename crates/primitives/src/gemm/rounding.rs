@@ -30,13 +30,16 @@ pub enum Rounding {
     /// row's magnitudes over 2^24, or over 2^23 if a weight is -128.
     I16,
     /// To 8-bit integers with an `f32` scale for every 32, for
-    /// [block](crate::PackedMatrix::from_blocks) weights. The scale is their largest magnitude over
-    /// 127.
+    /// [block](crate::PackedMatrix::from_blocks) or quantised weights. The scale is their largest
+    /// magnitude over 127.
     I8,
     /// To bf16, for any weights. On bf16 weights, AVX-512 BF16 then doubles the peak, and
     /// counts subnormals as zero. Otherwise the rounded values are multiplied in `f32`, and the last
     /// bits may differ.
     Bf16,
+    /// As [`I8`](Self::I8) with a scale for every 256, for weights in blocks of 256: the K-quants
+    /// and IQ4_XS. It is faster and less accurate, and is how ggml multiplies those formats.
+    I8Per256,
 }
 
 impl Rounding {
@@ -46,7 +49,7 @@ impl Rounding {
         b.check_is_real()?;
         let choice = |rounding: Self| choose(b.kind(), rounding.activations(), Cpu::current());
         let Some(chosen) = choice(self) else {
-            let others = [Self::Bf16, Self::I16, Self::I8]
+            let others = [Self::Bf16, Self::I16, Self::I8, Self::I8Per256]
                 .into_iter()
                 .filter(|&other| choice(other).is_some());
             let others =
@@ -62,11 +65,12 @@ impl Rounding {
     }
 
     #[inline]
-    fn activations(self) -> Activations {
+    pub(super) fn activations(self) -> Activations {
         match self {
             Self::None => Activations::F32,
             Self::I16 => Activations::Int16,
             Self::I8 => Activations::Int8,
+            Self::I8Per256 => Activations::Int8Per256,
             Self::Bf16 => Activations::Bf16,
         }
     }

@@ -47,14 +47,21 @@ fn product<'a>(
     c.to_vec()
 }
 
-/// Activations as `Rounding::I8` documents them.
-fn rounded(a: &[f32]) -> Vec<f64> {
+/// The roundings to bytes that suit a format, each with the activations that share a scale.
+fn byte_roundings(format: BlockFormat) -> impl Iterator<Item = (Rounding, usize)> {
+    [(Rounding::I8, 32), (Rounding::I8Per256, 256)]
+        .into_iter()
+        .filter(move |&(_, span)| span <= format.block_len())
+}
+
+/// Activations as those roundings document them.
+fn rounded(a: &[f32], span: usize) -> Vec<f64> {
     let round_group = |group: &[f32]| {
         let scale = group.iter().fold(1e-30_f32, |largest, x| largest.max(x.abs())) / 127.0;
         let step = |x: &f32| f64::from((x * (1.0 / scale)).round_ties_even()) * f64::from(scale);
         Vec::from_iter(group.iter().map(step))
     };
-    a.chunks(32).flat_map(round_group).collect()
+    a.chunks(span).flat_map(round_group).collect()
 }
 
 fn check_against_f64(a: &[f64], weights: &[f32], got: &[f32], [_, n, k]: [usize; 3]) {
@@ -88,16 +95,34 @@ proptest! {
 
         let a = Guarded::new(&random::<f32>(seed, m * k));
         let shape = [m, n, k];
-        let [exact, integer] = ROUNDINGS.map(|rounding| {
+        let same_alone = |rounding| {
             let gemm = Gemm::new().rounding(rounding);
             let whole = product(gemm, &a, &b, shape);
             for row in 0..m {
                 assert_same_bits(&product(gemm, &a[row * k..][..k], &b, [1, n, k]), &whole[row * n..][..n]);
             }
             whole
-        });
-        assert_same_bits(&exact, &product(Gemm::new(), &a, View::new(&weights, &[n, k])?.transposed(), shape));
-        check_against_f64(&rounded(&a), &weights, &integer, shape);
+        };
+        let plain = product(Gemm::new(), &a, View::new(&weights, &[n, k])?.transposed(), shape);
+        assert_same_bits(&same_alone(Rounding::None), &plain);
+        for (rounding, span) in byte_roundings(format) {
+            check_against_f64(&rounded(&a, span), &weights, &same_alone(rounding), shape);
+        }
+    }
+
+    #[test]
+    fn int8_weights_take_activations_in_bytes(m in 0..27_usize, n in edge_len(), k in 1..800_usize, seed: u64) {
+        let rng = &mut Rng::with_seed(seed);
+        let codes = Vec::from_iter((0..n * k).map(|_| rng.i8(..)));
+        let scales = Vec::from_iter((0..n).map(|_| 2_f32.powi(rng.i32(-9..0))));
+        let b = PackedMatrix::from_quantized(View::new(&codes, &[n, k])?.transposed(), &scales)?;
+        let weights = Vec::from_iter((0..n * k).map(|i| f32::from(codes[i]) * scales[i / k]));
+        let (a, gemm) = (Guarded::new(&random::<f32>(seed, m * k)), Gemm::new().rounding(Rounding::I8));
+        let whole = product(gemm, &a, &b, [m, n, k]);
+        check_against_f64(&Vec::from_iter(a.chunks(k).flat_map(|row| rounded(row, 32))), &weights, &whole, [m, n, k]);
+        for row in 0..m {
+            assert_same_bits(&product(gemm, &a[row * k..][..k], &b, [1, n, k]), &whole[row * n..][..n]);
+        }
     }
 
     #[test]
@@ -112,8 +137,7 @@ proptest! {
         let bias = random::<f32>(seed, n);
         let old = random::<f32>(!seed, batch * m * n);
         let mut shared = RoundedRows::new();
-        shared.round(a.view())?;
-        for rounding in ROUNDINGS {
+        for rounding in byte_roundings(format).map(|(rounding, _)| rounding).chain([Rounding::None]) {
             let gemm = Gemm::new().rounding(rounding);
             let plain = product(gemm, &wide, &b, [batch * m, n, 256]);
             let want = Vec::from_iter(residual.to_vec().iter().enumerate().map(|(i, residual)| {
@@ -123,7 +147,8 @@ proptest! {
             let mut c = old.clone();
             gemm.run(a.view(), &b, ViewMut::new(&mut c, &[batch, m, n])?)?;
             assert_close(&c, &want, 1e-6);
-            if rounding == Rounding::I8 {
+            if rounding != Rounding::None {
+                shared.round_with(rounding, a.view())?;
                 let mut again = old.clone();
                 gemm.run_rounded(&shared, &b, ViewMut::new(&mut again, &[batch, m, n])?)?;
                 assert_same_bits(&again, &c);
@@ -138,10 +163,26 @@ fn tall_products_do_not_depend_on_the_threads() {
     let a = random::<f32>(1, m * k);
     let blocks = random_blocks(&mut Rng::with_seed(2), Q4_K, n * k);
     let b = PackedMatrix::from_blocks(Q4_K, &blocks, [k, n]).unwrap();
-    let [_, integer] = ROUNDINGS.map(|rounding| {
-        same_on_any_threads(|| product(Gemm::new().rounding(rounding), &a, &b, shape))
-    });
-    check_against_f64(&rounded(&a), &dequantized(Q4_K, &blocks), &integer, shape);
+    let run =
+        |rounding| same_on_any_threads(|| product(Gemm::new().rounding(rounding), &a, &b, shape));
+    run(Rounding::None);
+    for (rounding, span) in byte_roundings(Q4_K) {
+        check_against_f64(&rounded(&a, span), &dequantized(Q4_K, &blocks), &run(rounding), shape);
+    }
+}
+
+#[test]
+fn a_scale_for_256_is_refused_where_it_would_span_several_blocks() {
+    let b = PackedMatrix::from_blocks(Q4_0, &[0; 8 * 18], [256, 1]).unwrap();
+    let (a, mut c) = (View::new(&[0.0_f32; 256], &[1, 256]).unwrap(), [0.0_f32]);
+    let error =
+        Gemm::new().rounding(Rounding::I8Per256).run(a, &b, ViewMut::new(&mut c, &[1, 1]).unwrap());
+    assert_eq!(
+        error.unwrap_err().to_string(),
+        "rounding is I8Per256, but b holds Q4_0, which takes None or Bf16 or I8"
+    );
+    let error = RoundedRows::new().round_with(Rounding::I16, a).unwrap_err();
+    assert_eq!(error.to_string(), "rounding is I16, but I8 or I8Per256 is expected");
 }
 
 /// Codes and activations at their extremes would saturate any sum that is too narrow.
@@ -164,9 +205,10 @@ fn the_largest_integer_sums_are_exact() {
             .chunks_mut(format.block_bytes())
             .for_each(|block| block[at.clone()].copy_from_slice(&tame[at.clone()]));
         let b = PackedMatrix::from_blocks(format, &blocks, [256, 1]).unwrap();
-        for value in [-127.0, 127.0] {
+        for ((rounding, _), value) in byte_roundings(format).flat_map(|r| [(r, -127.0), (r, 127.0)])
+        {
             let a = [value; 19 * 256];
-            let got = product(Gemm::new().rounding(Rounding::I8), &a, &b, [19, 1, 256]);
+            let got = product(Gemm::new().rounding(rounding), &a, &b, [19, 1, 256]);
             check_against_f64(&a.map(f64::from), &dequantized(format, &blocks), &got, [19, 1, 256]);
         }
     }

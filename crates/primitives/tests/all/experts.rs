@@ -46,7 +46,9 @@ fn weights(kind: usize, k: usize, width: usize, seed: u64) -> (Packer, usize, Ve
                 let blocks = &blocks[columns.start * row..columns.end * row];
                 PackedMatrix::from_blocks(format, blocks, [k, columns.len()]).unwrap()
             });
-            return (packer, k, vec![Rounding::None, Rounding::Bf16, Rounding::I8]);
+            let mut roundings = vec![Rounding::None, Rounding::Bf16, Rounding::I8];
+            roundings.extend((format.block_len() == 256).then_some(Rounding::I8Per256));
+            return (packer, k, roundings);
         }
     };
     (packer, k, roundings)

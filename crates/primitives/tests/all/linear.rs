@@ -31,7 +31,8 @@ fn every_type_of_weights_runs_with_its_default_and_with_wider_activations() -> R
         (View::new(&brain, &SHAPE)?.erased().into(), for_bf16),
     ];
     for (format, bytes) in &blocks {
-        cases.push((Weights::new(*format, bytes, &SHAPE)?, Rounding::I8));
+        let default = if format.block_len() == 256 { Rounding::I8Per256 } else { Rounding::I8 };
+        cases.push((Weights::new(*format, bytes, &SHAPE)?, default));
     }
     for (weights, default) in cases {
         let layer = || Linear::new(weights)?.with_bias(&bias[..]);

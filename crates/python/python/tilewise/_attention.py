@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from . import _native
-from ._arrays import check_arrays, exportable, result_for, shape_of, threads_for
+from ._arrays import check_arrays, result_for, shape_of, threads_for
 from ._options import Options, Window, in_range
 
 Array = TypeVar("Array")
@@ -23,7 +23,7 @@ def attention(
     mask: Any = None,
     alibi: Iterable[float] | None = None,
     sinks: Iterable[float] | None = None,
-    round_to_bf16: bool = False,
+    round_to_bf16: bool | None = None,
 ) -> Array:
     """Attention, with the result in the query's library and type. No input is copied.
 
@@ -39,7 +39,8 @@ def attention(
         mask: Broadcasts to `[sequences, heads, queries, keys]`. True keeps a key, and floats are added.
         alibi: A slope for each query head.
         sinks: One more score for each query head, with no value.
-        round_to_bf16: Rounds the operands of both products, which is faster with AVX-512 BF16.
+        round_to_bf16: Rounds the operands of both products, which is faster if the CPU multiplies bf16.
+            By default that is done on such a CPU if query, key and value hold bfloat16, as in PyTorch.
 
     Raises:
         ValueError: If an argument does not fit. The message names it.
@@ -47,8 +48,8 @@ def attention(
     check_arrays(query=query, key=key, value=value)
     options = Options(causal, window, query_start, scale, soft_cap, mask, alibi, sinks, round_to_bf16)
     out: Array = result_for(query, shape_of("value", value)[-1])
-    keys = exportable(key), exportable(value)
-    _native.attend(exportable(query), keys, out, options.checked(), threads_for(query), False)
+    keys = key, value
+    _native.attend(query, keys, out, options.checked(), threads_for(query), False)
     return out
 
 
@@ -116,7 +117,7 @@ class KvCache:
         """
         check_arrays(key=key, value=value)
         place = in_range("sequence", sequence), in_range("layer", layer)
-        self._cache.append(*place, exportable(key), exportable(value), threads_for(key))
+        self._cache.append(*place, key, value, threads_for(key))
 
     def attention(
         self,
@@ -132,7 +133,7 @@ class KvCache:
         mask: Any = None,
         alibi: Iterable[float] | None = None,
         sinks: Iterable[float] | None = None,
-        round_to_bf16: bool = False,
+        round_to_bf16: bool | None = None,
     ) -> Array:
         """As `tilewise.attention`, over one layer of the sequences, which may differ in length.
 
@@ -144,7 +145,7 @@ class KvCache:
         out: Array = result_for(query, self._value_dim)
         options.check_causal_is_stated(out.shape[-3])  # type: ignore[attr-defined]
         keys = self._keys(sequences, layer)
-        _native.attend(exportable(query), keys, out, options.checked(), threads_for(query), False)
+        _native.attend(query, keys, out, options.checked(), threads_for(query), False)
         return out
 
     def _keys(self, sequences: int | Sequence[int], layer: int) -> tuple[_native.Cache, list[int], int]:

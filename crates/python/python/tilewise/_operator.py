@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._arrays import check_no_derivative, check_tensor, exportable
+from ._arrays import check_no_derivative, check_tensor
 from ._options import Options
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -51,11 +51,11 @@ def _attend(
         query_start=causal_start,
         scale=scale,
         soft_cap=soft_cap,
-        mask=exportable(mask),
+        mask=mask,
         sinks=None if sinks is None else sinks.tolist(),
     )
-    keys = exportable(key), exportable(value)
-    _native.attend(exportable(query), keys, out, options, (torch.get_num_threads(), True), True)
+    keys = key, value
+    _native.attend(query, keys, out, options, (torch.get_num_threads(), True), True)
     return out
 
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ._arrays import check_arrays, exportable
+from ._arrays import check_arrays
 
 Window = tuple[int | None, int | None]
 
@@ -18,7 +18,7 @@ class Options(NamedTuple):
     mask: Any = None
     alibi: Any = None
     sinks: Any = None
-    round_to_bf16: bool = False
+    round_to_bf16: bool | None = None
 
     def checked(self) -> "Options":
         """With plain Python numbers in place of whatever stood for them."""
@@ -29,10 +29,10 @@ class Options(NamedTuple):
             None if self.query_start is None else in_range("query_start", self.query_start, -(2**63)),
             None if self.scale is None else float(self.scale),
             None if self.soft_cap is None else float(self.soft_cap),
-            exportable(self.mask),
+            self.mask,
             _floats(self.alibi),
             _floats(self.sinks),
-            bool(self.round_to_bf16),
+            None if self.round_to_bf16 is None else bool(self.round_to_bf16),
         )
 
     def check_causal_is_stated(self, queries: int) -> None:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _native
-from ._arrays import check_arrays, exportable, result_for, shape_of, threads_for
+from ._arrays import check_arrays, result_for, shape_of, threads_for
 from ._attention import KvCache
 from ._options import Options, Window, in_range
 from ._ranks import Ranks
@@ -48,7 +48,7 @@ def attention(
     soft_cap: float | None = None,
     alibi: Iterable[float] | None = None,
     sinks: Iterable[float] | None = None,
-    round_to_bf16: bool = False,
+    round_to_bf16: bool | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: timedelta = TIMEOUT,
 ) -> Tensor:
@@ -64,7 +64,7 @@ def attention(
         *batch, tokens, kv_heads, dim = shape_of("key", key)
         value_dim = shape_of("value", value)[-1]
         form = [*batch, kv_heads, dim, value_dim, str(key.dtype), str(value.dtype)]
-        return _Shard((exportable(key), exportable(value)), tokens, value_dim, form)
+        return _Shard((key, value), tokens, value_dim, form)
 
     options = Options(causal, window, None, scale, soft_cap, None, alibi, sinks, round_to_bf16)
     return _attend(query, shard, options, Ranks(group, timeout))
@@ -82,7 +82,7 @@ def cached_attention(
     soft_cap: float | None = None,
     alibi: Iterable[float] | None = None,
     sinks: Iterable[float] | None = None,
-    round_to_bf16: bool = False,
+    round_to_bf16: bool | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: timedelta = TIMEOUT,
 ) -> Tensor:

@@ -67,6 +67,19 @@ impl Simd for Avx2 {
             F(_mm256_permutevar8x32_ps(x.0, (lanes ^ self.splat_int(distance as i32)).0))
         }
         fn barrier(self, x: F) -> F { F(barrier(x.0)) }
+        fn mul_int(self, a: I, b: I) -> I { I(_mm256_mullo_epi32(a.0, b.0)) }
+        fn interleave_bytes(self, rows: [I; 4]) -> [I; 4] {
+            // The unpacking instructions work within each 128 bits, so the lanes are first dealt out to those.
+            let order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+            let [a, b] = [_mm256_permutevar8x32_epi32(rows[0].0, order), _mm256_permutevar8x32_epi32(rows[1].0, order)];
+            let [c, d] = [_mm256_permutevar8x32_epi32(rows[2].0, order), _mm256_permutevar8x32_epi32(rows[3].0, order)];
+            let [ab_low, ab_high] = [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)];
+            let [cd_low, cd_high] = [_mm256_unpacklo_epi8(c, d), _mm256_unpackhi_epi8(c, d)];
+            [
+                I(_mm256_unpacklo_epi16(ab_low, cd_low)), I(_mm256_unpackhi_epi16(ab_low, cd_low)),
+                I(_mm256_unpacklo_epi16(ab_high, cd_high)), I(_mm256_unpackhi_epi16(ab_high, cd_high)),
+            ]
+        }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
         fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm256_shuffle_epi8(resize([*table; 2]), indices.0)) }
         fn widen_f16(self, bits: &[i16; MAX_LANES]) -> F { F(_mm256_cvtph_ps(resize(*bits))) }

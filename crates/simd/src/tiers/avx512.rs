@@ -74,6 +74,19 @@ impl Simd for Avx512 {
             F(_mm512_permutexvar_ps((lanes ^ self.splat_int(distance as i32)).0, x.0))
         }
         fn barrier(self, x: F) -> F { F(barrier(x.0)) }
+        fn mul_int(self, a: I, b: I) -> I { I(_mm512_mullo_epi32(a.0, b.0)) }
+        fn interleave_bytes(self, rows: [I; 4]) -> [I; 4] {
+            // The unpacking instructions work within each 128 bits, so the lanes are first dealt out to those.
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            let [a, b] = [_mm512_permutexvar_epi32(order, rows[0].0), _mm512_permutexvar_epi32(order, rows[1].0)];
+            let [c, d] = [_mm512_permutexvar_epi32(order, rows[2].0), _mm512_permutexvar_epi32(order, rows[3].0)];
+            let [ab_low, ab_high] = [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)];
+            let [cd_low, cd_high] = [_mm512_unpacklo_epi8(c, d), _mm512_unpackhi_epi8(c, d)];
+            [
+                I(_mm512_unpacklo_epi16(ab_low, cd_low)), I(_mm512_unpackhi_epi16(ab_low, cd_low)),
+                I(_mm512_unpacklo_epi16(ab_high, cd_high)), I(_mm512_unpackhi_epi16(ab_high, cd_high)),
+            ]
+        }
         fn dot_pairs(self, a: I, b: I) -> I { I(_mm512_madd_epi16(a.0, b.0)) }
         fn look_up(self, table: &[u8; 16], indices: I) -> I { I(_mm512_shuffle_epi8(resize([*table; 4]), indices.0)) }
         // The plain intrinsic suppresses exceptions, and so cannot take its operand from memory.

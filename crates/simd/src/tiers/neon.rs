@@ -1,9 +1,10 @@
-//! Arm's 128-bit vectors, and the dot product of signed bytes that extends them.
+//! Arm's 128-bit vectors, and the products of bytes that extend them.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
+use std::mem::transmute;
 
-use super::tokens::{Neon, Sdot, resize};
+use super::tokens::{I8mm, Neon, Sdot, resize};
 use crate::{Dots, Lanewise, MAX_LANES, Simd};
 
 barrier!(float32x4_t: vreg, "neon", "/* {:v} */");
@@ -58,6 +59,12 @@ impl Simd for Neon {
             [vgetq_lane_f32::<0>(x.0), vgetq_lane_f32::<1>(x.0), vgetq_lane_f32::<2>(x.0), vgetq_lane_f32::<3>(x.0)][index]
         }
         fn barrier(self, x: F) -> F { F(barrier(x.0)) }
+        fn mul_int(self, a: I, b: I) -> I { I(vmulq_s32(a.0, b.0)) }
+        fn interleave_bytes(self, rows: [I; 4]) -> [I; 4] {
+            let [ab_low, ab_high]: [int16x8_t; 2] = transmute::<int8x16x2_t, _>(vzipq_s8(resize(rows[0].0), resize(rows[1].0)));
+            let [cd_low, cd_high]: [int16x8_t; 2] = transmute::<int8x16x2_t, _>(vzipq_s8(resize(rows[2].0), resize(rows[3].0)));
+            transmute::<[int16x8x2_t; 2], [I; 4]>([vzipq_s16(ab_low, cd_low), vzipq_s16(ab_high, cd_high)])
+        }
         fn dot_pairs(self, a: I, b: I) -> I {
             let a = vreinterpretq_s16_s32(a.0);
             let b = vreinterpretq_s16_s32(b.0);
@@ -97,7 +104,23 @@ impl Dots for Sdot {
     }
 }
 
-// The intrinsics for these three are not stable.
+impl Dots for I8mm {
+    extends!(Neon);
+    const NARROW: bool = false;
+    const BIAS: i32 = 0;
+    const HAS_OCTETS: bool = true;
+
+    intrinsics! {
+        fn add_quads(self, sums: I, unsigned: I, signed: I) -> I { I(usdot(sums.0, unsigned.0, signed.0)) }
+        fn add_small_quads(self, partial: I, small: I, signed: I) -> I { I(sdot(partial.0, small.0, signed.0)) }
+        fn add_octets(self, sums: I, unsigned: I, signed: I) -> I { I(usmmla(sums.0, unsigned.0, signed.0)) }
+        fn splat_octets(self, octets: [[i32; 2]; 2]) -> I { I(vcombine_s32(resize(octets[0]), resize(octets[1]))) }
+        fn zip(self, x: [I; 2]) -> [I; 2] { [I(vzip1q_s32(x[0].0, x[1].0)), I(vzip2q_s32(x[0].0, x[1].0))] }
+        fn unzip(self, x: [I; 2]) -> [I; 2] { [I(vuzp1q_s32(x[0].0, x[1].0)), I(vuzp2q_s32(x[0].0, x[1].0))] }
+    }
+}
+
+// The intrinsics for the following instructions are not stable.
 
 #[inline(always)]
 fn from_halves(halves: int16x4_t) -> float32x4_t {
@@ -119,16 +142,24 @@ fn to_halves(floats: float32x4_t) -> int16x4_t {
     halves
 }
 
-#[target_feature(enable = "dotprod")]
-#[inline]
-fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
-    // SAFETY: this function has the feature, and the instruction touches only its registers.
-    unsafe {
-        asm!(
-            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
-            inout(vreg) sums, in(vreg) a, in(vreg) b,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sums
+/// Declares an instruction that adds products of bytes to `sums`.
+macro_rules! byte_product {
+    ($name:ident, $feature:tt) => {
+        #[target_feature(enable = $feature)]
+        #[inline]
+        fn $name(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+            // SAFETY: this function has the feature, and the instruction touches only its registers.
+            unsafe {
+                asm!(
+                    concat!(stringify!($name), " {0:v}.4s, {1:v}.16b, {2:v}.16b"),
+                    inout(vreg) sums, in(vreg) a, in(vreg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+    };
 }
+byte_product!(sdot, "dotprod");
+byte_product!(usdot, "i8mm");
+byte_product!(usmmla, "i8mm");

@@ -85,6 +85,7 @@ impl Simd for Portable {
             cast((i32x4::splat(bits.cast_signed()) & own_bit).simd_eq(own_bit))
         }
         fn mask_to_bits(self, mask: f32x4) -> u32 { mask.to_bitmask() }
+        fn mul_int(self, a: i32x4, b: i32x4) -> i32x4 { a * b }
         fn dot_pairs(self, a: i32x4, b: i32x4) -> i32x4 { cast::<_, i16x8>(a).dot(cast(b)) }
         fn look_up(self, table: &[u8; 16], indices: i32x4) -> i32x4 {
             cast(cast::<_, i8x16>(*table).shuffle(cast::<_, wide::u8x16>(indices)))

@@ -104,6 +104,7 @@ pub(super) trait Coding {
     const CODES: Codes;
     /// The bits that a code takes in memory, which set the rate of prefetching.
     const STORED_BITS: usize = Self::CODES.bits;
+    const IS_STAGED: bool = false;
 }
 
 macro_rules! codings {
@@ -136,11 +137,12 @@ const NON_LINEAR: [u8; 16] =
 const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// The same codes, after they have been unpacked to one byte each.
-pub(super) struct Unpacked<C>(PhantomData<C>);
+pub(super) struct Staged<C>(PhantomData<C>);
 
-impl<C: Coding> Coding for Unpacked<C> {
+impl<C: Coding> Coding for Staged<C> {
     const CODES: Codes = Codes { bits: 8, table: None, ..C::CODES };
     const STORED_BITS: usize = C::STORED_BITS;
+    const IS_STAGED: bool = true;
 }
 
 /// Expands `body` for each index below eight. The compiler would leave this loop rolled.

@@ -107,8 +107,7 @@ fn for_each_weight<S: Simd, C: Coding>(
             let parts = C::CODES.parts(index);
             let first_row = group * GROUP + 4 * index;
             let sub_block = (block * PANEL + first_row) / C::CODES.sub_block;
-            let coefficients =
-                &b.coefficients[sub_block * coefficient_count..][..coefficient_count];
+            let coefficients = &b.scales[sub_block * coefficient_count..][..coefficient_count];
             for vector in 0..VECTORS {
                 let column = column + vector * S::LANES;
                 let codes = quad::<S, C>(s, words, parts, column);

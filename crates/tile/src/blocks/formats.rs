@@ -2,13 +2,14 @@
 //! `ggml_writers.rs`, and give it a row here.
 
 use tilewise_dtypes::BlockFormat;
-use tilewise_simd::Extended;
 
+use super::by_chunk::ByChunk;
+use super::by_group::ByGroup;
 use super::coding::*;
 use super::fields::Fields;
 use super::product::BlockPanel;
 use super::quantize::{self, Quantizer};
-use super::{PanelRow, RoundedChunk, floats, ggml, ggml_writers, integers};
+use super::{PanelRow, floats, ggml, ggml_writers, integers};
 use crate::{PANEL, Staging};
 
 /// How the scale of each sub-block, and its minimum if the codes have one, are stored.
@@ -43,8 +44,9 @@ pub struct BlockSpec {
 #[derive(Debug)]
 pub(super) struct Kernels {
     pub(super) write_groups: fn(&Fields, &mut [u8]),
-    pub(super) multiply_rounded:
-        fn(Extended, &[RoundedChunk], &BlockPanel<'_>, &mut [PanelRow], &mut Staging),
+    pub(super) by_group: integers::Kernel,
+    /// Only for blocks of 256.
+    pub(super) by_chunk: Option<integers::Kernel>,
     pub(super) dequantize_block: fn(&BlockPanel<'_>, &mut Staging),
     pub(super) multiply_row: fn(&[[f32; PANEL]], &BlockPanel<'_>, &mut PanelRow, &mut Staging),
 }
@@ -55,7 +57,11 @@ macro_rules! table {
             $(BlockFormat::$name => Some(&const {
                 let kernels = Kernels {
                     write_groups: Fields::write_groups::<$coding>,
-                    multiply_rounded: integers::multiply::<$coding>,
+                    by_group: integers::multiply::<$coding, ByGroup>,
+                    by_chunk: match $scales {
+                        Multiples { .. } => Some(integers::multiply::<$coding, ByChunk>),
+                        _ => None,
+                    },
                     dequantize_block: floats::dequantize_block::<$coding>,
                     multiply_row: floats::multiply_row::<$coding>,
                 };

@@ -1,21 +1,19 @@
 //! Cutting the rows of rounded activations into tiles, and the loops of one tile.
 //!
 //! ```text
-//! for each group of the chunk
-//!     for each pass, of as many vectors as the registers hold
-//!         for each quad:  dots[row][vector] += codes[vector] . values[row]
-//!         acc[row][vector] += dots * the row's scale * the column's scale
-//!                              + the row's total * the column's minimum
+//! for each group of the chunk, and each pass of as many vectors as the registers hold
+//!     for each quad:  sums[row][vector] += codes[vector] . values[row]
+//!     scale the sums, as a `Scaling` says
 //! ```
 //!
-//! The float accumulators stay in L1, which leaves the registers to the integer ones. Each adds its
-//! groups one by one in order, so the result depends neither on the tile's height nor on whether
-//! the codes were staged.
+//! The float accumulators stay in L1, which leaves the registers to the integer ones. Integer sums
+//! are exact, and floats are added in order of depth. So the result depends neither on the tile's
+//! height nor on whether the codes were staged.
 
 use tilewise_simd::{Dots, Extended, Simd, outline, with_dots};
 
-use super::coding::{Codes, Coding, Unpacked, eight_times, quad};
-use super::pass::Pass;
+use super::coding::{Codes, Coding, Staged, eight_times, quad};
+use super::pass::has_partials;
 use super::scales::DecodedChunk;
 use super::{BlockPanel, GROUP, GROUPS, PanelRow, QUADS, RoundedChunk, WordRow};
 use crate::prefetch::Stream;
@@ -28,76 +26,135 @@ const WORTH_STAGING: usize = 2 * STAGED_ROWS;
 /// The tallest tile that unpacks its own codes.
 const UNPACKING_ROWS: usize = 4;
 
+/// How integer dot products become floats, which depends on how the activations were rounded.
+pub(super) trait Scaling {
+    /// The scales of a chunk of weights, in the form that [`tile`](Self::tile) takes.
+    type Scales: 'static;
+    /// Whether integer totals take registers beside the sums, where there are 32. If not, whatever
+    /// a group needs until it is complete does.
+    const KEEPS_TOTALS: bool;
+
+    /// Decodes a chunk's scales, for a kernel that [has partials](has_partials) or does not.
+    fn decode<'a>(
+        b: &BlockPanel<'a>,
+        for_partials: bool,
+        spare: &'a mut [PanelRow],
+    ) -> DecodedChunk<'a, Self::Scales>;
+
+    /// Adds the products of one tile to `acc`, in passes of `VECTORS` vectors.
+    fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
+        d: D,
+        a: &[RoundedChunk; ROWS],
+        b: DecodedChunk<'_, Self::Scales>,
+        acc: &mut [PanelRow; ROWS],
+        ahead: &mut Stream,
+    );
+}
+
+/// An instance of [`multiply`].
+pub(super) type Kernel =
+    fn(Extended, &[RoundedChunk], &BlockPanel<'_>, &mut [PanelRow], &mut Staging);
+
 /// Adds the products of one chunk of each row to `c`.
-pub(super) fn multiply<C: Coding>(
+pub(super) fn multiply<C: Coding, Z: Scaling>(
     dots: Extended,
     a: &[RoundedChunk],
     b: &BlockPanel<'_>,
     c: &mut [PanelRow],
     staging: &mut Staging,
 ) {
-    // There may be up to two more tiles, which then prefetch a little further.
-    let tiles = if a.len() < WORTH_STAGING {
-        a.len().div_ceil(UNPACKING_ROWS)
-    } else {
-        a.len() / STAGED_ROWS
-    };
-    let (staging, spare) = staging.split();
-    let (stream, b) = (&mut b.stream(GROUPS * tiles), b.decode(spare));
-    with_dots!(dots, |d| multiply_decoded::<_, C>(d, a, b, c, staging, stream));
+    with_dots!(dots, |d| multiply_on::<_, C, Z>(d, a, b, c, staging));
 }
 
-fn multiply_decoded<D: Dots, C: Coding>(
+#[inline(always)]
+fn multiply_on<D: Dots, C: Coding, Z: Scaling>(
+    d: D,
+    a: &[RoundedChunk],
+    b: &BlockPanel<'_>,
+    c: &mut [PanelRow],
+    staging: &mut Staging,
+) {
+    let (staging, spare) = staging.split();
+    let stream = &mut b.stream(advances(a.len()));
+    let b = Z::decode(b, const { has_partials::<D>(&C::CODES) }, spare);
+    multiply_decoded::<D, C, Z>(d, a, b, c, staging, stream);
+}
+
+/// How often the tiles of `rows` advance their prefetch stream in one chunk. There may be up to two
+/// more tiles, which then prefetch a little further.
+#[inline]
+pub(super) fn advances(rows: usize) -> usize {
+    GROUPS * if rows < WORTH_STAGING { rows.div_ceil(UNPACKING_ROWS) } else { rows / STAGED_ROWS }
+}
+
+pub(super) fn multiply_decoded<D: Dots, C: Coding, Z: Scaling>(
     d: D,
     mut a: &[RoundedChunk],
-    b: DecodedChunk<'_>,
+    b: DecodedChunk<'_, Z::Scales>,
     mut acc: &mut [PanelRow],
     staging: &mut [WordRow],
     ahead: &mut Stream,
 ) {
     if const { !<D::Tier>::IS_MINIMAL } && a.len() >= WORTH_STAGING {
-        let staged = DecodedChunk { codes: stage::<D::Tier, C>(d.tier(), b.codes, staging), ..b };
-        multiply_tiles::<D, Unpacked<C>, STAGED_ROWS>(d, &mut a, staged, &mut acc, ahead);
+        let staged = DecodedChunk { codes: stage::<D, C>(d, b.codes, staging), ..b };
+        multiply_tiles::<D, Staged<C>, Z, STAGED_ROWS>(d, &mut a, staged, &mut acc, ahead);
     }
-    multiply_tiles::<D, C, UNPACKING_ROWS>(d, &mut a, b, &mut acc, ahead);
+    multiply_tiles::<D, C, Z, UNPACKING_ROWS>(d, &mut a, b, &mut acc, ahead);
     if const { !<D::Tier>::IS_MINIMAL } {
-        multiply_tiles::<D, C, 2>(d, &mut a, b, &mut acc, ahead);
+        multiply_tiles::<D, C, Z, 2>(d, &mut a, b, &mut acc, ahead);
     }
-    multiply_tiles::<D, C, 1>(d, &mut a, b, &mut acc, ahead);
+    multiply_tiles::<D, C, Z, 1>(d, &mut a, b, &mut acc, ahead);
 }
 
-/// The codes as a byte each.
-fn stage<'a, S: Simd, C: Coding>(
-    s: S,
+/// The codes as a byte each. For a unit that multiplies octets, every two quads are zipped.
+fn stage<'a, D: Dots, C: Coding>(
+    d: D,
     codes: &'a [WordRow],
     staging: &'a mut [WordRow],
 ) -> &'a [WordRow] {
-    if const { C::CODES.bits == 8 } {
+    if const { C::CODES.bits == 8 && !D::HAS_OCTETS } {
         return codes;
     }
-    let groups = codes.chunks_exact(C::CODES.bits);
-    let staging = &mut staging[..groups.len() * QUADS];
+    let staging = &mut staging[..codes.len() / C::CODES.bits * QUADS];
+    unpack::<D::Tier, C>(d.tier(), codes, staging);
+    if const { D::HAS_OCTETS } {
+        outline!(
+            d,
+            for [first, second] in staging.as_chunks_mut().0 {
+                for column in (0..PANEL).step_by(D::Tier::LANES) {
+                    let s = d.tier();
+                    let zipped =
+                        d.zip([s.load_int_from(first, column), s.load_int_from(second, column)]);
+                    s.store_int(&mut first[column..], zipped[0]);
+                    s.store_int(&mut second[column..], zipped[1]);
+                }
+            }
+        );
+    }
+    staging
+}
+
+fn unpack<S: Simd, C: Coding>(s: S, codes: &[WordRow], bytes: &mut [WordRow]) {
     outline!(s, {
-        for (group, staged) in groups.zip(staging.as_chunks_mut::<QUADS>().0) {
+        for (group, bytes) in
+            codes.chunks_exact(C::CODES.bits).zip(bytes.as_chunks_mut::<QUADS>().0)
+        {
             for column in (0..PANEL).step_by(S::LANES) {
                 eight_times!(|QUAD| {
-                    s.store_int(
-                        &mut staged[QUAD][column..],
-                        quad::<S, C>(s, group, const { C::CODES.parts(QUAD) }, column),
-                    );
+                    let quad = quad::<S, C>(s, group, const { C::CODES.parts(QUAD) }, column);
+                    s.store_int(&mut bytes[QUAD][column..], quad);
                 });
             }
         }
     });
-    staging
 }
 
 /// Computes as many tiles of `ROWS` as there are rows for, and leaves the other rows.
 #[inline(always)]
-fn multiply_tiles<D: Dots, C: Coding, const ROWS: usize>(
+fn multiply_tiles<D: Dots, C: Coding, Z: Scaling, const ROWS: usize>(
     d: D,
     a: &mut &[RoundedChunk],
-    b: DecodedChunk<'_>,
+    b: DecodedChunk<'_, Z::Scales>,
     acc: &mut &mut [PanelRow],
     ahead: &mut Stream,
 ) {
@@ -105,12 +162,12 @@ fn multiply_tiles<D: Dots, C: Coding, const ROWS: usize>(
     let (acc_tiles, acc_left) = std::mem::take(acc).as_chunks_mut::<ROWS>();
     for (a, acc) in a_tiles.iter().zip(acc_tiles) {
         outline!(d, {
-            if const { vectors::<D>(ROWS, &C::CODES) == 8 } {
-                tile::<D, C, ROWS, 8>(d, a, b, acc, ahead);
-            } else if const { vectors::<D>(ROWS, &C::CODES) == 4 } {
-                tile::<D, C, ROWS, 4>(d, a, b, acc, ahead);
+            if const { vectors::<D, Z>(ROWS, &C::CODES) == 8 } {
+                Z::tile::<D, C, ROWS, 8>(d, a, b, acc, ahead);
+            } else if const { vectors::<D, Z>(ROWS, &C::CODES) == 4 } {
+                Z::tile::<D, C, ROWS, 4>(d, a, b, acc, ahead);
             } else {
-                tile::<D, C, ROWS, 2>(d, a, b, acc, ahead);
+                Z::tile::<D, C, ROWS, 2>(d, a, b, acc, ahead);
             }
         });
     }
@@ -120,8 +177,9 @@ fn multiply_tiles<D: Dots, C: Coding, const ROWS: usize>(
 
 /// The width of a pass in vectors: the most for which the accumulators and the operands fit in
 /// registers. It is at least two, because one is slower than two with some spills.
-const fn vectors<D: Dots>(rows: usize, codes: &Codes) -> usize {
-    let acc = 1 + (codes.sub_block < GROUP) as usize + (D::NARROW && codes.largest > 15) as usize;
+const fn vectors<D: Dots, Z: Scaling>(rows: usize, codes: &Codes) -> usize {
+    let kept = (codes.sub_block < GROUP) as usize + (D::NARROW && codes.largest > 15) as usize;
+    let acc = 1 + if Z::KEEPS_TOTALS { (<D::Tier>::REGISTERS >= 32) as usize } else { kept };
     // Packed words stay in registers until their last quad is out.
     let operands = 1 + (codes.bits < 8) as usize + !codes.bits.is_power_of_two() as usize;
     let fitting = (<D::Tier>::REGISTERS - 4) / (rows * acc + operands);
@@ -134,48 +192,14 @@ const fn vectors<D: Dots>(rows: usize, codes: &Codes) -> usize {
     }
 }
 
-#[inline(always)]
-fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
-    d: D,
-    a: &[RoundedChunk; ROWS],
-    b: DecodedChunk<'_>,
-    acc: &mut [PanelRow; ROWS],
-    ahead: &mut Stream,
-) {
-    let passes = PANEL / (VECTORS * <D::Tier>::LANES);
-    let per_group = const { GROUP / C::CODES.sub_block * C::CODES.coefficient_count() };
-    // A group of a panel takes four cache lines for each bit of a code. Those prefetches are
-    // divided among the passes, and among the two or more tiles that share staged codes.
-    let prefetches =
-        (4 * C::STORED_BITS).div_ceil(passes * if ROWS == STAGED_ROWS { 2 } else { 1 });
-    let mut stream = *ahead;
-
-    for (group, words) in b.codes.chunks_exact(C::CODES.bits).take(GROUPS).enumerate() {
-        let coefficients = &b.coefficients[group * per_group..][..per_group];
-        for index in 0..passes {
-            let column = index * PANEL / passes;
-            let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, column);
-            eight_times!(|QUAD| {
-                let prefetched = |quads: usize| index * prefetches + quads * prefetches / QUADS;
-                stream.prefetch(prefetched(QUAD)..prefetched(QUAD + 1));
-                pass.add::<QUAD>(words);
-                if const { 4 * QUAD + 4 == C::CODES.sub_block && C::CODES.sub_block < GROUP } {
-                    pass.finish_first_half(&coefficients[0]);
-                }
-            });
-            pass.finish(coefficients, acc);
-        }
-        stream.advance();
-    }
-    *ahead = stream;
-}
-
 #[cfg(test)]
 mod tests {
     use bytemuck::{cast_slice, cast_slice_mut, zeroed_box};
     use tilewise_dtypes::BlockFormat;
     use tilewise_simd::{Emulation, Tier};
 
+    use super::super::by_chunk::ByChunk;
+    use super::super::by_group::ByGroup;
     use super::super::coding::{Eight, NonLinear, Six};
     use super::super::{BlockSpec, CHUNK};
     use super::*;
@@ -186,12 +210,12 @@ mod tests {
         (0..len as u64).map(|i| hash(i) & 0xBB).collect()
     }
 
-    fn check<C: Coding>(format: BlockFormat) {
+    fn check<C: Coding, Z: Scaling>(format: BlockFormat) {
         const ROWS: usize = 19;
         let Some(Tier::Portable(s)) = Tier::available().next() else { unreachable!() };
         let mut a = [RoundedChunk::default(); ROWS];
         for (a, bytes) in a.iter_mut().zip(noise(ROWS * CHUNK).chunks(CHUNK)) {
-            a.round(&Vec::from_iter(bytes.iter().map(|&byte| f32::from(byte) - 90.0)));
+            a.round(&std::array::from_fn(|index| f32::from(bytes[index]) - 90.0), CHUNK);
         }
         let (spec, staging) = (BlockSpec::of(format).unwrap(), &mut *zeroed_box::<Staging>());
         let mut words = vec![0_i32; PANEL * spec.column_bytes(CHUNK) / 4];
@@ -203,19 +227,19 @@ mod tests {
             staging,
         );
         let panel = BlockPanel::new(spec, cast_slice(&words), [CHUNK, PANEL]);
-        let (staging, spare) = staging.split();
-        let (stream, b) = (&mut panel.stream(1), panel.decode(spare));
-        let [mut unsigned, mut signed] = [[[0.0; PANEL]; ROWS]; 2];
-        multiply_decoded::<_, C>(Emulation::<_, 0>(s), &a, b, &mut unsigned, staging, stream);
-        multiply_decoded::<_, C>(Emulation::<_, 128>(s), &a, b, &mut signed, staging, stream);
-        assert!(unsigned == signed && signed[ROWS - 1][0] != 0.0, "{format}");
+        let [mut vnni, mut sdot, mut i8mm] = [[[0.0; PANEL]; ROWS]; 3];
+        multiply_on::<_, C, Z>(Emulation::<_, 0>(s), &a, &panel, &mut vnni, staging);
+        multiply_on::<_, C, Z>(Emulation::<_, 128>(s), &a, &panel, &mut sdot, staging);
+        multiply_on::<_, C, Z>(Emulation::<_, 0, true>(s), &a, &panel, &mut i8mm, staging);
+        assert!(vnni == sdot && vnni == i8mm && vnni[ROWS - 1][0] != 0.0, "{format}");
     }
 
-    /// Only codes of eight bits meet the bias, and narrower ones must not.
+    /// Only codes of eight bits meet the bias of `sdot`, and narrower ones must not.
     #[test]
-    fn arms_signed_dot_product_gives_the_bits_of_vnnis_unsigned_one() {
-        check::<Eight>(BlockFormat::Q8_0);
-        check::<NonLinear>(BlockFormat::IQ4_XS);
-        check::<Six>(BlockFormat::Q6_K);
+    fn arms_products_give_the_bits_of_vnnis() {
+        check::<Eight, ByGroup>(BlockFormat::Q8_0);
+        check::<NonLinear, ByChunk>(BlockFormat::IQ4_XS);
+        check::<Six, ByGroup>(BlockFormat::Q6_K);
+        check::<Six, ByChunk>(BlockFormat::Q6_K);
     }
 }

@@ -6,15 +6,19 @@
 //! of a vector is one column and holds four consecutive codes, a *quad*. Multiplying four
 //! activations by a vector of columns is then one broadcast and one dot-product instruction.
 //!
-//! Depth is cut into *groups* of 32, which share one scale of the rounded activations. Eight groups
-//! make a *chunk* of 256, the size of a K-quant's super-block. A panel is stored chunk by chunk.
+//! Depth is cut into *groups* of 32. Eight groups make a *chunk* of 256, the size of a K-quant's
+//! super-block, and a panel is stored chunk by chunk. Rounded activations have a scale for each
+//! group, or for each chunk.
 
+mod by_chunk;
+mod by_group;
 mod coding;
 mod fields;
 mod floats;
 mod formats;
 mod ggml;
 mod ggml_writers;
+mod int8;
 mod integers;
 mod layout;
 mod pack;
@@ -25,13 +29,14 @@ mod rounding;
 mod scales;
 
 pub use formats::BlockSpec;
+pub use int8::Int8Quads;
 pub use product::{BlockPanel, DequantizedBlocks, IntegerBlocks};
 pub use quantize::Quantizer;
 pub use rounding::RoundedChunk;
 
 /// The weights of one column in a chunk.
 pub const CHUNK: usize = 256;
-/// The activations that share a scale.
+/// The fewest activations that share a scale.
 pub const GROUP: usize = 32;
 const GROUPS: usize = CHUNK / GROUP;
 /// The quads in a group.

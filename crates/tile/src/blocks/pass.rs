@@ -1,69 +1,103 @@
-//! The accumulators of one pass: the exact integer dot products of some columns over one group, and
-//! their scaling to floats.
+//! The accumulators of one pass: the exact integer dot products of some columns over one group.
 
 use std::marker::PhantomData;
 
 use tilewise_simd::{Dots, Ints, Lanewise, Simd};
 
 use super::coding::{Codes, Coding, quad};
-use super::rounding::{RoundedChunk, RoundedGroup};
-use super::{GROUP, GROUPS, PanelRow, WordRow};
+use super::{GROUP, GROUPS, QUADS, RoundedChunk, WordRow};
+use crate::PANEL;
+use crate::prefetch::Stream;
 
-type F32Vector<D> = <<D as Dots>::Tier as Lanewise>::F32;
-
-pub(super) struct Pass<'a, D: Dots, C, const ROWS: usize, const VECTORS: usize> {
-    d: D,
-    a: [&'a RoundedGroup; ROWS],
-    column: usize,
-    /// The sums of `(code - offset) * value` over the sub-block so far.
-    dots: [[Ints<D>; VECTORS]; ROWS],
-    /// `vpmaddubsw` gives `i16` lanes. Its results are added here for as long as they cannot
-    /// overflow, and are then widened into `dots`.
-    partials: [[Ints<D>; VECTORS]; ROWS],
-    /// If a group has two sub-blocks, the first one's dots times its scales.
-    first_half: [[F32Vector<D>; VECTORS]; ROWS],
-    coding: PhantomData<C>,
+/// Whether products are first added in `i16` lanes, as `vpmaddubsw` gives them.
+pub(super) const fn has_partials<D: Dots>(codes: &Codes) -> bool {
+    D::NARROW && !codes.is_wide()
 }
 
-/// How many quads a partial sum takes before it must be widened.
-const fn quads_per_partial<D: Dots>(codes: &Codes) -> usize {
-    let safe = i16::MAX as usize / (2 * 127 * codes.largest as usize);
-    if D::NARROW && safe > 0 && safe < codes.sub_block / 4 {
-        1 << safe.ilog2()
-    } else {
-        codes.sub_block / 4
-    }
+pub(super) struct Pass<'a, D: Dots, C, const ROWS: usize, const VECTORS: usize> {
+    pub(super) d: D,
+    pub(super) a: &'a [RoundedChunk; ROWS],
+    pub(super) group: usize,
+    /// Its number among the passes that cover a panel.
+    index: usize,
+    /// The sums of `code * value` since the last [`start`](Self::start). If the pass
+    /// [has partials](has_partials), each lane is two `i16`. If it multiplies octets, every two rows
+    /// are zipped.
+    sums: [[Ints<D>; VECTORS]; ROWS],
+    coding: PhantomData<C>,
 }
 
 impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     Pass<'a, D, C, ROWS, VECTORS>
 {
-    const HAS_HALVES: bool = C::CODES.sub_block < GROUP;
-    const HAS_PARTIALS: bool = D::NARROW && !C::CODES.is_wide();
+    pub(super) const COLUMNS: usize = VECTORS * <D::Tier>::LANES;
+    pub(super) const HAS_PARTIALS: bool = has_partials::<D>(&C::CODES);
+    /// How many quads the sums take before they must be read: a sub-block, unless an `i16` could
+    /// overflow sooner.
+    pub(super) const QUADS_PER_SUM: usize = {
+        let safe = i16::MAX as usize / (2 * 127 * C::CODES.largest as usize);
+        let sub_block = C::CODES.sub_block / 4;
+        if Self::HAS_PARTIALS && safe < sub_block { 1 << safe.ilog2() } else { sub_block }
+    };
+    const USES_OCTETS: bool = D::HAS_OCTETS && ROWS.is_multiple_of(2);
     /// The offset that is still to be subtracted from each code, after any bias of the instruction.
     const OFFSET: i32 = C::CODES.offset - if C::CODES.is_wide() { D::BIAS } else { 0 };
 
     #[inline(always)]
-    pub(super) fn new(d: D, a: &'a [RoundedChunk; ROWS], group: usize, column: usize) -> Self {
-        let s = d.tier();
-        let zeros = [[s.splat_int(0); VECTORS]; ROWS];
-        let first_half = [[s.splat(0.0); VECTORS]; ROWS];
-        let mut pass = Self {
-            d,
-            a: a.each_ref().map(|chunk| &chunk.0[group % GROUPS]),
-            column,
-            dots: zeros,
-            partials: zeros,
-            first_half,
-            coding: PhantomData,
-        };
-        pass.start_sub_block(0);
+    pub(super) fn new(d: D, a: &'a [RoundedChunk; ROWS], group: usize, index: usize) -> Self {
+        let sums = [[d.tier().splat_int(0); VECTORS]; ROWS];
+        let mut pass = Self { d, a, group: group % GROUPS, index, sums, coding: PhantomData };
+        pass.start(0);
         pass
+    }
+
+    /// Whether the sums must be read once this quad is added.
+    pub(super) const fn is_full_after(quad: usize) -> bool {
+        (quad + 1).is_multiple_of(Self::QUADS_PER_SUM)
+    }
+
+    /// Starts the sums again at this quad. Unless they are partials, they start at the
+    /// [`offset_term`](Self::offset_term), so that the inner loop can ignore the offset.
+    #[inline(always)]
+    pub(super) fn start(&mut self, quad: usize) {
+        for row in 0..ROWS {
+            let term = if const { Self::HAS_PARTIALS } { 0 } else { self.offset_term(row, quad) };
+            self.sums[row] = [self.d.tier().splat_int(term); VECTORS];
+            if const { Self::USES_OCTETS } && row % 2 == 1 {
+                let [zipped, _] = self.d.zip([self.sums[row - 1][0], self.sums[row][0]]);
+                (self.sums[row - 1], self.sums[row]) = ([zipped; VECTORS], [zipped; VECTORS]);
+            }
+        }
+    }
+
+    /// The second term of Σ (code - offset) * value = Σ code * value - offset * Σ value, for the
+    /// sub-block that holds this quad.
+    #[inline(always)]
+    pub(super) fn offset_term(&self, row: usize, quad: usize) -> i32 {
+        let RoundedChunk { sums, half_sums, .. } = &self.a[row];
+        let sums = if const { C::CODES.sub_block < GROUP } { &half_sums[..] } else { sums };
+        -Self::OFFSET * i32::from(sums[self.sub_block(quad)])
+    }
+
+    /// Prefetches the cache lines of `stream` that go with this quad. A group of a panel takes four
+    /// lines for each bit of a code. Those are divided among the passes, and among the two or more
+    /// tiles that share staged codes.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, stream: &Stream, quad: usize) {
+        let lines =
+            (4 * C::STORED_BITS).div_ceil(PANEL / Self::COLUMNS * if C::IS_STAGED { 2 } else { 1 });
+        let first = self.index * lines;
+        stream.prefetch(first + quad * lines / QUADS..first + (quad + 1) * lines / QUADS);
     }
 
     /// Adds the products of one quad of the group whose codes are `words`.
     #[inline(always)]
     pub(super) fn add<const QUAD: usize>(&mut self, words: &[WordRow]) {
+        if const { Self::USES_OCTETS } {
+            return if const { QUAD % 2 == 1 } {
+                self.add_octet::<QUAD>(words)
+            };
+        }
         let d = self.d;
         let s = d.tier();
         let mut codes = [s.splat_int(0); VECTORS];
@@ -72,96 +106,57 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
                 quad::<_, C>(s, words, const { C::CODES.parts(QUAD) }, self.column_of(vector));
         }
         for row in 0..ROWS {
-            let values = s.splat_int(self.a[row].quads[QUAD]);
+            let values = s.splat_int(self.a[row].quads[self.group][QUAD]);
             for vector in 0..VECTORS {
-                let dot = &mut self.dots[row][vector];
-                let partial = &mut self.partials[row][vector];
-                if const { C::CODES.is_wide() } {
-                    *dot = s.barrier_int(d.add_quads(*dot, codes[vector], values));
-                } else if const { !Self::HAS_PARTIALS } {
-                    *dot = s.barrier_int(d.add_small_quads(*dot, codes[vector], values));
-                } else {
-                    *partial = s.barrier_int(d.add_small_quads(*partial, codes[vector], values));
-                }
-            }
-        }
-        if const { Self::HAS_PARTIALS && (QUAD + 1).is_multiple_of(quads_per_partial::<D>(&C::CODES)) }
-        {
-            self.widen();
-        }
-    }
-
-    /// Adds `partials` to `dots`. Inside the loop of `add`, this would make that loop too large for
-    /// the compiler to unroll.
-    #[inline(always)]
-    fn widen(&mut self) {
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                let partial = &mut self.partials[row][vector];
-                self.dots[row][vector] = self.dots[row][vector] + self.d.widen(*partial);
-                *partial = self.d.tier().splat_int(0);
+                let sum = &mut self.sums[row][vector];
+                *sum = s.barrier_int(match const { C::CODES.is_wide() } {
+                    true => d.add_quads(*sum, codes[vector], values),
+                    false => d.add_small_quads(*sum, codes[vector], values),
+                });
             }
         }
     }
 
+    /// Adds the products of the quads `LAST - 1` and `LAST`, two rows at a time.
     #[inline(always)]
-    pub(super) fn finish_first_half(&mut self, scales: &PanelRow) {
-        let s = self.d.tier();
+    fn add_octet<const LAST: usize>(&mut self, words: &[WordRow]) {
+        let d = self.d;
+        let s = d.tier();
+        let octet = |row: usize| self.a[row].quads[self.group].as_chunks().0[LAST / 2];
+        let mut values = [s.splat_int(0); ROWS];
+        for row in (0..ROWS).step_by(2) {
+            values[row] = d.splat_octets([octet(row), octet(row + 1)]);
+        }
         for vector in 0..VECTORS {
-            let scales = s.load_from(scales, self.column_of(vector));
+            let column = self.column_of(vector);
+            let first = quad::<_, C>(s, words, const { C::CODES.parts(LAST & !1) }, column);
+            let last = quad::<_, C>(s, words, const { C::CODES.parts(LAST) }, column);
+            let codes = if const { C::IS_STAGED } { [first, last] } else { d.zip([first, last]) };
             for row in 0..ROWS {
-                self.first_half[row][vector] = s.to_float(self.dots[row][vector]) * scales;
-            }
-        }
-        self.start_sub_block(1);
-    }
-
-    /// Adds the group to `acc`. `coefficients` has each sub-block's scales, and its minima if any.
-    #[inline(always)]
-    pub(super) fn finish(&self, coefficients: &[PanelRow], acc: &mut [PanelRow; ROWS]) {
-        let s = self.d.tier();
-        let coefficient_count = const { C::CODES.coefficient_count() };
-        for row in 0..ROWS {
-            let &RoundedGroup { scale, total, half_sums, .. } = self.a[row];
-            for vector in 0..VECTORS {
-                let column = self.column_of(vector);
-                let dots = s.to_float(self.dots[row][vector]);
-                let mut sum = s.load_from(&acc[row], column);
-                if const { Self::HAS_HALVES } {
-                    let scales = s.load_from(&coefficients[coefficient_count], column);
-                    let mut both = s.mul_add(dots, scales, self.first_half[row][vector]);
-                    for half in 0..if C::CODES.has_minimum { 2 } else { 0 } {
-                        let minima = s.load_from(&coefficients[2 * half + 1], column);
-                        both = s.mul_add(s.splat(half_sums[half].into()), minima, both);
-                    }
-                    sum = s.mul_add(both, s.splat(scale), sum);
-                } else {
-                    // The activations' scale is applied first, because MXFP4's power of two alone
-                    // could overflow.
-                    let scales = s.load_from(&coefficients[0], column);
-                    sum = s.mul_add(dots * s.splat(scale), scales, sum);
-                    if const { C::CODES.has_minimum } {
-                        sum = s.mul_add(s.splat(total), s.load_from(&coefficients[1], column), sum);
-                    }
-                }
-                s.store_whole(&mut acc[row][column..], sum);
+                let sum = &mut self.sums[row][vector];
+                *sum = s.barrier_int(d.add_octets(*sum, codes[row % 2], values[row & !1]));
             }
         }
     }
 
-    /// Since Σ (code - offset) * value = Σ code * value - offset * Σ value, each accumulator starts
-    /// at the second term, and the inner loop can ignore the offset.
+    /// The sums of one row and one vector of columns.
     #[inline(always)]
-    fn start_sub_block(&mut self, half: usize) {
-        for row in 0..ROWS {
-            let sums = self.a[row].half_sums;
-            let sum = if Self::HAS_HALVES { sums[half] } else { sums[0] + sums[1] };
-            self.dots[row] = [self.d.tier().splat_int(-Self::OFFSET * i32::from(sum)); VECTORS];
+    pub(super) fn sum(&self, row: usize, vector: usize) -> Ints<D> {
+        if const { Self::USES_OCTETS } {
+            self.d.unzip([self.sums[row & !1][vector], self.sums[row | 1][vector]])[row % 2]
+        } else {
+            self.sums[row][vector]
         }
     }
 
+    /// The index, within the chunk, of the sub-block that holds this quad.
     #[inline(always)]
-    fn column_of(&self, vector: usize) -> usize {
-        self.column + vector * <D::Tier>::LANES
+    pub(super) fn sub_block(&self, quad: usize) -> usize {
+        self.group * const { GROUP / C::CODES.sub_block } + 4 * quad / C::CODES.sub_block
+    }
+
+    #[inline(always)]
+    pub(super) fn column_of(&self, vector: usize) -> usize {
+        self.index * Self::COLUMNS + vector * <D::Tier>::LANES
     }
 }

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
-use tilewise_simd::{Cpu, Extended, dispatch, prefetch_bytes};
-use tilewise_strided::{MatRef, widened};
+use bytemuck::{Pod, cast_slice_mut, from_bytes_mut};
+use tilewise_simd::{Extended, dispatch};
+use tilewise_strided::MatRef;
 
 use super::layout::ChunkLayout;
-use super::scales::{self, DecodedChunk};
+use super::rounding::round_rows;
+use super::scales::{self, DecodedChunk, Multipliers};
 use super::{BlockSpec, CHUNK, GROUP, PanelRow, RoundedChunk, integers};
 use crate::floats::{self, FloatBlock, Floats};
 use crate::prefetch::Stream;
@@ -76,20 +77,39 @@ impl<'a> BlockPanel<'a> {
         Stream::beyond(self.chunk(), &self.chunk()[self.codes_offset(0)..], advances)
     }
 
-    /// Decodes the scales and minima of these rows, which lie in one chunk. The kernels take only
-    /// panels of full width, so a narrower chunk is padded here.
+    /// Decodes the scales and minima of these rows, which lie in one chunk.
     pub(super) fn decode(&self, spare: &'a mut [PanelRow]) -> DecodedChunk<'a> {
-        let (layout, mut chunk) = (&self.layout, self.chunk());
-        let (coefficients, spare) = spare.split_first_chunk_mut().expect("staging has the rows");
+        let (chunk, scales) = self.padded(spare);
+        let rows = self.first..self.first + self.depth;
+        let codes = dispatch!(|s| scales::decode(s, &self.layout, chunk, rows, scales));
+        DecodedChunk { codes, scales }
+    }
+
+    /// Like [`decode`](Self::decode), for one whole block of 256, whose multipliers stay integers.
+    pub(super) fn decode_multipliers(
+        &self,
+        for_partials: bool,
+        spare: &'a mut [PanelRow],
+    ) -> DecodedChunk<'a, Multipliers> {
+        let (chunk, scales) = self.padded(spare);
+        let codes =
+            dispatch!(|s| scales::decode_multipliers(s, &self.layout, chunk, for_partials, scales));
+        DecodedChunk { codes, scales }
+    }
+
+    /// The chunk, and memory for its decoded scales. The kernels take only panels of full width, so
+    /// a narrower chunk is padded here.
+    #[inline(always)]
+    fn padded<T: Pod>(&self, spare: &'a mut [PanelRow]) -> (&'a [u8], &'a mut T) {
+        let (scales, spare) = cast_slice_mut(spare).split_at_mut(size_of::<T>());
+        let mut chunk = self.chunk();
         if self.width < PANEL {
-            let padded = &mut cast_slice_mut(spare)[..PANEL * layout.column_bytes()];
+            let padded = &mut spare[..PANEL * self.layout.column_bytes()];
             padded.fill(0);
-            layout.copy_columns(chunk, padded);
+            self.layout.copy_columns(chunk, padded);
             chunk = padded;
         }
-        let rows = self.first..self.first + self.depth;
-        let codes = dispatch!(|s| scales::decode(s, layout, chunk, rows, coefficients));
-        DecodedChunk { codes, coefficients }
+        (chunk, from_bytes_mut(scales))
     }
 }
 
@@ -125,63 +145,68 @@ impl Panel for BlockPanel<'_> {
 
 /// Activations that are rounded to bytes, times the codes of block weights, in integers.
 #[derive(Clone, Copy, Debug)]
-pub struct IntegerBlocks(pub(crate) Extended);
+pub struct IntegerBlocks {
+    pub(crate) dots: Extended,
+    /// The activations that share a scale: [`GROUP`], or for blocks of 256 also [`CHUNK`].
+    pub(crate) span: usize,
+}
 
-impl Default for IntegerBlocks {
-    fn default() -> Self {
-        Self(Cpu::current().dots)
+impl IntegerBlocks {
+    #[inline]
+    fn kernel(self, b: &BlockPanel<'_>) -> integers::Kernel {
+        let kernels = &b.layout.spec.kernels;
+        kernels.by_chunk.filter(|_| self.span == CHUNK).unwrap_or(kernels.by_group)
     }
+}
+
+/// The rows of a part that has all of a block's `depth`, with its accumulators ready to be added to.
+#[inline(always)]
+pub(super) fn start_part<'a, 'c>(
+    part: &Extent,
+    depth: usize,
+    a: &'a [RoundedChunk],
+    c: &'c mut [PanelRow],
+) -> (&'a [RoundedChunk], &'c mut [PanelRow]) {
+    assert!(part.depth == (0..depth));
+    let c = &mut c[part.rows.clone()];
+    if !part.accumulate {
+        c.fill([0.0; PANEL]);
+    }
+    (&a[part.rows.clone()], c)
 }
 
 impl Product for IntegerBlocks {
     type PackedA = RoundedChunk;
     type Accumulator = f32;
     type B<'a> = BlockPanel<'a>;
-    /// A is not cut into slabs, so each panel is read from end to end and needs no `Prefetch`.
+    /// A is not cut into slabs, so each panel is read from end to end.
     const BLOCKING: Blocking = Blocking {
         depth: CHUNK,
         tile_rows: integers::STAGED_ROWS,
         strip_rows: 44 * integers::STAGED_ROWS,
         slab_size: usize::MAX,
         packs_once: true,
+        prefetches_b: true,
         grain: 1_000_000,
     };
 
     fn pack_a(self, a: MatRef<'_>, _: &[f32], packed: &mut [RoundedChunk], stride: usize) {
-        let ([rows, depth], size) = (a.shape(), a.format().size());
-        let wide = &mut [0.0; CHUNK];
-        for (chunk, first) in (0..depth).step_by(CHUNK).enumerate() {
-            for (row, packed) in packed[chunk * stride..][..rows].iter_mut().enumerate() {
-                let piece = a.part(row..row + 1, first..depth.min(first + CHUNK));
-                // The pieces are too short and too far apart for the hardware prefetcher.
-                let two_rows_down =
-                    piece.as_ptr().wrapping_add(a.strides()[0].wrapping_mul(2 * size));
-                prefetch_bytes(two_rows_down, if rows > 1 { CHUNK * size } else { 0 });
-                packed.round(widened(piece, wide));
-            }
-        }
+        round_rows(a, self.span, packed, stride);
     }
 
-    /// Each part has all of the block's depth.
-    // Inlined, so that the driver does not work out a prefetch that goes unused.
-    #[inline(always)]
     fn multiply(self, parts: &[Extent], Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) {
-        for Extent { rows, depth, accumulate, .. } in parts.iter().cloned() {
-            assert!(depth == (0..b.layout.depth));
-            let c = &mut c[rows.clone()];
-            if !accumulate {
-                c.fill([0.0; PANEL]);
-            }
-            (b.layout.spec.kernels.multiply_rounded)(self.0, &a[rows], &b, c, staging);
+        for part in parts {
+            let (a, c) = start_part(part, b.layout.depth, a, c);
+            self.kernel(&b)(self.dots, a, &b, c, staging);
         }
     }
 
     /// One row spends so little time in a chunk that the driver's work for each would show.
     fn multiply_row(self, Operands { a, b, c, staging, .. }: Operands<'_, '_, Self>) -> bool {
-        let (multiply, c) = (b.layout.spec.kernels.multiply_rounded, &mut c[..1]);
+        let (multiply, c) = (self.kernel(&b), &mut c[..1]);
         c[0] = [0.0; PANEL];
         for (b, a) in b.chunks().zip(a.chunks(1)) {
-            multiply(self.0, a, &b, c, staging);
+            multiply(self.dots, a, &b, c, staging);
         }
         true
     }

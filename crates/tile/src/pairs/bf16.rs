@@ -22,7 +22,7 @@ impl Product for Bf16Pairs {
     const BLOCKING: Blocking = Blocking::of_register_tile(DEPTH);
 
     fn pack_a(self, a: MatRef<'_>, _: &[f32], packed: &mut [Self::PackedA], stride: usize) {
-        pack(a, packed, stride);
+        pack(a, packed, stride, 2);
     }
 
     fn multiply(self, parts: &[Extent], operands: Operands<'_, '_, Self>) {
@@ -59,7 +59,7 @@ fn pair_in_place<S: Simd, D: Bf16Dots<Tier = S>>(d: D, rows: &mut [[f32; PANEL]]
 }
 
 #[derive(Clone, Copy)]
-struct Bf16PairUnit<D>(D);
+pub(super) struct Bf16PairUnit<D>(pub(super) D);
 
 impl<D: Bf16Dots> PairUnit for Bf16PairUnit<D> {
     type Token = D;

@@ -26,7 +26,7 @@ impl Product for Int16Pairs {
         if a.format().is_float() {
             dispatch!(|s| round_rows(s, a, scales, elements_of(packed).as_chunks_mut().0, stride));
         } else {
-            pack(a, packed, stride);
+            pack(a, packed, stride, 2);
         }
     }
 

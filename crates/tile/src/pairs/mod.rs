@@ -1,6 +1,7 @@
 //! Products in which each lane holds two 16-bit numbers along the depth. One instruction multiplies
 //! both pairs and adds the products. The numbers are `i16`, or bf16.
 
+mod amx;
 mod bf16;
 #[cfg(feature = "integers")]
 mod int16;
@@ -9,6 +10,7 @@ mod kernels;
 use std::marker::PhantomData;
 use std::slice;
 
+pub use amx::Bf16Tiles;
 pub use bf16::Bf16Pairs;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 #[cfg(feature = "integers")]
@@ -44,13 +46,19 @@ fn elements_of<T: Element>(rows: &mut [[Pair<T>; PANEL]]) -> &mut [T] {
     cast_mut::<i32, T>(cast_slice_mut(rows))
 }
 
-/// Packs A, and completes an odd last element with a zero.
-fn pack<T: Element>(a: MatRef<'_>, packed: &mut [[Pair<T>; PANEL]], stride: usize) {
+/// Packs A, and pads its depth with zeros to a `multiple`.
+fn pack<T: Element>(
+    a: MatRef<'_>,
+    packed: &mut [[Pair<T>; PANEL]],
+    stride: usize,
+    multiple: usize,
+) {
     let ([rows, depth], packed) = (a.shape(), elements_of(packed));
     copy_blocks(a, packed, DEPTH, stride);
-    if depth % 2 == 1 {
+    let padding = depth % DEPTH..(depth % DEPTH).next_multiple_of(multiple);
+    if !padding.is_empty() {
         let last_block = packed[depth / DEPTH * stride * DEPTH..].chunks_exact_mut(DEPTH);
-        last_block.take(rows).for_each(|row| row[depth % DEPTH] = T::default());
+        last_block.take(rows).for_each(|row| row[padding.clone()].fill(T::default()));
     }
 }
 
@@ -90,18 +98,7 @@ impl<'a> PairBlock<'a> {
         if rows <= U::MOST_ROWS_IN_PLACE && b.format() == U::NARROW_FORMAT && is_whole {
             return Self::InPlace(b);
         }
-        let (pairs, spare) = staging.split::<i32, u32>();
-        for first in (0..depth).step_by(PANEL) {
-            let mut half = b.part(first..depth.min(first + PANEL), 0..width);
-            if !has_rows {
-                let format = if b.format().is_float() { Format::F32 } else { b.format() };
-                let placement = Placement { offset: 0, shape: half.shape(), strides: [PANEL, 1] };
-                copy(half, MatMut::new(cast_slice_mut(spare), format, placement));
-                half = MatRef::new(cast_slice(spare), format, placement);
-            }
-            unit.interleave(half, &mut pairs[first / 2..]);
-        }
-        Self::Interleaved(pairs, [depth.div_ceil(2), padded])
+        Self::Interleaved(interleave_block(unit, b, staging), [depth.div_ceil(2), padded])
     }
 
     /// Computes `extent`, with its depth rounded outwards to whole pairs.
@@ -150,6 +147,28 @@ impl<'a> PairBlock<'a> {
             }
         }
     }
+}
+
+/// Interleaves a block of any type and strides into `staging`.
+#[inline(always)]
+fn interleave_block<'s, U: PairUnit>(
+    unit: U,
+    b: MatRef<'_>,
+    staging: &'s mut Staging,
+) -> &'s mut [[i32; PANEL]; PANEL] {
+    let [depth, width] = b.shape();
+    let (pairs, spare) = staging.split::<i32, u32>();
+    for first in (0..depth).step_by(PANEL) {
+        let mut half = b.part(first..depth.min(first + PANEL), 0..width);
+        if b.strides()[1] != 1 {
+            let format = if b.format().is_float() { Format::F32 } else { b.format() };
+            let placement = Placement { offset: 0, shape: half.shape(), strides: [PANEL, 1] };
+            copy(half, MatMut::new(cast_slice_mut(spare), format, placement));
+            half = MatRef::new(cast_slice(spare), format, placement);
+        }
+        unit.interleave(half, &mut pairs[first / 2..]);
+    }
+    pairs
 }
 
 /// Makes one row of `pairs` from each two of `b`, padded with zeros.

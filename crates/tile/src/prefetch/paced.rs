@@ -55,6 +55,15 @@ impl Prefetch {
         region.take_bytes(bytes.min(region.bytes()), 1, 1, false).start
     }
 
+    /// Prefetches one of `shares` equal parts of what is left, for a kernel whose instructions take
+    /// so long that a burst of prefetches hides behind them.
+    #[inline(always)]
+    pub(crate) fn issue_share(&mut self, shares: usize) {
+        self.regions
+            .iter_mut()
+            .for_each(|region| region.prefetch_start(quick_div_ceil(region.bytes(), shares)));
+    }
+
     /// The prefetches for one pass, which covers `columns` of a block of `[depth, width]` elements
     /// of type `B`. When both regions are done, the pass prefetches the tile's own rows of `c`,
     /// which it stores to at its end.

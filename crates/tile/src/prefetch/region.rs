@@ -1,7 +1,7 @@
 //! A region of memory that is still to be prefetched, and the order in which its cache lines are
 //! taken.
 
-use tilewise_simd::{LINE, prefetch};
+use tilewise_simd::{LINE, prefetch, prefetch_l2};
 use tilewise_strided::MatRef;
 
 use super::paced::Pattern;
@@ -65,6 +65,21 @@ impl Region {
             for row in 0..rows {
                 prefetch(self.start.wrapping_add(row.wrapping_mul(self.stride) + offset));
             }
+        }
+    }
+
+    /// Prefetches at least the first `bytes` into L2, in whole lines or rows, and leaves the rest.
+    #[inline(always)]
+    pub(super) fn prefetch_start(&mut self, bytes: usize) {
+        let [row_bytes, stride] =
+            if self.has_gaps() { [self.row_bytes, self.stride] } else { [LINE; 2] };
+        let left = self.bytes.saturating_sub(bytes);
+        while self.bytes > left {
+            (0..row_bytes)
+                .step_by(LINE)
+                .for_each(|offset| prefetch_l2(self.start.wrapping_add(offset)));
+            (self.start, self.bytes) =
+                (self.start.wrapping_add(stride), self.bytes.saturating_sub(row_bytes));
         }
     }
 

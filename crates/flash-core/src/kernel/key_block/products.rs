@@ -48,6 +48,10 @@ impl KeyBlock<'_> {
                 self.multiply_blocks(p, in_place(b), to)
             }
             (Choice::Bf16Pairs(p), KvSource::Scattered(b)) => self.multiply_blocks(p, b, to),
+            (Choice::Bf16Tiles(p), KvSource::InPlace(b)) => {
+                self.multiply_blocks(p, in_place(b), to)
+            }
+            (Choice::Bf16Tiles(p), KvSource::Scattered(b)) => self.multiply_blocks(p, b, to),
             (Choice::Nibbles(p), KvSource::Nibbles(b)) => self.multiply_blocks(p, b, to),
             (other, _) => unreachable!("{other:?} was not chosen for this source"),
         }

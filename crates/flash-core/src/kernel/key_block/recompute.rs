@@ -69,6 +69,10 @@ impl KeyBlock<'_> {
                     let values = visible_values(source, [page, panel], bits, gathered);
                     page_product.add(product, values, values.shape());
                 }
+                (Choice::Bf16Tiles(product), source) => {
+                    let values = visible_values(source, [page, panel], bits, gathered);
+                    page_product.add(product, values, values.shape());
+                }
                 (other, _) => unreachable!("{other:?} was not chosen for this source"),
             }
         }

@@ -58,7 +58,7 @@ impl<'a> KvSource<'a> {
                 Self::Scattered(Scattered::of_pages(paged, rows, branch.map(|(branch, _)| branch)))
             }
             (&Origin::Cached { cache, layer, sequences }, branch) => {
-                let cached = Cached::new(cache, sequences[rows.strip.segment], layer, rows, branch);
+                let cached = Cached::new(cache, sequences[rows.sequence()], layer, rows, branch);
                 match cache.storage() {
                     Storage::Int4 => Self::Nibbles(cached),
                     _ => Self::InPlace(InPlace::Cached(cached)),
@@ -99,7 +99,7 @@ impl<'a> InPlace<'a> {
 
 fn head_of<'a>(tensor: &Raw<'a>, rows: &StripRows<'_>) -> MatRef<'a> {
     let tokens = &rows.segment.keys;
-    let layout = SegmentLayout::of_vectors(&tensor.layout, rows.strip.segment, tokens.start);
+    let layout = SegmentLayout::of_vectors(&tensor.layout, rows.sequence(), tokens.start);
     tensor.matrix(Placement {
         offset: if tokens.is_empty() { 0 } else { layout.offset(0, rows.strip.kv_head) },
         shape: [tokens.len(), tensor.shape()[tensor.shape().len() - 1]],

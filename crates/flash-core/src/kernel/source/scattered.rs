@@ -50,12 +50,7 @@ impl<'a> Scattered<'a> {
                 dim: tensor.shape()[3],
             }
         });
-        Self {
-            by_kind,
-            pages: paged.list(rows.strip.segment),
-            seen: rows.strip.keys.clone(),
-            branch,
-        }
+        Self { by_kind, pages: paged.list(rows.sequence()), seen: rows.strip.keys.clone(), branch }
     }
 
     pub(super) fn of_tensors(
@@ -65,7 +60,7 @@ impl<'a> Scattered<'a> {
     ) -> Self {
         let by_kind = tensors.each_ref().map(|tensor| {
             let first = rows.segment.keys.start;
-            let layout = SegmentLayout::of_vectors(&tensor.layout, rows.strip.segment, first);
+            let layout = SegmentLayout::of_vectors(&tensor.layout, rows.sequence(), first);
             Head {
                 tensor,
                 offset: layout.offset(0, rows.strip.kv_head),
