@@ -154,6 +154,11 @@ fn elementwise(criterion: &mut Criterion) {
         "gated",
         gated(Function::Swish, square(&x), square(&x), ViewMut::new(&mut y, &SQUARE)?)
     );
+    bench!(
+        criterion,
+        "gated/clamped SwiGLU",
+        clamped_swiglu(square(&x), square(&x), 7.0, ViewMut::new(&mut y, &SQUARE)?)
+    );
     bench!(criterion, "combine/f32 row", combine(Op::Add, &x, Operand::Row(&x[..SIDE]), &mut y));
     for (name, operand) in [
         ("row of 2", Operand::Row(&x[..2])),

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 /// The folders of the published library crates, in dependency order.
-pub(crate) const LIBRARIES: [&str; 11] = [
+pub(crate) const LIBRARIES: [&str; 12] = [
     "simd",
     "tasks",
     "dtypes",
@@ -18,6 +18,7 @@ pub(crate) const LIBRARIES: [&str; 11] = [
     "primitives",
     "kv-pack",
     "flash-core",
+    "recurrent",
     "ipu-sim",
 ];
 

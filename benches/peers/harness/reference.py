@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType, dequantize
 
-from . import models
+from . import models, recurrence
 from .shim import quantized
 from .worker import visible
 from .workloads import MODEL_SUITES, Workload
@@ -58,6 +58,8 @@ def prepare(workload: Workload) -> np.ndarray:
 
     if workload.suite in MODEL_SUITES:
         return models.reference(workload)
+    if workload.suite == "recurrent":
+        return recurrence.prepare(workload)
     if workload.suite == "gemm":
         m, n, k = workload.shape
         return write("a", m, k) @ write("b", n, k, dtype=workload.dtype).T

@@ -18,8 +18,9 @@ def shim() -> Any:
     floats = POINTER(c_float)
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "attention_new": (c_void_p, [c_void_p] * 5 + [c_int, c_int, c_float, c_int]),
-        "attention_run": (floats, [c_void_p]),
-        "attention_free": (None, [c_void_p]),
+        "graph_run": (floats, [c_void_p]),
+        "graph_free": (None, [c_void_p]),
+        "recurrence_new": (c_void_p, [c_char_p, c_int, c_void_p, c_void_p, c_int]),
         "blocks_quantize": (None, [c_int, c_void_p, c_void_p, c_int, c_int]),
         "product_new": (c_void_p, [c_void_p] * 3 + [c_int] * 3),
         "product_run": (floats, [c_void_p, c_void_p]),

@@ -145,6 +145,20 @@ def reduction(op: str, dtype: str, axis: int, rows: int, columns: int) -> Worklo
     return Workload("reduce", name, (rows, columns), op, dtype, axis, threads=threads).streaming(size)
 
 
+def recurrences(op: str, *heads_and_sizes: int) -> list[Workload]:
+    """The shape is the sequences, their tokens, the key heads, the heads, and the sizes of a key and of a value."""
+    workloads = []
+    for name, sequences, tokens in [("prompt-512", 1, 512), ("one-token", 1, 1), ("batch-of-16", 16, 1)]:
+        elements, shape = sequences * prod(heads_and_sizes[1:]), (sequences, tokens, *heads_and_sizes)
+        flops = (7 if op == "delta" else 5) * elements * tokens
+        workload = Workload("recurrent", f"{op}-{name}", shape, op, flops=flops)
+        # A state is written as well as read.
+        workloads.append(
+            workload if tokens > 1 else replace(workload.streaming(4 * elements), bytes=8 * elements)
+        )
+    return workloads
+
+
 LAYERS = [(128, 4096, 4096), (16, 4096, 4096), (1, 14336, 4096)]
 FUNCTIONS = ["exp", "log", "sin", "tanh", "gelu", "gelu_tanh", "swish", "softmax", "layer_norm", "rms_norm"]
 # SmolLM2-135M's weights in its layers, and in its output head.
@@ -225,6 +239,9 @@ SUITES: dict[str, list[Workload]] = {
     "gguf": [workload for mixture in MIXTURES for workload in gguf_generation("gguf", mixture)],
     "plugin": [workload for mixture in MIXTURES for workload in gguf_generation("plugin", mixture)]
     + gguf_generation("plugin", "Q4_K_M", 4096),
+    "recurrent": recurrences("delta", 16, 32, 128, 128)
+    + recurrences("mamba", 1, 48, 128, 64)
+    + [Workload("recurrent", "conv-prompt-512", (512, 8192, 4), "conv", flops=2 * 512 * 8192 * 4)],
 }
 
 ATTENTION_PEERS = ["torch", "onnxruntime", "ggml", "candle"]
@@ -238,4 +255,5 @@ PEERS = {
     "blocks": ["ggml", "candle"],
     "gguf": ["llama.cpp"],
     "plugin": ["llama.cpp"],
+    "recurrent": ["ggml", "transformers"],
 }

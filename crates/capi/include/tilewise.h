@@ -179,6 +179,32 @@ typedef struct tilewise_linear_options {
     size_t f32_activations;
 } tilewise_linear_options;
 
+// The `TILEWISE_F32` state of one sequence, or of a ragged batch. Any strides will do.
+typedef struct tilewise_recurrent_state {
+    // Is read and written. For a batch it has a further first axis, of sequences.
+    const struct tilewise_tensor *state;
+    // If not null, the state to start from, with the same shape. `state` is then only written.
+    const struct tilewise_tensor *initial;
+    // For a batch, how many of the tokens each sequence takes. It is null for one sequence.
+    const size_t *lens;
+} tilewise_recurrent_state;
+
+// The options of linear attention. Set `size`, and leave zero in what you do not need.
+typedef struct tilewise_linear_attention_options {
+    // `sizeof(tilewise_linear_attention_options)`. It lets later releases add fields.
+    size_t size;
+    // The factor on the output. 0 means `1 / sqrt(key_dim)`.
+    float scale;
+    // If not 0, each query and key is first divided by `sqrt(sum of squares + epsilon)`.
+    float epsilon;
+    // If not 0, head `h` reads key head `h % key_heads`, as in ggml, and not `h / (heads / key_heads)`.
+    size_t tiled_heads;
+    // `[tokens, heads]`. It makes the update that of the delta rule, `d = beta (v - S^T k)`.
+    const struct tilewise_tensor *beta;
+    // `[tokens, heads]`, in place of `beta`. It makes the update that of Mamba-2, `d = dt v`.
+    const struct tilewise_tensor *step_size;
+} tilewise_linear_attention_options;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -280,6 +306,30 @@ enum tilewise_status tilewise_linear_weights(const struct tilewise_linear *layer
                                              void *out,
                                              size_t size,
                                              const struct tilewise_threads *threads);
+
+// For each token: `S = exp(log_decay) S + k d^T`, and `out = scale S^T q`, where `d` is `v` unless the
+// options say otherwise. `queries` and `keys` are `[tokens, key_heads, key_dim]`, `values` and `out` are
+// `[tokens, heads, value_dim]`, and `log_decay` is `[tokens, heads]` or `[tokens, heads, key_dim]`. A
+// sequence's state is `[heads, key_dim, value_dim]`. Results are bit-identical in any batch and any chunks.
+enum tilewise_status tilewise_linear_attention(const struct tilewise_tensor *queries,
+                                               const struct tilewise_tensor *keys,
+                                               const struct tilewise_tensor *values,
+                                               const struct tilewise_tensor *log_decay,
+                                               const struct tilewise_recurrent_state *state,
+                                               const struct tilewise_tensor *out,
+                                               const struct tilewise_linear_attention_options *options,
+                                               const struct tilewise_threads *threads);
+
+// The depthwise causal convolution of `x`, which like `out` is `[tokens, channels]`. `weight` is
+// `[channels, taps]`, and its last tap meets the current token. `bias` is null, or has a value for each
+// channel. If `swish` is not 0, that function follows. A sequence's state is its last `[taps - 1, channels]` inputs.
+enum tilewise_status tilewise_causal_conv(const struct tilewise_tensor *x,
+                                          const struct tilewise_tensor *weight,
+                                          const float *bias,
+                                          size_t swish,
+                                          const struct tilewise_recurrent_state *state,
+                                          const struct tilewise_tensor *out,
+                                          const struct tilewise_threads *threads);
 
 // The message of this thread's last failed call, or "" if none has failed. The next failure overwrites it.
 const char *tilewise_last_error(void);

@@ -3,11 +3,13 @@
 use std::ffi::c_void;
 use std::slice;
 
-use tilewise_primitives::{DynView, DynViewMut, FloatType, View, WeightType, Weights};
+use tilewise_primitives::{
+    DynView, DynViewMut, Element, FloatType, View, ViewMut, WeightType, Weights,
+};
 
 use crate::arguments::{array, required};
 use crate::status::{Failure, Result, require};
-use crate::types::{TILEWISE_I32, weight_type};
+use crate::types::{TILEWISE_F32, TILEWISE_I32, weight_type};
 
 /// A view of the caller's memory. The outermost axis comes first, as in NumPy.
 #[derive(Clone, Copy, Debug)]
@@ -94,12 +96,28 @@ impl<'a> Argument<'a> {
     }
 
     pub(crate) fn integers(&self) -> Result<View<'a, i32>> {
+        self.words(TILEWISE_I32, "TILEWISE_I32")
+    }
+
+    pub(crate) fn singles(&self) -> Result<View<'a, f32>> {
+        self.words(TILEWISE_F32, "TILEWISE_F32")
+    }
+
+    /// `T` is the type that `expected` stands for.
+    fn words<T: Element>(&self, expected: u32, type_name: &str) -> Result<View<'a, T>> {
         let Self { name, tensor: &Tensor { dtype, .. }, bytes, .. } = *self;
-        require!(dtype == TILEWISE_I32, "{name} has type {dtype}, but TILEWISE_I32 is expected");
-        // SAFETY: these are the elements within `bytes`, and any bits are valid for them.
-        let integers =
-            unsafe { array(name, bytes.as_ptr().cast(), bytes.len() / size_of::<i32>()) }?;
-        View::strided(integers, self.shape(), self.strides()).map_err(Failure::about(name))
+        require!(dtype == expected, "{name} has type {dtype}, but {type_name} is expected");
+        // SAFETY: these are the elements within `bytes`, and any bits are valid for an `Element`.
+        let words = unsafe { array(name, bytes.as_ptr().cast(), bytes.len() / size_of::<T>()) }?;
+        View::strided(words, self.shape(), self.strides()).map_err(Failure::about(name))
+    }
+
+    pub(crate) fn check_apart_from(&self, inputs: &[&[u8]]) -> Result<()> {
+        let own = self.bytes.as_ptr_range();
+        let overlaps =
+            |input: &&[u8]| input.as_ptr_range().end.min(own.end) > input.as_ptr().max(own.start);
+        require!(!inputs.iter().any(overlaps), "{} overlaps an input", self.name);
+        Ok(())
     }
 
     /// Floats with any strides, or contiguous blocks of exactly the tensor's size.
@@ -132,10 +150,7 @@ pub(crate) unsafe fn output<'a>(
 ) -> Result<DynViewMut<'a>> {
     // SAFETY: `data` is valid for `size` bytes, by this function's condition.
     let out = unsafe { Argument::new("out", out) }?;
-    let own = out.bytes.as_ptr_range();
-    let overlaps =
-        |input: &&[u8]| input.as_ptr_range().end.min(own.end) > input.as_ptr().max(own.start);
-    require!(!inputs.iter().any(overlaps), "out overlaps an input");
+    out.check_apart_from(inputs)?;
     let (float_type, shape, strides) = (out.float_type()?, out.shape(), out.strides);
     let bytes = match *out.tensor {
         Tensor { size: 0, .. } => &mut [],
@@ -144,6 +159,21 @@ pub(crate) unsafe fn output<'a>(
     };
     DynViewMut::from_bytes(float_type, bytes, shape, &strides[..shape.len()])
         .map_err(Failure::about("out"))
+}
+
+/// A state of `f32`, to write.
+///
+/// # Safety
+///
+/// Nothing else refers to its memory for the lifetime `'a`.
+pub(crate) unsafe fn state_output<'a>(state: Argument<'a>) -> Result<ViewMut<'a, f32>> {
+    state.singles()?;
+    let floats = match state.tensor.size / size_of::<f32>() {
+        0 => &mut [],
+        // SAFETY: `singles` checked the pointer and its alignment, and this function's condition the rest.
+        len => unsafe { slice::from_raw_parts_mut(state.tensor.data.cast(), len) },
+    };
+    ViewMut::strided(floats, state.shape(), state.strides()).map_err(Failure::about(state.name))
 }
 
 /// A stride that overflows saturates, and the view that is made with it is then refused.

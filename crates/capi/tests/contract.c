@@ -173,12 +173,35 @@ static void attention_from_each_storage(void) {
     tilewise_cache_free(cache);
 }
 
+// Two sequences of one token, where each state is one number.
+static void recurrences(void) {
+    float ones[2] = {1, 1}, v[2] = {3, 5}, g[2] = {0, -INFINITY}, beta[2] = {0.5F, 1};
+    float before[2] = {1, 9}, after[2], out[2], weight[2] = {10, 1}, bias[1] = {100};
+    const size_t lens[2] = {1, 1};
+    const tilewise_tensor *keys = FLOATS(ones, 3, 2, 1, 1), *values = FLOATS(v, 3, 2, 1, 1);
+    const tilewise_tensor *decays = FLOATS(g, 2, 2, 1), *result = FLOATS(out, 3, 2, 1, 1);
+    tilewise_recurrent_state state = {FLOATS(after, 4, 2, 1, 1, 1), FLOATS(before, 4, 2, 1, 1, 1), lens};
+    tilewise_linear_attention_options options = {.size = sizeof options, .beta = FLOATS(beta, 2, 2, 1)};
+    OK(tilewise_linear_attention(keys, keys, values, decays, &state, result, &options, NULL));
+    assert(out[0] == 2 && out[1] == 5 && after[0] == 2 && before[0] == 1);
+    options.step_size = options.beta;
+    REFUSED(tilewise_linear_attention(keys, keys, values, decays, &state, result, &options, NULL), "both");
+    REFUSED(tilewise_linear_attention(keys, keys, values, decays, NULL, result, NULL, NULL), "state is null");
+    state.initial = state.state;
+    REFUSED(tilewise_linear_attention(keys, keys, values, decays, &state, result, NULL, NULL), "overlaps");
+
+    const tilewise_recurrent_state last = {FLOATS(before, 2, 1, 1), NULL, NULL};
+    OK(tilewise_causal_conv(FLOATS(v, 2, 2, 1), FLOATS(weight, 2, 1, 2), bias, 0, &last, FLOATS(out, 2, 2, 1), NULL));
+    assert(out[0] == 113 && out[1] == 135 && before[0] == 5);
+}
+
 int main(void) {
     setbuf(stdout, NULL);
     linear_layers();
     options_of_other_releases();
     experts();
     attention_from_each_storage();
+    recurrences();
     puts("passed");
     return 0;
 }

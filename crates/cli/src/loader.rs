@@ -81,6 +81,11 @@ impl<'a> Loader<'a> {
         Self { weights, precision, activations, spare: Cell::default() }
     }
 
+    /// A loader that does not quantise.
+    pub(crate) fn as_stored(&self) -> Self {
+        Self::new(self.weights, Precision::Stored, self.activations)
+    }
+
     /// One layer made of the named `layers`, each with its number of outputs, side by side.
     pub(crate) fn load(
         &self,
@@ -102,6 +107,9 @@ impl<'a> Loader<'a> {
         name: &str,
         shape: [usize; 3],
     ) -> Result<Linear> {
+        // Where a file fuses two tensors of experts, each expert's part has been given a number.
+        let is_split = self.weights.contains(&format!("{prefix}{name}.0.weight"));
+        let name = &if is_split { format!("{name}.*") } else { name.to_owned() };
         let tensors = match name.split_once('*') {
             Some((before, after)) => Vec::from_iter(
                 (0..shape[0])

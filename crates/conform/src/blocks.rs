@@ -34,15 +34,16 @@ pub(crate) fn dequantize(case: &Case) -> Result<()> {
 
 pub(crate) fn gemm(case: &Case) -> Result<()> {
     let (format, bytes, [k, n]) = weights(case)?;
-    let gemm = Gemm::new().rounding(match &*case.param::<String>("activations")? {
-        "f32" => Rounding::None,
-        "int8" => Rounding::I8,
+    let roundings: &[Rounding] = match &*case.param::<String>("activations")? {
+        "f32" => &[Rounding::None],
+        "int8" if format.block_len() == 256 => &[Rounding::I8, Rounding::I8Per256],
+        "int8" => &[Rounding::I8],
         other => bail!("unknown activations {other}"),
-    });
+    };
     let a = case.tensor("a")?;
     let values = a.floats()?;
     let a = View::new(&values, &a.shape)?;
-    let multiply = || {
+    let multiply = |gemm: Gemm<'_>| {
         let b = PackedMatrix::from_blocks(format, bytes, [k, n])?;
         let m = a.shape()[0];
         let mut whole = vec![f32::NAN; m * n];
@@ -55,5 +56,8 @@ pub(crate) fn gemm(case: &Case) -> Result<()> {
         }
         Ok(vec![widen(whole)])
     };
-    case.judge(multiply())
+    roundings.iter().try_for_each(|&rounding| {
+        case.judge(multiply(Gemm::new().rounding(rounding)))
+            .with_context(|| format!("with {rounding:?}"))
+    })
 }

@@ -148,7 +148,7 @@ impl Case {
         })
     }
 
-    /// Judges a run that gives `want.out`, and perhaps `want.lse`. Only the product's own error
+    /// Judges a run that gives `want.out`, and perhaps `want.lse` or `want.state`. Only the product's own error
     /// counts as a refusal.
     pub(crate) fn judge(&self, outcome: Result<Vec<Vec<f64>>>) -> Result<()> {
         match outcome {
@@ -157,7 +157,9 @@ impl Case {
             Ok(_) if self.refused => bail!("the input was accepted"),
             Ok(results) => {
                 self.tensor("want.out")?;
-                let wanted = ["want.out", "want.lse"]
+                let second =
+                    if self.tensors.contains_key("want.state") { "want.state" } else { "want.lse" };
+                let wanted = ["want.out", second]
                     .into_iter()
                     .zip(results)
                     .filter_map(|(name, got)| Some((name, self.optional_tensor(name)?, got)));

@@ -9,6 +9,7 @@ mod blocks;
 mod case;
 mod ipu;
 mod primitives;
+mod recurrent;
 mod reduce;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -71,6 +72,8 @@ fn run(case: &Case) -> Result<()> {
         "map" => primitives::map(case),
         "softmax" | "log_softmax" => primitives::softmax(case),
         "layer_norm" | "rms_norm" => primitives::norm(case),
+        "linear_attention" => recurrent::linear_attention(case),
+        "causal_conv" => recurrent::causal_conv(case),
         "transpose" => primitives::transpose(case),
         other => bail!("unknown operation {other}"),
     }?;
@@ -102,6 +105,11 @@ mod tests {
                 assert_eq!(count_passing(&format!("blocks/{format}_{kind}.safetensors")), 1);
             }
         }
+    }
+
+    #[test]
+    fn the_recurrences_are_those_of_transformers() {
+        assert_eq!(count_passing("recurrent"), 7);
     }
 
     #[test]

@@ -31,9 +31,17 @@ pub fn simd_tier() -> &'static str {
     tilewise_simd::Cpu::current().tier.name()
 }
 
-/// Whether products that are rounded to bf16 use the CPU's instruction for them, AVX-512 BF16.
+/// Whether products that are rounded to bf16 use the CPU's instructions for them.
 ///
 /// Together with [`simd_tier`], it decides the last bits of those products.
 pub fn has_bf16_products() -> bool {
     tilewise_simd::Cpu::current().bf16.is_some()
+}
+
+/// The name of the instructions that [multiply bf16](has_bf16_products): `"AVX-512 BF16"` or `"AMX"`.
+///
+/// AMX is used only if the environment variable `TILEWISE_EXTENSIONS` is `amx`.
+pub fn bf16_instructions() -> Option<&'static str> {
+    let unit = tilewise_simd::Cpu::current().bf16?;
+    Some(if unit.has_tiles() { "AMX" } else { "AVX-512 BF16" })
 }

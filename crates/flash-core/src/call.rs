@@ -116,7 +116,8 @@ pub(crate) fn context_shape(context: &Origin<'_>, sequences: usize) -> Result<[u
             for &handle in handles {
                 most_keys = most_keys.max(Pages::new(cache, handle, layer)?.kept.end);
             }
-            Ok([cache.kv_heads(), cache.value_dim(), most_keys])
+            let [kv_heads, _, value_dim] = cache.layer_shape(layer)?;
+            Ok([kv_heads, value_dim, most_keys])
         }
     }
 }

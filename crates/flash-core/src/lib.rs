@@ -32,8 +32,8 @@ pub use shard::ShardState;
 pub use strip::{Row, Strip};
 pub use tilewise_dtypes::{
     AnyFloat, DynView, DynViewMut, Dynamic, Element, Error, ErrorKind, Float, FloatType, Result,
-    View, ViewMut, bf16, f16, has_bf16_products, simd_tier,
+    View, ViewMut, bf16, bf16_instructions, f16, has_bf16_products, simd_tier,
 };
-pub use tilewise_kv_pack::{CacheConfig, KvCache, SequenceId, Storage, Window};
+pub use tilewise_kv_pack::{CacheConfig, KvCache, LayerConfig, SequenceId, Storage, Window};
 pub use tilewise_tasks::{Executor, Team, for_each_chunk, with_executor};
 pub use visibility::Visibility;

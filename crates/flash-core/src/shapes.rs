@@ -56,10 +56,10 @@ impl BatchSizes {
                 Ok(())
             }
             Origin::Paged(paged) => paged.check_shapes(self.heads, self.sequences),
-            Origin::Cached { cache, sequences, .. } => {
+            &Origin::Cached { cache, sequences, layer } => {
                 same_shape(
                     "a cached token's [kv_heads, head_dim, value_dim]",
-                    &[cache.kv_heads(), cache.head_dim(), cache.value_dim()],
+                    &cache.layer_shape(layer)?,
                     &[kv_heads, dim, value_dim],
                 )?;
                 same_len("sequences", sequences.len(), self.sequences)

@@ -70,6 +70,54 @@ impl CacheConfig {
     pub const fn capacity_bytes(self, capacity_bytes: usize) -> Self {
         Self { capacity_bytes, ..self }
     }
+
+    pub(crate) fn head_shape(&self) -> [usize; 3] {
+        [self.kv_heads, self.head_dim, self.value_dim]
+    }
+}
+
+/// How one layer differs from its cache's config. See [`KvCache::with_layers`](crate::KvCache::with_layers).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct LayerConfig {
+    heads: Option<[usize; 2]>,
+    value_dim: Option<usize>,
+    pub(crate) window: Option<Window>,
+    pub(crate) is_empty: bool,
+}
+
+impl LayerConfig {
+    /// A layer with the config's shape, and no window.
+    pub const fn new() -> Self {
+        Self { heads: None, value_dim: None, window: None, is_empty: false }
+    }
+
+    /// A layer that holds nothing, such as a hybrid model's layer of linear attention.
+    pub const fn empty() -> Self {
+        Self { is_empty: true, ..Self::new() }
+    }
+
+    /// Gives it a shape of its own. Its values have the size of its keys, unless the cache is latent.
+    pub const fn heads(self, kv_heads: usize, head_dim: usize) -> Self {
+        Self { heads: Some([kv_heads, head_dim]), ..self }
+    }
+
+    /// Gives its values a head size of their own.
+    pub const fn value_dim(self, value_dim: usize) -> Self {
+        Self { value_dim: Some(value_dim), ..self }
+    }
+
+    /// Has it free the pages behind `window` at the start of each step.
+    pub const fn window(self, window: Window) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    pub(crate) fn applied_to(self, config: CacheConfig) -> CacheConfig {
+        let [kv_heads, head_dim] = self.heads.unwrap_or([config.kv_heads, config.head_dim]);
+        let usual =
+            if self.heads.is_some() && !config.is_latent { head_dim } else { config.value_dim };
+        CacheConfig { kv_heads, head_dim, value_dim: self.value_dim.unwrap_or(usual), ..config }
+    }
 }
 
 /// How many past tokens a sequence or a layer with a sliding window keeps.

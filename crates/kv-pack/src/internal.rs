@@ -10,7 +10,6 @@ use tilewise_tile::{COLUMN_GROUP, nibbles};
 use crate::layers::LayerSlot;
 use crate::page::{KeyBasis, PageLayout};
 pub use crate::page::{KvKind, PAGE_TOKENS};
-pub use crate::saved::xxh64;
 use crate::table::Table;
 use crate::{KvCache, SequenceId};
 
@@ -19,6 +18,7 @@ use crate::{KvCache, SequenceId};
 pub struct Pages<'a> {
     cache: &'a KvCache,
     table: &'a Table,
+    layout: &'a PageLayout,
     slot: LayerSlot,
     basis: KeyBasis,
     /// The positions that the layer holds.
@@ -31,13 +31,14 @@ impl<'a> Pages<'a> {
         let sequence = cache.sequences.get(sequence)?;
         let slot = cache.layers.slot(layer)?;
         let table = &sequence.tables[slot.table];
-        Ok(Self { cache, table, slot, basis: sequence.basis, kept: sequence.kept(layer, slot) })
+        let layout = cache.layers.layout(slot);
+        Ok(Self { cache, table, layout, slot, basis: sequence.basis, kept: sequence.kept(slot) })
     }
 
     /// One head of one page.
     #[inline(always)]
     pub fn record(&self, head: usize, page: usize) -> Record<'a> {
-        let KvCache { layout, pool, .. } = self.cache;
+        let (layout, pool) = (self.layout, &self.cache.pool);
         Record { layout, bytes: &pool.bytes(self.table.page(page))[layout.record(self.slot, head)] }
     }
 
@@ -51,13 +52,13 @@ impl<'a> Pages<'a> {
     /// query must be rotated too.
     #[inline]
     pub fn rotated_key_elements(&self) -> Range<usize> {
-        self.cache.layout.rotated_elements(KvKind::Keys, self.basis)
+        self.layout.rotated_elements(KvKind::Keys, self.basis)
     }
 
     /// The element type of [`Record::elements`], if a tile can read those bytes in place.
     #[inline]
     pub fn in_place_format(&self) -> Option<Format> {
-        self.cache.layout.in_place_format()
+        self.layout.in_place_format()
     }
 
     /// The `f32` elements that [`rearranged`](Self::rearranged) needs, in any storage.

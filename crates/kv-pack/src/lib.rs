@@ -15,7 +15,7 @@ mod sequence;
 mod table;
 
 pub use cache::KvCache;
-pub use config::{CacheConfig, Storage, Window};
+pub use config::{CacheConfig, LayerConfig, Storage, Window};
 pub use handles::SequenceId;
 pub use tilewise_dtypes::{
     AnyFloat, DynView, DynViewMut, Dynamic, Element, Error, ErrorKind, Float, FloatType, Result,

@@ -13,7 +13,7 @@ use crate::table::Table;
 
 #[derive(Debug)]
 pub(crate) struct Sequence {
-    /// The tokens in each layer. They differ only in the middle of a step.
+    /// The tokens in each layer that holds keys. They differ only in the middle of a step.
     lens: Vec<usize>,
     /// The least of them.
     len: usize,
@@ -28,8 +28,8 @@ impl Sequence {
     pub(crate) fn new(layers: &Layers, window: Option<Window>, owner: Owner) -> Result<Self> {
         let narrower = |own: Option<Window>| own.into_iter().chain(window).reduce(Window::within);
         let tables =
-            try_collect(layers.windows.iter().map(|&own| Table::new(narrower(own), owner)))?;
-        let lens = try_collect(repeat_n(0, layers.count))?;
+            try_collect(layers.tables.iter().map(|own| Table::new(narrower(own.window), owner)))?;
+        let lens = try_collect(repeat_n(0, layers.held))?;
         Ok(Self { lens, len: 0, tables, window, owner, basis: KeyBasis::Rotated })
     }
 
@@ -56,12 +56,12 @@ impl Sequence {
     }
 
     /// The positions that one layer holds.
-    pub(crate) fn kept(&self, layer: usize, slot: LayerSlot) -> Range<usize> {
-        self.tables[slot.table].first_kept()..self.lens[layer]
+    pub(crate) fn kept(&self, slot: LayerSlot) -> Range<usize> {
+        self.tables[slot.table].first_kept()..self.lens[slot.index]
     }
 
-    pub(crate) fn advance(&mut self, layer: usize, tokens: usize) {
-        self.lens[layer] += tokens;
+    pub(crate) fn advance(&mut self, slot: LayerSlot, tokens: usize) {
+        self.lens[slot.index] += tokens;
         // Layers are usually appended in order, so searching from the last one ends at once.
         if self.lens.iter().rev().all(|&len| len > self.len) {
             self.len = self.lens.iter().copied().min().unwrap_or(0);

@@ -31,9 +31,12 @@ struct Tally {
     const char* name;
     std::atomic<size_t> taken{0}, declined{0};
 };
-std::array<Tally, 3> tallies = {{{GGML_OP_MUL_MAT, "MUL_MAT"},
+std::array<Tally, 6> tallies = {{{GGML_OP_MUL_MAT, "MUL_MAT"},
                                  {GGML_OP_MUL_MAT_ID, "MUL_MAT_ID"},
-                                 {GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT"}}};
+                                 {GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT"},
+                                 {GGML_OP_GATED_DELTA_NET, "GATED_DELTA_NET"},
+                                 {GGML_OP_SSM_SCAN, "SSM_SCAN"},
+                                 {GGML_OP_SSM_CONV, "SSM_CONV"}}};
 
 void print_tallies() {
     for (const Tally& tally : tallies) {
@@ -73,13 +76,15 @@ class Extension final : public ggml::cpu::extra_buffer_type, public ggml::cpu::t
 
     ggml::cpu::tensor_traits* get_tensor_traits(const ggml_tensor*) override { return this; }
 
-    // ggml calls this for every operation before it runs a graph. For attention we leave the size to ggml,
-    // so that it can take over after a failure. It needs far more than our mailbox.
+    // ggml calls this for every operation before it runs a graph. For attention and the delta rule we leave
+    // the size to ggml, so that it can take over after a failure. It needs more than our mailbox.
     bool work_size(int, const ggml_tensor* op, size_t& size) override {
         const bool is_our_product = layer_for(op) != nullptr;
         if (!only_renames_its_source(op)) unpack_sources(op, is_our_product ? 1 : 0);
-        if (is_our_product) size = sizeof(Mailbox);
-        return is_our_product;
+        const bool needs_mailbox =
+            is_our_product || (takes_recurrence(op) && op->op != GGML_OP_GATED_DELTA_NET);
+        if (needs_mailbox) size = sizeof(Mailbox);
+        return needs_mailbox;
     }
 
     bool compute_forward(ggml_compute_params* params, ggml_tensor* op) override {
@@ -93,9 +98,11 @@ class Extension final : public ggml::cpu::extra_buffer_type, public ggml::cpu::t
             on_ggml_threads(params, [&](const tilewise_threads* threads) {
                 return or_abort(run_product(layer, op, threads), op);
             });
-        } else if (takes_attention(op) && !params->use_ref && params->wsize >= sizeof(Mailbox)) {
-            const auto attend = [&](const tilewise_threads* threads) { return run_attention(op, threads); };
-            is_taken = on_ggml_threads(params, attend) == TILEWISE_OK;
+        } else if ((takes_attention(op) || takes_recurrence(op)) && !params->use_ref &&
+                   params->wsize >= sizeof(Mailbox)) {
+            const auto run = op->op == GGML_OP_FLASH_ATTN_EXT ? run_attention : run_recurrence;
+            const auto call = [&](const tilewise_threads* threads) { return run(op, threads); };
+            is_taken = on_ggml_threads(params, call) == TILEWISE_OK;
         }
         if (params->ith == 0)
             (is_taken ? tally->taken : tally->declined).fetch_add(1, std::memory_order_relaxed);

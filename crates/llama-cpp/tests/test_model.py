@@ -48,7 +48,8 @@ def test_logits_are_bit_identical_for_any_threads_and_batch(build):
     model, tokens = smollm2.quantized("Q4_K_M"), smollm2.text_tokens()[:300]
     first = logits(build, model, tokens, build.plugin)
     assert first.log.count(f"tilewise: took {MATRICES} weight tensors") == 1
-    assert first.tallies == {"MUL_MAT": (MATRICES, 0), "MUL_MAT_ID": (0, 0), "FLASH_ATTN_EXT": (30, 0)}
+    used = {name: tally for name, tally in first.tallies.items() if any(tally)}
+    assert used == {"MUL_MAT": (MATRICES, 0), "FLASH_ATTN_EXT": (30, 0)}
     for settings in [
         {"threads": 1, "ubatch": 37},
         {"decode": 60, "restore": 1},

@@ -1,9 +1,10 @@
-"""Our three operations against ggml's, on the cases of llama.cpp's test-backend-ops."""
+"""Our operations against ggml's, on the cases of llama.cpp's test-backend-ops."""
 
 import csv
 import re
 from math import prod
 
+import pytest
 from builds import linked
 from running import execute, tallies
 
@@ -77,3 +78,13 @@ def test_flash_attention():
     taken, _ = tallies(done.stderr)["FLASH_ATTN_EXT"]
     print(f"FLASH_ATTN_EXT: {passed} cases agree, of which the plug-in computed {taken}")
     assert passed == total > 1000 and taken > 0.95 * total
+
+
+@pytest.mark.parametrize("operation", ["GATED_DELTA_NET", "SSM_SCAN", "SSM_CONV"])
+def test_recurrence(operation):
+    done = execute([linked().tool("test-backend-ops"), "-b", "CPU", "-o", operation], linked().plugin)
+    passed, total = map(int, re.search(r"(\d+)/(\d+) tests passed", done.stdout).groups())
+    taken, _ = tallies(done.stderr)[operation]
+    print(f"{operation}: {passed} cases agree, of which the plug-in computed {taken}")
+    # Mamba-1's scans are left to ggml.
+    assert passed == total > 5 and taken >= (total / 2 if operation == "SSM_SCAN" else total)

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use num_traits::{WrappingAdd, WrappingMul, WrappingSub};
 use tilewise_dtypes::internal::{Format, bytes, bytes_mut, cast, cast_mut, same_len};
-use tilewise_dtypes::{Element, Result, ensure};
+use tilewise_dtypes::{AnyFloat, Element, Result, View, ViewMut, ensure};
 use tilewise_simd::{Lane, Simd, dispatch, each_vector, lanes_of, lanes_of_mut};
-use tilewise_strided::{RawMut, with_element, with_float};
+use tilewise_strided::{Raw, RawMut, with_element, with_float};
 
+use crate::rows::for_each_segment;
 use crate::work::{Batches, pieces};
 
 /// The elements that are copied and combined at a time. 4 KiB of each operand stays in L1.
@@ -64,6 +65,38 @@ pub fn combine<T: Element>(op: Op, x: &[T], operand: Operand<'_, T>, out: &mut [
 pub fn combine_in_place<T: Element>(op: Op, x: &mut [T], operand: Operand<'_, T>) -> Result<()> {
     combine_raw(op, None, operand.pattern(x.len())?, RawMut::slice(x));
     Ok(())
+}
+
+/// [`combine`] for float views of any strides. `operand` broadcasts to the shape of `x`.
+///
+/// # Errors
+///
+/// Unless `x` and `out` have one shape, with at least one axis, and `operand` broadcasts to it.
+pub fn combine_view<T: AnyFloat, U: AnyFloat, V: AnyFloat>(
+    op: Op,
+    x: View<'_, T>,
+    operand: View<'_, U>,
+    out: ViewMut<'_, V>,
+) -> Result<()> {
+    combine_segments(op, Some(&Raw::new(x)), Raw::new(operand), RawMut::new(out))
+}
+
+/// [`combine_in_place`] for a float view of any strides.
+///
+/// # Errors
+///
+/// As [`combine_view`].
+pub fn combine_view_in_place<T: AnyFloat, U: AnyFloat>(
+    op: Op,
+    x: ViewMut<'_, T>,
+    operand: View<'_, U>,
+) -> Result<()> {
+    combine_segments(op, None, Raw::new(operand), RawMut::new(x))
+}
+
+fn combine_segments(op: Op, x: Option<&Raw<'_>>, operand: Raw<'_>, out: RawMut<'_>) -> Result<()> {
+    let operand = Raw { layout: operand.layout.broadcast("operand", out.shape())?, ..operand };
+    for_each_segment(x, Some(&operand), out, &|data, operand| floats(op, data.into_copy(), operand))
 }
 
 /// Element `i` of the operand is `values[i / repeat % values.len()]`.

@@ -36,6 +36,10 @@ pub enum Function {
     GeluTanh,
     /// `x * sigmoid(1.702 x)`; mixed.
     GeluSigmoid,
+    /// `ln(1 + e^x)`; mixed.
+    Softplus,
+    /// `max(x, 0)²`, rounded once.
+    SquaredRelu,
 }
 
 impl Function {
@@ -76,6 +80,8 @@ impl Function {
             Self::Gelu => on_lanes!(math::gelu),
             Self::GeluTanh => on_lanes!(math::gelu_tanh),
             Self::GeluSigmoid => on_lanes!(math::gelu_sigmoid),
+            Self::Softplus => on_lanes!(math::softplus),
+            Self::SquaredRelu => on_lanes!(math::squared_relu),
         }
     }
 }

@@ -68,6 +68,18 @@ impl<'a> InOut<'a> {
         self.len = self.len.min(len);
     }
 
+    /// The output, once it holds the input.
+    #[inline]
+    pub(crate) fn into_copy(self) -> &'a mut [f32] {
+        // SAFETY: `new` checked both lengths. The two are the same memory, or do not overlap.
+        unsafe {
+            if self.input != self.output {
+                self.output.copy_from_nonoverlapping(self.input, self.len);
+            }
+            std::slice::from_raw_parts_mut(self.output, self.len)
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn input(&self) -> &[f32] {
         // SAFETY: `new` checked the length, and this borrow of `self` excludes `output`.
@@ -127,8 +139,11 @@ pub(crate) fn through_f32(
     copy(MatRef::row(row), output);
 }
 
+/// The most side inputs of a kernel.
+const SIDES: usize = 3;
+
 /// Takes a row's index, its data, and its side inputs.
-type RowKernel<'a> = &'a (dyn Fn(usize, InOut<'_>, [&[f32]; 2]) + Sync);
+type RowKernel<'a> = &'a (dyn Fn(usize, InOut<'_>, [&[f32]; SIDES]) + Sync);
 
 /// A second input that a kernel reads with each row.
 #[derive(Clone, Copy)]
@@ -181,7 +196,7 @@ fn spaced_rows(layout: &Layout, rows: Range<usize>) -> Placement {
 pub(crate) fn for_each_row(
     x: Option<&Raw<'_>>,
     out: RawMut<'_>,
-    side_inputs: [SideInput<'_>; 2],
+    side_inputs: &[SideInput<'_>],
     kernel: RowKernel<'_>,
 ) -> Result<()> {
     let rows = RowShape::new("out", out.shape())?;
@@ -191,12 +206,16 @@ pub(crate) fn for_each_row(
     }
     let padded = rows.len.next_multiple_of(MAX_LANES);
     Batches::new(rows.count, rows.len).run_with_scratch(
-        padded.saturating_mul(3),
+        padded.saturating_mul(1 + side_inputs.len()),
         &|scratch, mut batch| {
             let (scratch, spare) = scratch.split_at_mut(padded);
-            let (first, second) = spare.split_at_mut(padded);
-            let mut first = Reader::new(side_inputs[0], first);
-            let mut second = Reader::new(side_inputs[1], second);
+            let mut readers = [const { Reader::Fixed(&[]) }; SIDES];
+            for ((reader, &side_input), spare) in
+                readers.iter_mut().zip(side_inputs).zip(spare.chunks_mut(padded))
+            {
+                *reader = Reader::new(side_input, spare);
+            }
+            let [first, second, third] = &mut readers;
             while !batch.is_empty() {
                 let inputs = x.map(|x| x.matrix(spaced_rows(&x.layout, batch.clone())));
                 // SAFETY: each row is in one batch, and the view does not overlap itself.
@@ -204,7 +223,7 @@ pub(crate) fn for_each_row(
                 for (index, row) in (0..outputs.as_ref().shape()[0]).zip(&mut batch) {
                     let input = inputs.map(|inputs| inputs.part(index..index + 1, 0..rows.len));
                     let output = outputs.part(index..index + 1, 0..rows.len);
-                    let side = [first.row(row), second.row(row)];
+                    let side = [first.row(row), second.row(row), third.row(row)];
                     through_f32(input, output, scratch, |data| kernel(row, data, side));
                 }
             }
@@ -225,8 +244,8 @@ pub(crate) fn for_each_segment(
 ) -> Result<()> {
     let rows = RowShape::new("out", out.shape())?;
     if rows.len <= SEGMENT || out.layout().count() == 0 {
-        let side_inputs = [operand.map_or(SideInput::None, SideInput::PerRow), SideInput::None];
-        return for_each_row(x, out, side_inputs, &|_, data, [operand, _]| kernel(data, operand));
+        let side_inputs = &[operand.map_or(SideInput::None, SideInput::PerRow)];
+        return for_each_row(x, out, side_inputs, &|_, data, [operand, ..]| kernel(data, operand));
     }
     same_shape("out", out.shape(), x.map_or(out.shape(), Raw::shape))?;
     let per_row = rows.len.div_ceil(SEGMENT);

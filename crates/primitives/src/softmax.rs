@@ -6,7 +6,7 @@ use tilewise_simd::math::softmax_weight;
 use tilewise_simd::{GROUP, Group, Grouped, LINE, Simd, dispatch, each_vector, prefetch};
 use tilewise_strided::{Raw, RawMut};
 
-use crate::rows::{InOut, RowShape, SideInput, for_each_row, sum_of};
+use crate::rows::{InOut, RowShape, for_each_row, sum_of};
 
 /// Softmax along the last axis. A row's bits do not depend on the other rows.
 ///
@@ -67,7 +67,7 @@ impl<'a> Softmax<'a> {
                 );
             }
         }
-        for_each_row(x, out, [SideInput::None; 2], &|row, mut data, _| {
+        for_each_row(x, out, &[], &|row, mut data, _| {
             if let Some(lengths) = self.lengths {
                 data.output()[lengths[row]..].fill(if self.log { f32::NEG_INFINITY } else { 0.0 });
                 data.truncate(lengths[row]);

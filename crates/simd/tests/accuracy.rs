@@ -135,6 +135,7 @@ bounds! {
     erf: Bound::Ulp(2.0), libm::erf;
     relu: Bound::Ulp(0.0), |x| if x < 0.0 { 0.0 } else { x };
     sigmoid: Bound::Mixed(4e-7), logistic;
+    softplus: Bound::Mixed(4e-7), |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p();
     swish: Bound::Mixed(4e-7), |x| gated(x, logistic(x));
     gelu: Bound::Mixed(4e-7), |x| gated(x, libm::erfc(-x / 2_f64.sqrt()) / 2.0);
     gelu_tanh: Bound::Mixed(4e-7), |x| gated(x, logistic(2.0 * 0.7978845608028654 * (x + 0.044715 * x * x * x)));
@@ -154,7 +155,7 @@ fn a_group_gives_the_bits_of_its_vectors() {
                 }
             )*};
         }
-        same!(exp log tanh erf sigmoid swish gelu gelu_tanh gelu_sigmoid softmax_weight);
+        same!(exp log tanh erf sigmoid softplus swish gelu gelu_tanh gelu_sigmoid softmax_weight);
         same!(sin: grouped_sin cos: grouped_cos);
     }
     for first in (0..=u32::MAX).step_by(1 << 25) {

@@ -8,6 +8,7 @@ use tilewise_dtypes::internal::{cast, cast_mut, out_of_memory};
 use tilewise_dtypes::{Element, Result};
 use tilewise_simd::LINE;
 
+use crate::RawMut;
 use crate::huge_pages::Allocation;
 
 /// From this size, the C library too gives an allocation a mapping of its own.
@@ -86,6 +87,18 @@ impl Buffer {
     pub fn as_mut_slice<T: Element>(&mut self) -> &mut [T] {
         // SAFETY: the owner keeps `len` initialised bytes from `start`.
         cast_mut::<u8, T>(unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) })
+    }
+
+    /// The contents, for tasks that write disjoint parts of several buffers.
+    ///
+    /// # Safety
+    ///
+    /// While the result lives, the contents are reached only through results of this method.
+    #[inline]
+    pub unsafe fn shared<T: Element>(&self) -> RawMut<'_> {
+        // SAFETY: the owner keeps `len` bytes from `start`, on a cache line, and no reference to them
+        // exists by this method's safety condition.
+        unsafe { RawMut::from_raw::<T>(self.start.as_ptr(), self.len) }
     }
 }
 

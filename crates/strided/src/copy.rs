@@ -74,6 +74,7 @@ fn between<T: Lane, U: Lane>(from: &MatRef<'_>, to: &mut MatMut<'_>) {
             }
             ([_, 0], [_, 1]) => dispatch!(|s| pair.repeating(s)),
             ([_, 1], [_, 1]) => dispatch!(|s| pair.along_rows(s)),
+            ([_, 2], [_, 1]) => dispatch!(|s| pair.every_other(s)),
             ([1, _], [_, 1]) if rows.min(columns) >= WORTH_TRANSPOSING => {
                 dispatch!(|s| pair.transposing(s))
             }
@@ -205,6 +206,33 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
             // SAFETY: the square lies in the target, whose rows are contiguous, by this function's
             // safety condition.
             s.store(unsafe { slice::from_raw_parts_mut(to.add(offset), width) }, vectors[i]);
+        }
+    }
+
+    /// With a constant stride, the compiler gathers a vector by two loads and a shuffle.
+    ///
+    /// # Safety
+    ///
+    /// `from` has a stride of 2 along its rows, and `to` contiguous rows.
+    #[inline(always)]
+    unsafe fn every_other<S: Simd>(&mut self, s: S) {
+        let Self { from, to, from_strides, to_strides, shape: [rows, columns], .. } = *self;
+        let mut gathered = [T::ZERO; 16 * MAX_LANES];
+        for row in 0..rows {
+            for first in (0..columns).step_by(gathered.len()) {
+                let gathered = &mut gathered[..(columns - first).min(16 * MAX_LANES)];
+                // SAFETY: these elements lie in the shape that both matrices checked, and the
+                // strides are this function's safety condition.
+                let to = unsafe {
+                    let from = from.add(row * from_strides[0] + 2 * first);
+                    gathered
+                        .iter_mut()
+                        .enumerate()
+                        .for_each(|(index, out)| *out = from.add(2 * index).read());
+                    slice::from_raw_parts_mut(to.add(row * to_strides[0] + first), gathered.len())
+                };
+                convert(s, gathered, to);
+            }
         }
     }
 

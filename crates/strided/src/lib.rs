@@ -2,8 +2,10 @@
 
 mod axes;
 mod buffer;
+mod checksum;
 mod copy;
 mod formats;
+mod handles;
 #[cfg_attr(
     any(miri, not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))),
     path = "no_huge_pages.rs"
@@ -14,12 +16,16 @@ mod order;
 mod quantize;
 mod raw;
 mod scratch;
+mod sections;
 
 pub use axes::{Axis, merge_axes};
 pub use buffer::Buffer;
+pub use checksum::xxh64;
 pub use copy::{copy, widened};
+pub use handles::Handles;
 pub use matrix::{MatMut, MatRef, Placement};
 pub use order::Ordered;
 pub use quantize::{int8_scale, largest_magnitude, quantize_row};
 pub use raw::{Raw, RawMut};
 pub use scratch::Scratch;
+pub use sections::{FileKind, Sections};

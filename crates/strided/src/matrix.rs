@@ -93,6 +93,12 @@ impl<'a> MatRef<'a> {
         Self::rows(values, [1, values.len()], 0)
     }
 
+    /// An `f32` zero, repeated to any shape.
+    #[inline]
+    pub fn zeros(shape: [usize; 2]) -> Self {
+        Self::new(bytes(&[0.0_f32]), Format::F32, Placement { offset: 0, shape, strides: [0; 2] })
+    }
+
     #[inline(always)]
     fn checked(start: *const u8, len: usize, format: Format, placement: Placement) -> Self {
         let Placement { offset, shape, strides } = placement;
@@ -230,6 +236,12 @@ impl<'a> MatMut<'a> {
     #[inline]
     pub fn as_ref(&self) -> MatRef<'_> {
         self.0
+    }
+
+    /// The same matrix, for a shorter time.
+    #[inline]
+    pub fn reborrow(&mut self) -> MatMut<'_> {
+        MatMut(self.0)
     }
 
     /// The first element.

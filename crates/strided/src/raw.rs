@@ -71,6 +71,16 @@ impl<'a> RawMut<'a> {
         Self::new(values.into())
     }
 
+    /// `len` bytes of `T`, with no shape. Only [`matrix`](Self::matrix) and [`line`](Self::line) reach them.
+    ///
+    /// # Safety
+    ///
+    /// They are aligned, may be read and written for `'a`, and no reference to them exists meanwhile.
+    #[inline]
+    pub(crate) unsafe fn from_raw<T: Element>(start: *mut u8, len: usize) -> Self {
+        Self { start, len, ..Self::slice::<T>(&mut []) }
+    }
+
     /// The element type.
     #[inline]
     pub fn format(&self) -> Format {

@@ -1,4 +1,4 @@
-"""ggml's attention and block products, and llama.cpp on whole models."""
+"""ggml's attention, block products and recurrences, and llama.cpp on whole models."""
 
 import weakref
 from ctypes import c_int
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType, quantize
 
-from .. import models
+from .. import models, recurrence
 from ..results import has_amx
 from ..shim import converted, shim
 from ..worker import Variant, Variants, attention_inputs, read_input, visible
@@ -22,6 +22,8 @@ def prepare(workload: Workload) -> Variants:
     if workload.suite == "blocks":
         layouts = ["plain", *["for AMX"] * has_amx(), "repacked"]
         return {name: partial(product, workload, index) for index, name in enumerate(layouts)}
+    if workload.suite == "recurrent":
+        return {"default": partial(recur, workload)}
     if workload.suite in GGUF_SUITES:
         return {
             f"{'repacked' if repack else 'plain'}{' flash' * flash}": partial(
@@ -83,8 +85,8 @@ def attention(workload: Workload, dtype: str, flash: bool, fold: bool) -> Varian
         out = np.ctypeslib.as_array(pointer, (batch, queries, heads, dim))
         return out.swapaxes(1, 2) if flash else out
 
-    run = shim().attention_run
-    return owning(Variant(lambda copy: run(graphs[copy]), answer), shim().attention_free, *graphs)
+    run = shim().graph_run
+    return owning(Variant(lambda copy: run(graphs[copy]), answer), shim().graph_free, *graphs)
 
 
 def product(workload: Workload, repack: int) -> Variant:
@@ -103,6 +105,39 @@ def product(workload: Workload, repack: int) -> Variant:
     run, calls = shim().product_run, [(graph, ids or None) for graph in graphs for ids in routings]
     variant = Variant(lambda copy: run(*calls[copy]), lambda out: np.ctypeslib.as_array(out, (m, choices, n)))
     return owning(variant, shim().product_free, *graphs)
+
+
+def recur(workload: Workload) -> Variant:
+    x = recurrence.inputs(workload)
+    if workload.op == "conv":
+        like, sources = x["x"], [np.pad(x["x"].T, ((0, 0), (workload.shape[2] - 1, 0))), x["weight"]]
+    elif workload.op == "delta":
+        like, sources = x["v"], [x["q"], x["k"], x["v"], x["g"][..., None], x["factors"][..., None]]
+        sources.append(x["state"].swapaxes(2, 3))
+    else:
+        # ggml applies softplus to the step size.
+        like, steps = x["v"], np.log(np.expm1(x["factors"]))
+        sources = [
+            x["state"].swapaxes(2, 3),
+            x["v"],
+            steps,
+            recurrence.rates(workload)[:, None],
+            x["k"],
+            x["q"],
+        ]
+    sources = [np.ascontiguousarray(source) for source in sources]
+    extents = np.array([(*source.shape[::-1], 1, 1)[:4] for source in sources], np.int64)
+    pointers = np.array([source.ctypes.data for source in sources], np.uintp)
+    arguments = (
+        workload.op.encode(),
+        len(sources),
+        extents.ctypes.data,
+        pointers.ctypes.data,
+        workload.threads,
+    )
+    graphs, run = [shim().recurrence_new(*arguments) for _ in range(workload.copies)], shim().graph_run
+    variant = Variant(lambda copy: run(graphs[copy]), lambda out: np.ctypeslib.as_array(out, like.shape))
+    return owning(variant, shim().graph_free, *graphs)
 
 
 def load(workload: Workload, dtype: str, positions: int, sequences: int, flash: bool, repack: bool) -> int:

@@ -10,7 +10,7 @@
 #include "ggml-cpu.h"
 #include "llama.h"
 
-struct Attention {
+struct Graph {
     ggml_context* context;
     ggml_cgraph* graph;
     ggml_tensor* out;
@@ -40,11 +40,21 @@ static ggml_tensor* tensor(ggml_context* context, ggml_type type, const void* da
     return made;
 }
 
+static Graph* graph_of(ggml_context* context, ggml_tensor* out, int threads) {
+    ggml_cgraph* graph = ggml_new_graph(context);
+    ggml_build_forward_expand(graph, out);
+    ggml_cpu_init();
+    auto* made = new Graph{context, graph, out, ggml_graph_plan(graph, threads, nullptr), {}};
+    made->work.resize(made->plan.work_size);
+    made->plan.work_data = made->work.data();
+    return made;
+}
+
 extern "C" {
 
 // `shape` is batch, heads, KV heads, queries, keys and head size. The mask, if any, is f16. With
 // `flash` the result is token-major; without, it is head-major and `v` comes transposed.
-Attention* attention_new(const int64_t* shape, const void* q, const void* k, const void* v, const void* mask, int type_number, int flash, float cap, int threads) {
+Graph* attention_new(const int64_t* shape, const void* q, const void* k, const void* v, const void* mask, int type_number, int flash, float cap, int threads) {
     const int64_t batch = shape[0], heads = shape[1], kv_heads = shape[2], queries = shape[3], keys = shape[4], dim = shape[5];
     const int64_t floats = 2 * batch * (heads * queries + kv_heads * keys) * dim + queries * keys * (flash ? 1 : 1 + batch * heads);
     ggml_context* context = ggml_init({size_t(4 * floats + (8 << 20)), nullptr, false});
@@ -62,23 +72,31 @@ Attention* attention_new(const int64_t* shape, const void* q, const void* k, con
         if (cap > 0) scores = ggml_tanh_inplace(context, ggml_scale_inplace(context, scores, scale / cap));
         out = ggml_mul_mat(context, value, ggml_soft_max_ext_inplace(context, scores, bias, cap > 0 ? cap : scale, 0));
     }
-    ggml_cgraph* graph = ggml_new_graph(context);
-    ggml_build_forward_expand(graph, out);
-    ggml_cpu_init();
-    auto* made = new Attention{context, graph, out, ggml_graph_plan(graph, threads, nullptr), {}};
-    made->work.resize(made->plan.work_size);
-    made->plan.work_data = made->work.data();
-    return made;
+    return graph_of(context, out, threads);
 }
 
-void* attention_run(Attention* attention) {
-    ggml_graph_compute(attention->graph, &attention->plan);
-    return attention->out->data;
+// `op` is "delta", "mamba" or "conv". Each source is f32, has four `extents`, and comes in ggml's order.
+Graph* recurrence_new(const char* op, int count, const int64_t (*extents)[4], const void* const* sources, int threads) {
+    size_t floats = 0;
+    for (int i = 0; i < count; i++) floats += extents[i][0] * extents[i][1] * extents[i][2] * extents[i][3];
+    ggml_context* context = ggml_init({8 * floats + (1 << 20), nullptr, false});
+    std::vector<ggml_tensor*> s;
+    for (int i = 0; i < count; i++) s.push_back(tensor(context, GGML_TYPE_F32, sources[i], extents[i][0], extents[i][1], extents[i][2], extents[i][3]));
+    if (!std::strcmp(op, "conv")) return graph_of(context, ggml_ssm_conv(context, s[0], s[1]), threads);
+    if (!std::strcmp(op, "delta")) return graph_of(context, ggml_gated_delta_net(context, s[0], s[1], s[2], s[3], s[4], s[5], 1), threads);
+    ggml_tensor* ids = ggml_new_tensor_1d(context, GGML_TYPE_I32, s[0]->ne[3]);
+    for (int i = 0; i < ids->ne[0]; i++) static_cast<int32_t*>(ids->data)[i] = i;
+    return graph_of(context, ggml_ssm_scan(context, s[0], s[1], s[2], s[3], s[4], s[5], ids, 1), threads);
 }
 
-void attention_free(Attention* attention) {
-    ggml_free(attention->context);
-    delete attention;
+void* graph_run(Graph* graph) {
+    ggml_graph_compute(graph->graph, &graph->plan);
+    return graph->out->data;
+}
+
+void graph_free(Graph* graph) {
+    ggml_free(graph->context);
+    delete graph;
 }
 
 void blocks_quantize(int type, const float* weights, void* blocks, int rows, int columns) {

@@ -1,8 +1,8 @@
 use anyhow::{Result, bail};
 use protocol::{Call, Variants, Workload};
 use tilewise_primitives::{
-    BlockFormat, Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Routing, Softmax, View, ViewMut, bf16,
-    f16, map,
+    BlockFormat, Function, Gemm, Matrix, Norm, PackedMatrix, Rounding, Routing, Softmax, View,
+    ViewMut, bf16, f16, map,
 };
 use tilewise_reduce::{Reducible, Reduction, argmax};
 

@@ -3,6 +3,7 @@
 mod attention;
 mod kernels;
 mod limits;
+mod recurrent;
 
 use anyhow::{Result, bail};
 
@@ -19,6 +20,8 @@ fn main() -> Result<()> {
         "blocks" => kernels::blocks(workload),
         "maths" => kernels::maths(workload),
         "reduce" => kernels::reduce(workload),
+        "recurrent" if workload.op == "conv" => recurrent::convolution(workload),
+        "recurrent" => recurrent::attention(workload),
         "limits" => limits::all(workload),
         other => bail!("unknown suite {other}"),
     })

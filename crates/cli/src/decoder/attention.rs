@@ -4,13 +4,13 @@ use std::io::{Read, Write};
 
 use anyhow::{Result, anyhow, ensure};
 use tilewise_flash_core::{
-    CacheConfig, Context, ErrorKind, Heads, KvCache, Plan, Segment, SequenceId, Storage,
-    Visibility, Window,
+    CacheConfig, Context, ErrorKind, Heads, KvCache, LayerConfig, Plan, Segment, SequenceId,
+    Storage, Visibility, Window,
 };
-use tilewise_primitives::{Gemm, View, ViewMut};
+use tilewise_primitives::{Function, Gemm, Op, ViewMut, combine_view_in_place, map_view_in_place};
 
 use super::feed_forward::Scratch;
-use super::{Decoder, Layer, Settings};
+use super::{Decoder, Projections, Settings};
 use crate::rows::project;
 
 /// How far a layer with a window can be rolled back. Stored prompt caches depend on it.
@@ -29,11 +29,13 @@ pub(super) struct Attention<'a> {
 impl<'a> Attention<'a> {
     pub(super) fn new(model: &'a Decoder, storage: Storage) -> Result<Self> {
         let Settings { layers, kv_heads, head_dim, ref reaches, .. } = model.settings;
-        let window =
-            |&reach: &usize| Some(Window::new(reaches[reach].left?).margin(ROLLBACK_TOKENS));
-        let windows = Vec::from_iter(model.settings.reach_of_layer.iter().map(window));
+        let own = |layer: usize| match reaches[model.settings.reach_of_layer[layer]].left {
+            _ if model.settings.delta_net_of(layer).is_some() => LayerConfig::empty(),
+            Some(left) => LayerConfig::new().window(Window::new(left).margin(ROLLBACK_TOKENS)),
+            None => LayerConfig::new(),
+        };
         let config = CacheConfig::new(layers, kv_heads, head_dim).storage(storage);
-        let mut cache = KvCache::with_layer_windows(config, &windows)?;
+        let mut cache = KvCache::with_layers(config, &Vec::from_iter((0..layers).map(own)))?;
         let plans = reaches.iter().map(|_| Plan::default()).collect();
         Ok(Self { model, sequence: cache.create()?, cache, plans, positions: Vec::new() })
     }
@@ -78,7 +80,7 @@ impl<'a> Attention<'a> {
     pub(super) fn project(
         &mut self,
         index: usize,
-        layer: &Layer,
+        layer: &Projections,
         x: &[f32],
         scratch: &mut Scratch,
     ) -> Result<()> {
@@ -88,14 +90,27 @@ impl<'a> Attention<'a> {
         project(&layer.qkv, Gemm::new(), x, qkv)?;
 
         let mut qkv = ViewMut::new(qkv, &shape)?;
-        let queries = 0..settings.heads;
-        let keys = queries.end..queries.end + settings.kv_heads;
+        let keys = settings.projected_heads()..settings.projected_heads() + settings.kv_heads;
         let values = keys.end..all_heads;
-        for (weight, heads) in layer.head_norms.iter().flatten().zip([queries, keys.clone()]) {
-            settings.norm(weight).run_in_place(qkv.reborrow().narrowed(1, heads)?)?;
+        if let Some([of_queries, of_keys]) = &layer.head_norms {
+            settings.norm(of_queries).run_in_place(part_of_queries(
+                settings,
+                qkv.reborrow(),
+                QUERY,
+            )?)?;
+            settings.norm(of_keys).run_in_place(qkv.reborrow().narrowed(1, keys.clone())?)?;
         }
         let rotary = &settings.reaches[settings.reach_of_layer[index]].rotary;
-        rotary.run_in_place(qkv.reborrow().narrowed(1, 0..keys.end)?, &self.positions)?;
+        // Without gates between them, one call rotates the queries and the keys.
+        let first_adjacent = if settings.family.gates_attention() {
+            rotary
+                .run_in_place(part_of_queries(settings, qkv.reborrow(), QUERY)?, &self.positions)?;
+            keys.start
+        } else {
+            0
+        };
+        rotary
+            .run_in_place(qkv.reborrow().narrowed(1, first_adjacent..keys.end)?, &self.positions)?;
         let [keys, values] = [keys, values].map(|heads| qkv.as_view().narrowed(1, heads));
         self.cache.append(self.sequence, index, keys?, values?).map_err(|error| {
             match error.kind() {
@@ -116,20 +131,50 @@ impl<'a> Attention<'a> {
     ) -> Result<&'s [f32]> {
         let Decoder { settings, scoring, .. } = self.model;
         let shape @ [tokens, all_heads, head_dim] = self.qkv_shape();
-        let qkv = View::new(scratch.projected.rows(tokens, all_heads * head_dim)?, &shape)?;
+        let qkv = ViewMut::new(scratch.projected.rows(tokens, all_heads * head_dim)?, &shape)?;
+        let mut qkv = qkv.narrowed(0, tokens - queries..tokens)?;
         let mixed = scratch.mixed.rows(queries, settings.heads * head_dim)?;
+        let mut out = ViewMut::new(mixed, &[queries, settings.heads, head_dim])?;
         self.plans[settings.reach_of_layer[index]].run(
-            qkv.narrowed(0, tokens - queries..tokens)?.narrowed(1, 0..settings.heads)?,
+            part_of_queries(settings, qkv.reborrow(), QUERY)?.as_view(),
             Context::cached(&self.cache, index, &[self.sequence]),
-            ViewMut::new(mixed, &[queries, settings.heads, head_dim])?,
+            out.reborrow(),
             scoring,
         )?;
+        if settings.family.gates_attention() {
+            let mut gates = part_of_queries(settings, qkv, GATE)?;
+            map_view_in_place(Function::Sigmoid, gates.reborrow())?;
+            combine_view_in_place(Op::Mul, out, gates.as_view())?;
+        }
         Ok(mixed)
     }
 
     /// The step's tokens, all their heads, and the head size.
     fn qkv_shape(&self) -> [usize; 3] {
-        let Settings { heads, kv_heads, head_dim, .. } = self.model.settings;
-        [self.positions.len(), heads + 2 * kv_heads, head_dim]
+        let settings = &self.model.settings;
+        [
+            self.positions.len(),
+            settings.projected_heads() + 2 * settings.kv_heads,
+            settings.head_dim,
+        ]
     }
+}
+
+/// Where attention is gated, each head's query is followed by its gate.
+const QUERY: usize = 0;
+const GATE: usize = 1;
+
+/// The queries or the gates, as `[tokens, heads, head_dim]`.
+fn part_of_queries<'v>(
+    settings: &Settings,
+    qkv: ViewMut<'v, f32>,
+    part: usize,
+) -> Result<ViewMut<'v, f32>> {
+    let shape = [
+        qkv.shape()[0],
+        settings.heads,
+        settings.projected_heads() / settings.heads,
+        settings.head_dim,
+    ];
+    Ok(qkv.narrowed(1, 0..settings.projected_heads())?.reshaped(&shape)?.selected(2, part)?)
 }

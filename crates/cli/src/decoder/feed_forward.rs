@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use tilewise_primitives::{
-    Function, Gemm, Linear, Routing, Softmax, View, ViewMut, gated, top_k_rows,
+    Function, Gemm, Linear, Op, Operand, Routing, Softmax, View, ViewMut, combine_in_place, gated,
+    top_k_rows,
 };
 
 use super::Settings;
@@ -19,6 +20,8 @@ pub(super) enum FeedForward {
 pub(super) struct Dense {
     gate_and_up: Linear,
     down: Linear,
+    /// For a shared expert: the one output whose sigmoid scales the result.
+    share: Option<Linear>,
 }
 
 pub(super) struct Mixture {
@@ -27,13 +30,16 @@ pub(super) struct Mixture {
     gate: Linear,
     up: Linear,
     down: Linear,
+    /// An expert that every token goes to.
+    shared: Option<Dense>,
 }
 
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// Attention borrows these two.
+    /// Attention borrows these three.
     pub(super) projected: Buffer,
     pub(super) mixed: Buffer,
+    pub(super) convolved: Buffer,
     expert_ids: Vec<u32>,
     expert_weights: Buffer,
     routing: Routing,
@@ -47,20 +53,33 @@ impl FeedForward {
         layer: usize,
     ) -> Result<Self> {
         let Settings { names, hidden, intermediate, mlp_biases, .. } = *settings;
+        let dense = |[gate, up, down]: [&str; 3], width: usize, share| -> Result<_> {
+            Ok(Dense {
+                gate_and_up: loader.load(
+                    prefix,
+                    &[(gate, width), (up, width)],
+                    hidden,
+                    mlp_biases,
+                )?,
+                down: loader.load(prefix, &[(down, hidden)], width, mlp_biases)?,
+                share,
+            })
+        };
         let Some(experts) = settings.experts[layer] else {
-            let [gate, up, down] = names.gate_up_down;
-            let both = [(gate, intermediate), (up, intermediate)];
-            return Ok(Self::Dense(Dense {
-                gate_and_up: loader.load(prefix, &both, hidden, mlp_biases)?,
-                down: loader.load(prefix, &[(down, hidden)], intermediate, mlp_biases)?,
-            }));
+            return dense(names.gate_up_down, intermediate, None).map(Self::Dense);
         };
         let Experts { count, width, .. } = experts;
         let [gate, up, down] = names.experts;
         // The router is tiny, and an error in it sends a token to the wrong expert.
         let exactly = Loader::new(loader.weights, Precision::Stored, Activations::F32);
+        let shared = |width: usize| {
+            let share =
+                exactly.load(prefix, &[(names.shared_expert_gate, 1)], hidden, Biases::None)?;
+            dense(names.shared_expert, width, Some(share))
+        };
         Ok(Self::Mixture(Mixture {
             experts,
+            shared: experts.shared_width.map(shared).transpose()?,
             router: exactly.load(prefix, &[(names.router, count)], hidden, Biases::None)?,
             gate: loader.load_experts(prefix, gate, [count, width, hidden])?,
             up: loader.load_experts(prefix, up, [count, width, hidden])?,
@@ -99,6 +118,11 @@ impl Dense {
         let both = View::new(both, &[tokens, 2, width])?;
         let gates = both.selected(1, 0)?;
         gated(activation, gates, both.selected(1, 1)?, ViewMut::new(mixed, gates.shape())?)?;
+        if let Some(share) = &self.share {
+            let shares = scratch.expert_weights.rows(tokens, 1)?;
+            project(share, Gemm::new().activation(Function::Sigmoid), x, shares)?;
+            combine_in_place(Op::Mul, mixed, Operand::PerRow(shares))?;
+        }
         add_projection(&self.down, mixed, out)
     }
 }
@@ -115,6 +139,9 @@ impl Mixture {
         let hidden = self.router.inputs();
         let tokens = x.len() / hidden;
         let slots = tokens * chosen;
+        if let Some(shared) = &self.shared {
+            shared.add_to(activation, x, out, scratch)?;
+        }
         self.route(x, scratch)?;
         let Scratch { projected, mixed, expert_weights, routing, .. } = scratch;
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffer;
+mod delta_net;
 #[cfg(test)]
 mod divergence;
 mod feed_forward;
@@ -9,12 +10,15 @@ mod names;
 mod other_layouts;
 mod session;
 mod settings;
+mod states;
 
 use anyhow::Result;
+use delta_net::DeltaNet;
 use feed_forward::FeedForward;
 use names::Names;
 pub(crate) use session::Session;
 pub(crate) use settings::Settings;
+pub(crate) use states::ROLLBACK_TOKENS;
 use tilewise_flash_core::Scoring;
 use tilewise_primitives::Linear;
 
@@ -33,12 +37,23 @@ pub(crate) struct Decoder {
 
 struct Layer {
     attention_norms: Norms,
-    qkv: Linear,
-    /// The weights of a norm over each head of Q, and of K.
-    head_norms: Option<[Vec<f32>; 2]>,
+    mixer: Mixer,
     attention_out: Linear,
     feed_forward_norms: Norms,
     feed_forward: FeedForward,
+}
+
+/// What mixes the tokens in a layer.
+enum Mixer {
+    Softmax(Projections),
+    DeltaNet(DeltaNet),
+}
+
+/// What comes before softmax attention.
+struct Projections {
+    qkv: Linear,
+    /// The weights of a norm over each head of Q, and of K.
+    head_norms: Option<[Vec<f32>; 2]>,
 }
 
 /// The weights of the norms round one branch off the residual stream.
@@ -97,19 +112,33 @@ impl Layer {
         let head_norms = |[q, k]: [&'static str; 2]| -> Result<_> {
             Ok([vector(q, head_dim)?, vector(k, head_dim)?])
         };
-        let queries = heads * head_dim;
-        let keys = kv_heads * head_dim;
-        let [q, k, v] = names.qkv;
-        let qkv = [(q, queries), (k, keys), (v, keys)];
-        let out = [(names.attention_out, hidden)];
+        let (mixer, attention_out) = if let Some(sizes) = settings.delta_net_of(index) {
+            let earlier = (0..index).filter_map(|layer| settings.delta_net_of(layer)).count();
+            let (out, inner) = ([(names.delta_net.out, hidden)], sizes.heads * sizes.value_dim);
+            (
+                Mixer::DeltaNet(DeltaNet::load(settings, sizes, loader, prefix, earlier)?),
+                loader.load(prefix, &out, inner, Biases::None)?,
+            )
+        } else {
+            let ([q, k, v], keys) = (names.qkv, kv_heads * head_dim);
+            let qkv = [(q, settings.projected_heads() * head_dim), (k, keys), (v, keys)];
+            let projections = Projections {
+                qkv: loader.load(prefix, &qkv, hidden, settings.qkv_biases)?,
+                head_norms: family
+                    .has_head_norms()
+                    .then(|| head_norms(names.head_norms))
+                    .transpose()?,
+            };
+            let out = [(names.attention_out, hidden)];
+            (
+                Mixer::Softmax(projections),
+                loader.load(prefix, &out, heads * head_dim, settings.attention_out_biases)?,
+            )
+        };
         Ok(Self {
             attention_norms: norms(names.attention_norms)?,
-            qkv: loader.load(prefix, &qkv, hidden, settings.qkv_biases)?,
-            head_norms: family
-                .has_head_norms()
-                .then(|| head_norms(names.head_norms))
-                .transpose()?,
-            attention_out: loader.load(prefix, &out, queries, settings.attention_out_biases)?,
+            mixer,
+            attention_out,
             feed_forward_norms: norms(names.feed_forward_norms)?,
             feed_forward: FeedForward::load(settings, loader, prefix, index)?,
         })

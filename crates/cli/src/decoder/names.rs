@@ -16,6 +16,20 @@ pub(crate) struct Names {
     pub(super) router: &'static str,
     /// A `*` stands for an expert's number. Without one, a tensor holds all the experts.
     pub(super) experts: [&'static str; 3],
+    pub(super) shared_expert: [&'static str; 3],
+    pub(super) shared_expert_gate: &'static str,
+    pub(super) delta_net: DeltaNames,
+}
+
+/// In a layer of linear attention. Only the linear layers leave out `.weight`.
+pub(super) struct DeltaNames {
+    /// Of Q, K and V together, of the output's gate, of beta, and of the decay.
+    pub(super) inputs: [&'static str; 4],
+    pub(super) out: &'static str,
+    pub(super) convolution: &'static str,
+    pub(super) decay_bias: &'static str,
+    pub(super) decay_rate: &'static str,
+    pub(super) norm: &'static str,
 }
 
 pub(super) const TRANSFORMERS: Names = Names {
@@ -31,6 +45,25 @@ pub(super) const TRANSFORMERS: Names = Names {
     gate_up_down: ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
     router: "mlp.gate",
     experts: ["mlp.experts.*.gate_proj", "mlp.experts.*.up_proj", "mlp.experts.*.down_proj"],
+    shared_expert: [
+        "mlp.shared_expert.gate_proj",
+        "mlp.shared_expert.up_proj",
+        "mlp.shared_expert.down_proj",
+    ],
+    shared_expert_gate: "mlp.shared_expert_gate",
+    delta_net: DeltaNames {
+        inputs: [
+            "linear_attn.in_proj_qkv",
+            "linear_attn.in_proj_z",
+            "linear_attn.in_proj_b",
+            "linear_attn.in_proj_a",
+        ],
+        out: "linear_attn.out_proj",
+        convolution: "linear_attn.conv1d.weight",
+        decay_bias: "linear_attn.dt_bias",
+        decay_rate: "linear_attn.A_log",
+        norm: "linear_attn.norm.weight",
+    },
 };
 
 pub(super) const TRANSFORMERS_GEMMA: Names = Names {
@@ -61,4 +94,18 @@ pub(super) const GGUF: Names = Names {
     gate_up_down: ["ffn_gate", "ffn_up", "ffn_down"],
     router: "ffn_gate_inp",
     experts: ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"],
+    shared_expert: ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"],
+    // The file has it as a vector, under the name without `.row`.
+    shared_expert_gate: "ffn_gate_inp_shexp.row",
+    delta_net: DeltaNames {
+        inputs: ["attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"],
+        out: "ssm_out",
+        convolution: "ssm_conv1d.weight",
+        decay_bias: "ssm_dt.bias",
+        decay_rate: "ssm_a",
+        norm: "ssm_norm.weight",
+    },
 };
+
+pub(super) const GGUF_QWEN_3_5: Names =
+    Names { feed_forward_norms: ["post_attention_norm", ""], ..GGUF };

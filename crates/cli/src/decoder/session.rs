@@ -9,12 +9,15 @@ use tilewise_primitives::{Gemm, Op, Operand, View, ViewMut, combine_in_place, so
 use super::attention::Attention;
 use super::buffer::Buffer;
 use super::feed_forward::Scratch;
-use super::{Decoder, Norms, Settings};
+use super::states::States;
+use super::{Decoder, Mixer, Norms, Settings};
 use crate::rows::{add_projection, project};
 
 pub(crate) struct Session<'a> {
     pub(crate) model: &'a Decoder,
     attention: Attention<'a>,
+    /// Only if the model has layers of linear attention.
+    states: Option<States>,
     /// The tokens in the cache.
     fed: Vec<u32>,
     /// The residual stream, which starts with the `kept` tokens.
@@ -28,8 +31,12 @@ pub(crate) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub(crate) fn new(model: &'a Decoder, storage: Storage) -> Result<Self> {
+        let recurrent =
+            model.layers.iter().filter(|layer| matches!(layer.mixer, Mixer::DeltaNet(_))).count();
+        let sizes = model.settings.delta_net.filter(|_| recurrent > 0);
         Ok(Self {
             model,
+            states: sizes.map(|sizes| States::new(sizes, recurrent)).transpose()?,
             attention: Attention::new(model, storage)?,
             fed: Vec::new(),
             stream: Buffer::default(),
@@ -45,23 +52,35 @@ impl<'a> Session<'a> {
         &self.fed
     }
 
-    pub(crate) fn save(&self, writer: impl Write) -> Result<()> {
-        self.attention.save(writer)
+    pub(crate) fn save(&self, mut writer: impl Write) -> Result<()> {
+        self.attention.save(&mut writer)?;
+        self.states.as_ref().map_or(Ok(()), |states| states.save(writer))
     }
 
     /// Takes up a session that was saved when it had been fed `ids`.
-    pub(crate) fn restore(&mut self, ids: &[u32], reader: impl Read) -> Result<()> {
-        let len = self.attention.restore(reader)?;
-        ensure!(len == ids.len(), "it lists {} tokens, but holds {len}", ids.len());
+    pub(crate) fn restore(&mut self, ids: &[u32], mut reader: impl Read) -> Result<()> {
+        let of_keys = self.attention.restore(&mut reader)?;
+        let of_states = self.states.as_mut().map(|states| states.restore(reader)).transpose()?;
+        for len in of_states.into_iter().chain([of_keys]) {
+            ensure!(len == ids.len(), "it lists {} tokens, but holds {len}", ids.len());
+        }
         self.fed = ids.into();
         Ok(())
+    }
+
+    /// Lets a later [`rewind`](Self::rewind) come back to here, however many tokens follow.
+    pub(crate) fn set_checkpoint(&mut self) -> Result<()> {
+        self.states.as_mut().map_or(Ok(()), States::set_checkpoint)
     }
 
     /// Rolls back to the longest start of `ids` that is in the cache, and returns the rest, which
     /// has at least the last token.
     pub(crate) fn rewind<'i>(&mut self, ids: &'i [u32]) -> Result<&'i [u32]> {
         let pairs = self.fed.iter().zip(&ids[..ids.len() - 1]);
-        let shared = self.attention.roll_back(pairs.take_while(|(old, new)| old == new).count())?;
+        let shared = pairs.take_while(|(old, new)| old == new).count();
+        let shared = self.states.as_mut().map_or(Ok(shared), |states| states.roll_back(shared))?;
+        // No family has both windows and states, so this keeps all that the states do.
+        let shared = self.attention.roll_back(shared)?;
         self.fed.truncate(shared);
         Ok(&ids[shared..])
     }
@@ -72,8 +91,8 @@ impl<'a> Session<'a> {
     }
 
     /// The same, for [`logits`](Self::logits) after each of the last `kept` tokens.
-    pub(super) fn feed_keeping(&mut self, ids: &[u32], kept: usize) -> Result<()> {
-        let Self { model, attention, normed, branch, scratch, .. } = self;
+    pub(crate) fn feed_keeping(&mut self, ids: &[u32], kept: usize) -> Result<()> {
+        let Self { model, attention, states, normed, branch, scratch, .. } = self;
         let settings = &model.settings;
         let hidden = settings.hidden;
         let mut stream = self.stream.rows(ids.len(), hidden)?;
@@ -85,14 +104,24 @@ impl<'a> Session<'a> {
         attention.start_step(ids.len())?;
         for (index, layer) in model.layers.iter().enumerate() {
             let x = normalize(settings, &layer.attention_norms.input, stream, normed)?;
-            attention.project(index, layer, x, scratch)?;
-            // Past the last keys and values, only the kept tokens matter.
-            if index + 1 == model.layers.len() && ids.len() > kept {
-                stream.copy_within((ids.len() - kept) * hidden.., 0);
-                stream = &mut stream[..kept * hidden];
-                attention.replan(kept)?;
+            // Past the last layer's keys and values, or its state, only the kept tokens matter.
+            let wanted = if index + 1 == model.layers.len() { kept } else { ids.len() };
+            let mixed = match (&layer.mixer, &mut *states) {
+                (Mixer::Softmax(projections), _) => {
+                    attention.project(index, projections, x, scratch)?;
+                    if wanted < ids.len() {
+                        attention.replan(wanted)?;
+                    }
+                    attention.attend(index, wanted, scratch)?
+                }
+                (Mixer::DeltaNet(net), Some(states)) => &net.mix(settings, x, states, scratch)?
+                    [(ids.len() - wanted) * layer.attention_out.inputs()..],
+                (Mixer::DeltaNet(_), None) => unreachable!("a session has states for such layers"),
+            };
+            if wanted < ids.len() {
+                stream.copy_within((ids.len() - wanted) * hidden.., 0);
+                stream = &mut stream[..wanted * hidden];
             }
-            let mixed = attention.attend(index, stream.len() / hidden, scratch)?;
             add_branch(settings, &layer.attention_norms, stream, branch, |out| {
                 add_projection(&layer.attention_out, mixed, out)
             })?;

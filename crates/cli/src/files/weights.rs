@@ -130,6 +130,11 @@ impl Tensors {
         self.read(name, &[len])?.to_f32()
     }
 
+    /// Lets the tensors whose names start so go unread.
+    pub(crate) fn skip(&self, prefix: &str) {
+        self.unread.borrow_mut().retain(|name| !name.starts_with(prefix));
+    }
+
     /// Refuses a GGUF file that holds more than the model has read.
     pub(crate) fn check_all_read(&self) -> Result<()> {
         match self.unread.borrow().first() {

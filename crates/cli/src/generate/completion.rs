@@ -1,5 +1,6 @@
 //! The loop that feeds a prompt, and then chooses tokens.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use tilewise_flash_core::simd_tier;
 use tilewise_primitives::{abs_max, top_k};
 
 use super::Options;
+use super::drafts::Drafter;
 use super::prompt_cache::PromptCache;
 use super::rules::Rules;
 use crate::decoder::Session;
@@ -20,6 +22,7 @@ pub(super) struct Completion<'a> {
     pub(super) rng: &'a mut fastrand::Rng,
     pub(super) prompt_cache: Option<PromptCache>,
     pub(super) max_tokens: usize,
+    pub(super) is_chat: bool,
 }
 
 #[derive(Serialize)]
@@ -28,6 +31,8 @@ pub(crate) struct Report {
     /// How many of those were in the cache already.
     cached_tokens: usize,
     pub(super) ids: Vec<u32>,
+    /// How many of those `--draft` guessed, and so took no pass of their own.
+    drafted_tokens: usize,
     pub(crate) text: String,
     pub(super) finish_reason: Finish,
     first_top_ids: Vec<u32>,
@@ -77,6 +82,7 @@ impl Completion<'_> {
             cached_tokens: given - unfed.len(),
             prompt_ids: prompt_ids.clone(),
             ids: Vec::new(),
+            drafted_tokens: 0,
             text: String::new(),
             finish_reason: Finish::Interrupted,
             first_top_ids: Vec::new(),
@@ -92,6 +98,10 @@ impl Completion<'_> {
                 return Ok(report);
             }
             session.feed(chunk)?;
+        }
+        // A chat's next prompt may spell this reply otherwise, or leave its thinking out.
+        if self.is_chat {
+            session.set_checkpoint()?;
         }
         let mut logits = finite(session.logits()?)?;
         report.prefill_tokens_per_s = rate(unfed.len(), started.elapsed());
@@ -110,6 +120,10 @@ impl Completion<'_> {
         let mut history = prompt_ids;
         report.finish_reason = Finish::Length;
         let started = Instant::now();
+        // The guesses that have been fed and not yet checked, and the logits after each of them.
+        let (mut drafter, mut guesses, mut later_logits) =
+            (Drafter::default(), VecDeque::new(), &mut [][..]);
+        let vocabulary = logits.len();
         for count in 1..=wanted {
             self.rules.apply(logits, &history, given)?;
             self.options.adjust(logits, &history[given..])?;
@@ -123,14 +137,39 @@ impl Completion<'_> {
                 report.finish_reason = Finish::Interrupted;
                 break;
             }
-            if count < wanted {
-                session.feed(&[id])?;
-                logits = finite(session.logits()?)?;
+            if count == wanted {
+                break;
             }
+            if guesses.pop_front() == Some(id) {
+                report.drafted_tokens += 1;
+            } else {
+                let guess = drafter.guess(&history, self.options.draft.min(wanted - count - 1));
+                guesses = feed_with_guess(session, &history, guess)?.iter().copied().collect();
+                later_logits = session.logits()?;
+            }
+            logits = finite(
+                later_logits.split_off_mut(..vocabulary).expect("each token has its logits"),
+            )?;
         }
         report.ids = history.split_off(given);
         report.decode_tokens_per_s = rate(report.ids.len().saturating_sub(1), started.elapsed());
         Ok(report)
+    }
+}
+
+/// Drops any wrong guesses from the session, and feeds it the last token of `history` and then `guess`.
+/// Returns the guesses that were fed. A row's bits do not depend on the other rows, so each token's
+/// logits are those of plain decoding.
+fn feed_with_guess<'g>(
+    session: &mut Session<'_>,
+    history: &[u32],
+    guess: &'g [u32],
+) -> Result<&'g [u32]> {
+    let unfed = session.rewind(history)?;
+    match session.feed_keeping(&[unfed, guess].concat(), 1 + guess.len()) {
+        // A wrong guess may overflow the cache where the right token would not.
+        Err(_) if !guess.is_empty() => feed_with_guess(session, history, &[]),
+        outcome => outcome.map(|()| guess),
     }
 }
 

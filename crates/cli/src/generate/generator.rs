@@ -118,6 +118,7 @@ impl<'a> Generator<'a> {
             // Only a chat's first prompt is kept: the next chat would roll the rest back.
             prompt_cache: self.prompt_cache.take(),
             max_tokens,
+            is_chat: self.is_chat,
         };
         let mut report = completion.run(session, prompt_ids, |id| {
             show(match self.vocabulary.special_token(id) {

@@ -1,6 +1,7 @@
 //! `tilewise generate`.
 
 mod completion;
+mod drafts;
 mod generator;
 mod options;
 mod prompt_cache;

@@ -9,6 +9,7 @@ use tilewise_flash_core::Storage;
 use tilewise_primitives::{Sampler, bias_logits, penalize_counts, penalize_repeats};
 
 use super::DEFAULT_MODEL;
+use crate::decoder::ROLLBACK_TOKENS;
 use crate::files::ModelFiles;
 use crate::loader::{Activations, Precision};
 
@@ -48,6 +49,10 @@ pub(crate) struct Options {
     /// result
     #[arg(long, value_name = "N", default_value = "512")]
     pub(super) chunk: NonZeroUsize,
+    /// Guess up to N tokens at a time from the text so far, and check them in one pass. It speeds up
+    /// text that repeats the prompt or itself, and does not change the result
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub(super) draft: usize,
     /// Sample at this temperature [default: 0, which is greedy; 1 with --top-k, --top-p or --min-p]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -139,6 +144,11 @@ impl Options {
         self.sampler().sample(logits, 0.0)?;
         penalize_repeats(logits, &[], self.repetition_penalty.unwrap_or(1.0))?;
         penalize_counts(logits, &[], self.frequency_penalty, self.presence_penalty)?;
+        ensure!(
+            self.draft <= ROLLBACK_TOKENS,
+            "--draft is {}, but the limit is {ROLLBACK_TOKENS}",
+            self.draft
+        );
         ensure!(self.stops.iter().all(|stop| !stop.is_empty()), "--stop is empty");
         Ok(())
     }

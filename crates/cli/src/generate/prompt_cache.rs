@@ -1,7 +1,7 @@
 //! `--prompt-cache`: a prompt's keys and values, kept in a file from one run to the next.
 //!
 //! The file is a line with the signature, a line of JSON, a line with that JSON's SHA-256, and the
-//! saved sequence.
+//! saved sequence. For a hybrid model, the saved state follows.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
-use tilewise_primitives::{has_bf16_products, simd_tier};
+use tilewise_primitives::{bf16_instructions, simd_tier};
 
 use super::Options;
 use crate::decoder::Session;
@@ -49,7 +49,7 @@ impl PromptCache {
             [("weights", files.weights()?.digest()?), ("config", files.settings_digest()?)];
         let settings = options.arithmetic().into_iter().chain([("tier", simd_tier().into())]);
         // The integer extensions change no result.
-        let extension = if has_bf16_products() { "AVX-512 BF16" } else { "none" };
+        let extension = bf16_instructions().unwrap_or("none");
         let is_bf16 = options.activations == Activations::Bf16;
         let settings = settings.chain(is_bf16.then(|| (EXTENSION, extension.into())));
         let origin = digests.into_iter().chain(settings).map(|(name, value)| (name.into(), value));

@@ -65,7 +65,12 @@ impl Rules {
         }
         match files.nearby_config("generation_config.json")? {
             Some(config) => Self::of_transformers(&config),
-            None => Self::of_transformers(&files.config("config.json")?),
+            None => {
+                let outer = files.config("config.json")?;
+                Self::of_transformers(
+                    &outer.section("text_config").unwrap_or_default().updated_by(outer),
+                )
+            }
         }
     }
 

@@ -15,6 +15,8 @@ enum Words {
     Starcoder,
     /// GPT-4's, with numbers of at most so many digits.
     Gpt4(usize),
+    /// Qwen3.5's, which is Qwen2's with combining marks as letters.
+    Qwen3_5,
     /// Mistral's, which also cuts where the case changes.
     Tekken,
 }
@@ -29,7 +31,7 @@ pub(super) struct PreTokenizer {
 }
 
 /// The words, `ignores_merges`, `adds_start`, and the names that stand for them.
-const KNOWN: [(Words, bool, bool, &str); 7] = [
+const KNOWN: [(Words, bool, bool, &str); 8] = [
     (
         Words::Gpt2,
         false,
@@ -57,6 +59,7 @@ const KNOWN: [(Words, bool, bool, &str); 7] = [
     ),
     (Words::Gpt4(3), false, false, "dbrx smaug-bpe chatglm-bpe"),
     (Words::Gpt4(3), true, false, "glm4 glm5"),
+    (Words::Qwen3_5, false, false, "qwen35"),
     (Words::Tekken, true, true, "tekken pixtral"),
 ];
 
@@ -64,13 +67,14 @@ impl PreTokenizer {
     pub(super) fn named(name: &str) -> Result<Self> {
         let found = KNOWN.into_iter().find(|known| known.3.split(' ').any(|it| it == name));
         let (words, ignores_merges, adds_start, _) = found.with_context(|| {
-            format!("tokenizer.ggml.pre is {name:?}, which is not implemented (only gpt-2, starcoder, qwen2, llama-bpe, tekken and their aliases are)")
+            format!("tokenizer.ggml.pre is {name:?}, which is not implemented (only gpt-2, starcoder, qwen2, qwen35, llama-bpe, tekken and their aliases are)")
         })?;
         Ok(Self { words, ignores_merges, adds_start })
     }
 
     /// Cuts a text into words, and spells their bytes as characters.
     pub(super) fn steps(self) -> Result<Sequence> {
+        const CONTRACTION: &str = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL]{2})";
         const BEFORE_WORD: &str = r"[^\r\n\p{L}\p{N}]?";
         const SYMBOLS: &str = r" ?[^\s\p{L}\p{N}]+";
         const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -79,7 +83,10 @@ impl PreTokenizer {
             Words::Gpt2 => return Ok(Sequence::new(vec![as_gpt_2])),
             Words::Starcoder => return Ok(Sequence::new(vec![Digits::new(true).into(), as_gpt_2])),
             Words::Gpt4(digits) => format!(
-                r"'(?:[sStTmMdD]|[rRvV][eE]|[lL]{{2}})|{BEFORE_WORD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{SYMBOLS}[\r\n]*|{SPACES}"
+                r"{CONTRACTION}|{BEFORE_WORD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{SYMBOLS}[\r\n]*|{SPACES}"
+            ),
+            Words::Qwen3_5 => format!(
+                r"{CONTRACTION}|{BEFORE_WORD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
             ),
             Words::Tekken => {
                 // llama.cpp knows the case of ASCII letters alone, and takes any other for both.

@@ -14,7 +14,11 @@ const TOKENS: [&str; 26] = [
 const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'user' %}[u]{% else %}{{ m.role[0] }}{% endif %}\n{{ m.content.strip() }}<e>{% endfor %}\n{% if add_generation_prompt %}a{% endif %}\n";
 
 pub(crate) fn folder() -> Folder {
-    let folder = families::folder(json!({"model_type": "gemma2", "sliding_window": 4}));
+    folder_of(families::folder(json!({"model_type": "gemma2", "sliding_window": 4})), TEMPLATE)
+}
+
+/// Gives a model this file's tokenizer, and a template.
+pub(crate) fn folder_of(folder: Folder, template: &str) -> Folder {
     let added = (0..3).map(|id| {
         json!({"id": id, "content": TOKENS[id], "special": id < 2, "single_word": false,
             "lstrip": false, "rstrip": false, "normalized": false})
@@ -29,7 +33,7 @@ pub(crate) fn folder() -> Folder {
         "model": {"type": "BPE", "vocab": Value::from_iter(TOKENS.into_iter().zip(0..)), "merges": []},
     });
     folder.write("tokenizer.json", tokenizer.to_string());
-    write_template(&folder, json!(TEMPLATE));
+    write_template(&folder, json!(template));
     folder
 }
 

@@ -62,6 +62,28 @@ pub(crate) fn folder(changes: Value) -> Folder {
     Folder::new(&config(changes), &shapes())
 }
 
+/// A Qwen3.5 whose first layer has linear attention.
+pub(crate) fn hybrid() -> Folder {
+    let own: [(&str, &[usize]); 10] = [
+        ("1.self_attn.q_proj.weight", &[128, HIDDEN]),
+        ("0.linear_attn.in_proj_qkv.weight", &[32, HIDDEN]),
+        ("0.linear_attn.in_proj_z.weight", &[16, HIDDEN]),
+        ("0.linear_attn.in_proj_a.weight", &[2, HIDDEN]),
+        ("0.linear_attn.in_proj_b.weight", &[2, HIDDEN]),
+        ("0.linear_attn.conv1d.weight", &[32, 1, 4]),
+        ("0.linear_attn.A_log", &[2]),
+        ("0.linear_attn.dt_bias", &[2]),
+        ("0.linear_attn.norm.weight", &[8]),
+        ("0.linear_attn.out_proj.weight", &[HIDDEN, 16]),
+    ];
+    let mut shapes = shapes();
+    shapes.retain(|(name, _)| !name.contains("q_proj"));
+    shapes.extend(own.map(|(name, shape)| (format!("model.layers.{name}"), shape.to_vec())));
+    let sizes = json!({"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8});
+    Folder::new(&config(sizes), &shapes)
+}
+
 fn logits(folder: &Folder, flags: &[&str]) -> Vec<f32> {
     serde_json::from_value(result(folder, &[&["--kv", "f32"], flags].concat())[2].take()).unwrap()
 }

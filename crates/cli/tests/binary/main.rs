@@ -7,6 +7,7 @@ mod folder;
 mod generate;
 mod gguf;
 mod hub;
+mod hybrids;
 mod input;
 mod prompt_cache;
 mod reference;

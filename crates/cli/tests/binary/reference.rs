@@ -1,5 +1,5 @@
-//! A tiny random Llama that llama.cpp converted, quantised and ran. `crates/conform/cases/README.md`
-//! says how it was made.
+//! Tiny random models that llama.cpp converted, quantised and ran. `crates/conform/cases/README.md`
+//! says how they were made.
 
 use serde::Deserialize;
 use serde_json::{from_value, json};
@@ -25,11 +25,23 @@ struct Run {
     greedy: bool,
 }
 
+pub(crate) fn path_of(file: &str) -> String {
+    format!("{}/tests/binary/reference/{file}", env!("CARGO_MANIFEST_DIR"))
+}
+
 #[test]
-fn a_gguf_model_gives_the_logits_of_llama_cpp() {
-    let want: Reference =
-        serde_json::from_str(include_str!("reference/llama3_96_q4_k_m.json")).unwrap();
-    let model = format!("{}/tests/binary/reference/{}", env!("CARGO_MANIFEST_DIR"), want.model);
+fn a_llama_gives_the_logits_of_llama_cpp() {
+    check(include_str!("reference/llama3_96_q4_k_m.json"));
+}
+
+#[test]
+fn a_qwen_3_5_gives_the_logits_of_llama_cpp() {
+    check(include_str!("reference/qwen3_5_q8_0.json"));
+}
+
+fn check(reference: &str) {
+    let want: Reference = serde_json::from_str(reference).unwrap();
+    let model = path_of(&want.model);
     assert!(want.runs.iter().any(|run| run.greedy));
     for Run { flags, tolerance, greedy } in &want.runs {
         let mut command = tilewise(&["generate", "--model", &model, "--kv", "f32", &want.prompt]);

@@ -4,6 +4,7 @@ use tilewise_flash_core::{
     CacheConfig, Context, KvCache, Partial, Scoring, Storage, Visibility, Window, attention, merge,
 };
 use tilewise_primitives::*;
+use tilewise_recurrent::{LinearAttention, State, StateCache, StateConfig, Tokens};
 use tilewise_reduce::Reduction;
 use tilewise_testkit::{CountingAllocator, on_threads};
 
@@ -21,8 +22,17 @@ struct Buffers {
 }
 
 type Calls = fn(&mut Buffers) -> Result<()>;
-const ALL: [Calls; 8] =
-    [reductions, rows, products, blocks, experts, cached_attention, speculation, own_pages];
+const ALL: [Calls; 9] = [
+    reductions,
+    rows,
+    products,
+    blocks,
+    experts,
+    cached_attention,
+    speculation,
+    own_pages,
+    recurrence,
+];
 
 impl Buffers {
     fn new() -> Self {
@@ -185,6 +195,24 @@ fn own_pages(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
     let shape = [1, 8, SIDE / 4];
     let out = ViewMut::new(&mut out[..2 * SIDE], &shape)?;
     attention(ones(&shape), context, out, Visibility::causal(), &Scoring::new())
+}
+
+fn recurrence(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
+    let shape @ [tokens, heads, dim] = [40, 4, 128];
+    let mut cache = StateCache::new(StateConfig::new(1, heads, dim, dim).margin(8))?;
+    let first = cache.create()?;
+    let x = View::new(&input[..tokens * heads * dim], &shape)?;
+    let gates = View::new(&input[..tokens * heads], &shape[..2])?;
+    let mut run = |cache: &mut StateCache, sequence| {
+        let steps = [(sequence, tokens)];
+        let out = ViewMut::new(&mut out[..tokens * heads * dim], &shape)?;
+        let inputs = Tokens::new(x, x, x, gates).beta(gates);
+        LinearAttention::new().normalize(1e-6).run(inputs, State::cached(cache, 0, &steps), out)
+    };
+    run(&mut cache, first)?;
+    let second = cache.fork(first)?;
+    cache.truncate(second, tokens - 3)?;
+    run(&mut cache, second)
 }
 
 #[test]

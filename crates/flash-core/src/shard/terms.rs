@@ -2,7 +2,7 @@
 
 use tilewise_dtypes::internal::bytes;
 use tilewise_dtypes::{Result, ensure};
-use tilewise_kv_pack::internal::xxh64;
+use tilewise_strided::xxh64;
 use tilewise_strided::{MatMut, Placement, Raw, copy};
 
 use crate::{Scoring, Visibility};

@@ -13,8 +13,8 @@ use std::io::Write;
 
 use tilewise_dtypes::internal::{error, reserve};
 use tilewise_dtypes::{Error, ErrorKind, Result, ensure, simd_tier};
-use tilewise_kv_pack::internal::xxh64;
 use tilewise_simd::Cpu;
+use tilewise_strided::xxh64;
 use tilewise_tile::Activations;
 
 use super::subtree::{ResultShape, Subtree};

@@ -14,7 +14,7 @@ use crate::page::{KeyBasis, KvKind, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::table::Growth;
-use crate::{KvCache, SequenceId};
+use crate::{CacheConfig, KvCache, SequenceId};
 
 /// The most pages that are written in one parallel job. Their list is on the stack.
 const ROUND: usize = 64;
@@ -75,9 +75,9 @@ impl KvCache {
         tensors: &[Raw<'_>; 2],
     ) -> Result<()> {
         let slot = self.layers.slot(layer)?;
-        self.check_tensors(steps, tensors)?;
+        Self::check_tensors(&self.layers.layout(slot).config, steps, tensors)?;
         let growth = |sequence: &Sequence, tokens: usize| {
-            let ahead = sequence.kept(layer, slot).end - sequence.len();
+            let ahead = sequence.kept(slot).end - sequence.len();
             Growth { len: sequence.len(), tokens: tokens.saturating_add(ahead) }
         };
         // Pages are reserved before the values are checked. A broadcast view may claim any length,
@@ -85,7 +85,7 @@ impl KvCache {
         let reservation = self.prepare_reservation(steps, &growth)?;
         // A separate range check of a long input would add a third to the time. So if the append
         // can be undone, whole pages are written first, and are checked while they are still in L1.
-        let storage = self.layout.config.storage;
+        let storage = self.layers.config.storage;
         let checks_pages = reservation.is_reversible
             && tensors[0].shape()[0] >= steps.len() * PAGE_TOKENS
             && tensors.iter().any(|tensor| range::can_exceed(storage, tensor));
@@ -94,13 +94,13 @@ impl KvCache {
         }
         self.commit_reservation(reservation, steps, &growth)?;
         let is_suspect = checks_pages.then(AtomicBool::default);
-        self.write(steps, layer, tensors, is_suspect.as_ref())?;
+        self.write(steps, slot, tensors, is_suspect.as_ref())?;
         if is_suspect.is_some_and(AtomicBool::into_inner) {
             range::check(storage, tensors)
                 .inspect_err(|_| self.undo_reservation(reservation, steps))?;
         }
         for &(id, tokens) in steps {
-            self.sequences.get_mut(id)?.advance(layer, tokens);
+            self.sequences.get_mut(id)?.advance(slot, tokens);
         }
         Ok(())
     }
@@ -110,18 +110,18 @@ impl KvCache {
     fn write(
         &mut self,
         steps: &[(SequenceId, usize)],
-        layer: usize,
+        slot: LayerSlot,
         tensors: &[Raw<'_>; 2],
         is_suspect: Option<&AtomicBool>,
     ) -> Result<()> {
-        let slot = self.layers.slot(layer)?;
-        let Self { layout, pool, sequences, .. } = self;
+        let Self { layers, pool, sequences, .. } = self;
+        let layout = layers.layout(slot);
         let pieces = std::array::from_fn(|_| Piece::default());
         let mut writer = Writer { layout, pool, slot, tensors, is_suspect, pieces, len: 0 };
         let mut first_row = 0;
         for &(id, tokens) in steps {
             let sequence = sequences.get(id)?;
-            let start = sequence.kept(layer, slot).end;
+            let start = sequence.kept(slot).end;
             for (page, first, part) in by_page(start..start + tokens) {
                 let page = sequence.tables[slot.table].page(page);
                 let rows = first_row + part.start..first_row + part.end;
@@ -134,11 +134,11 @@ impl KvCache {
     }
 
     fn check_tensors(
-        &self,
+        config: &CacheConfig,
         steps: &[(SequenceId, usize)],
         [keys, values]: &[Raw<'_>; 2],
     ) -> Result<()> {
-        let tokens = self.tokens_in(keys.shape(), values.shape())?;
+        let tokens = Self::tokens_in(config, keys.shape(), values.shape())?;
         let total = steps.iter().map(|step| step.1).fold(0, usize::saturating_add);
         ensure!(total == tokens, Shape, "steps has {total} tokens in all, but keys has {tokens}");
         let mut axes = values.layout.axes().zip(keys.layout.strides());
@@ -146,10 +146,10 @@ impl KvCache {
             && values.format == keys.format
             && axes.all(|((len, stride), &of_keys)| len == 1 || stride == of_keys);
         ensure!(
-            !self.layout.config.is_latent || is_prefix || values.layout.count() == 0,
+            !config.is_latent || is_prefix || values.layout.count() == 0,
             Strides,
             "the cache is latent, so values must be keys.narrowed(2, 0..{})",
-            self.layout.config.value_dim
+            config.value_dim
         );
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use tilewise_dtypes::{Result, ensure};
 
+use crate::layers::TableKind;
 use crate::page::PAGE_TOKENS;
 use crate::{KvCache, SequenceId};
 
@@ -42,22 +43,26 @@ impl KvCache {
                 "a token would move to {}, but keys before {first_kept} are dropped",
                 written.start
             );
-            let packed = self.scratch.at_least(self.layout.token_bytes)?;
+            let sizes = self.layers.tables.iter().map(|kind| kind.layout.token_bytes);
+            let packed = self.scratch.at_least(sizes.fold(0, usize::max))?;
             let pages = written.start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
             let held =
                 sequence.tables.iter().flat_map(|table| pages.clone().map(|p| table.page(p)));
             self.pool.provide(held.filter(|&page| self.pool.is_shared(page)).count())?;
 
-            for table in &mut sequence.tables {
+            for (table, TableKind { layout, .. }) in
+                sequence.tables.iter_mut().zip(&self.layers.tables)
+            {
+                let packed = &mut packed[..layout.token_bytes];
                 pages.clone().for_each(|page| table.unshare(page, &mut self.pool));
                 for (to, from) in written.clone().zip(&kept[in_place..]) {
                     let [from, to] = [start + from, to]
                         .map(|token| (table.page(token / PAGE_TOKENS), token % PAGE_TOKENS));
-                    for record in self.layout.all_records() {
+                    for record in layout.all_records() {
                         let source = &self.pool.bytes(from.0)[record.clone()];
-                        self.layout.pack(source, from.1..from.1 + 1, packed);
+                        layout.pack(source, from.1..from.1 + 1, packed);
                         let target = &mut self.pool.memory_mut(to.0).as_mut_slice()[record];
-                        self.layout.unpack(target, to.1..to.1 + 1, packed);
+                        layout.unpack(target, to.1..to.1 + 1, packed);
                     }
                 }
             }

@@ -38,9 +38,13 @@ impl KvCache {
         mut tensors: [RawMut<'_>; 2],
     ) -> Result<()> {
         let slot = self.layers.slot(layer)?;
-        let kept = sequence.kept(layer, slot);
-        let tokens =
-            start..start.saturating_add(self.tokens_in(tensors[0].shape(), tensors[1].shape())?);
+        let (kept, layout) = (sequence.kept(slot), self.layers.layout(slot));
+        let tokens = start
+            ..start.saturating_add(Self::tokens_in(
+                &layout.config,
+                tensors[0].shape(),
+                tensors[1].shape(),
+            )?);
         ensure!(
             tokens.end <= kept.end,
             Index,
@@ -58,11 +62,11 @@ impl KvCache {
         }
         for (page, first, part) in by_page(tokens) {
             let page = self.pool.bytes(sequence.tables[slot.table].page(page));
-            for head in 0..self.layout.config.kv_heads {
+            for head in 0..layout.config.kv_heads {
                 for (kind, tensor) in [KvKind::Keys, KvKind::Values].into_iter().zip(&mut tensors) {
                     let rows = tensor.own_matrix(rows_of(tensor.layout(), part.clone(), head));
-                    let record = &page[self.layout.record(slot, head)];
-                    self.layout.read(record, (kind, sequence.basis), first, rows);
+                    let record = &page[layout.record(slot, head)];
+                    layout.read(record, (kind, sequence.basis), first, rows);
                 }
             }
         }

@@ -11,14 +11,13 @@ use std::ops::Range;
 
 use tilewise_dtypes::Result;
 use tilewise_dtypes::internal::{Layout, same_shape};
-use tilewise_strided::{Buffer, Placement};
+use tilewise_strided::{Buffer, Handles, Placement};
 
-use crate::handles::{SequenceId, Sequences};
 use crate::layers::Layers;
-use crate::page::{PAGE_TOKENS, PageLayout};
+use crate::page::PAGE_TOKENS;
 use crate::pool::Pool;
 use crate::sequence::Sequence;
-use crate::{CacheConfig, Storage, Window};
+use crate::{CacheConfig, LayerConfig, SequenceId, Storage, Window};
 
 /// The keys and values of many sequences, in pages of 64 tokens.
 ///
@@ -26,9 +25,8 @@ use crate::{CacheConfig, Storage, Window};
 /// [`StaleHandle`](crate::ErrorKind::StaleHandle) if the handle was freed or belongs to another cache.
 pub struct KvCache {
     pub(crate) layers: Layers,
-    pub(crate) layout: PageLayout,
     pub(crate) pool: Pool,
-    pub(crate) sequences: Sequences,
+    pub(crate) sequences: Handles<Sequence>,
     /// For a token that is being moved.
     scratch: Buffer,
 }
@@ -40,7 +38,7 @@ impl KvCache {
     ///
     /// If there are no layers, the size of a page overflows, or the storage does not suit the heads.
     pub fn new(config: CacheConfig) -> Result<Self> {
-        Self::of_layers(config, Layers::new(config.layers, None)?)
+        Layers::alike(config).map(Self::of_layers)
     }
 
     /// An empty cache with a window, or none, for each layer, as Gemma and gpt-oss need. In every
@@ -50,19 +48,35 @@ impl KvCache {
     ///
     /// As [`new`](Self::new), and unless there are as many `windows` as layers.
     pub fn with_layer_windows(config: CacheConfig, windows: &[Option<Window>]) -> Result<Self> {
-        Self::of_layers(config, Layers::new(config.layers, Some(windows))?)
+        let layer = |window: &Option<Window>| {
+            window.map_or(LayerConfig::new(), |window| LayerConfig::new().window(window))
+        };
+        Layers::new(config, "windows", windows.iter().map(layer)).map(Self::of_layers)
     }
 
-    fn of_layers(config: CacheConfig, layers: Layers) -> Result<Self> {
-        let layout = PageLayout::new(config, layers.per_page)?;
-        let pool = Pool::new(layout.page_bytes, config.capacity_bytes);
-        Ok(Self {
-            layers,
-            layout,
-            pool,
-            sequences: Sequences::default(),
-            scratch: Buffer::default(),
-        })
+    /// An empty cache whose layers differ in their heads and their windows, as Gemma 4's do, or hold
+    /// nothing, as a hybrid model's do. A step leaves out the empty ones.
+    ///
+    /// ```
+    /// use tilewise_kv_pack::{CacheConfig, KvCache, LayerConfig, Window};
+    ///
+    /// let local = LayerConfig::new().window(Window::new(1023));
+    /// let layers = [LayerConfig::empty(), local, local, LayerConfig::new().heads(2, 512)];
+    /// let cache = KvCache::with_layers(CacheConfig::new(4, 8, 256), &layers)?;
+    /// assert_eq!([0, 3].map(|layer| cache.layer_shape(layer).ok()), [None, Some([2, 512, 512])]);
+    /// # Ok::<(), tilewise_kv_pack::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new), unless `layers` has an entry for each layer, and if all are empty.
+    pub fn with_layers(config: CacheConfig, layers: &[LayerConfig]) -> Result<Self> {
+        Layers::new(config, "layers", layers.iter().copied()).map(Self::of_layers)
+    }
+
+    fn of_layers(layers: Layers) -> Self {
+        let pool = Pool::new(layers.page_bytes, layers.config.capacity_bytes);
+        Self { layers, pool, sequences: Handles::default(), scratch: Buffer::default() }
     }
 
     /// Starts a sequence that keeps all of its tokens, in the layers that have no window.
@@ -127,8 +141,7 @@ impl KvCache {
         Ok(())
     }
 
-    fn tokens_in(&self, keys: &[usize], values: &[usize]) -> Result<usize> {
-        let config = &self.layout.config;
+    fn tokens_in(config: &CacheConfig, keys: &[usize], values: &[usize]) -> Result<usize> {
         let tokens = keys.first().copied().unwrap_or(0);
         same_shape("keys", keys, &[tokens, config.kv_heads, config.head_dim])?;
         same_shape("values", values, &[tokens, config.kv_heads, config.value_dim])?;
@@ -151,7 +164,7 @@ impl KvCache {
     ///
     /// If the handle is stale, or there is no such layer.
     pub fn layer_positions(&self, sequence: SequenceId, layer: usize) -> Result<Range<usize>> {
-        Ok(self.sequences.get(sequence)?.kept(layer, self.layers.slot(layer)?))
+        Ok(self.sequences.get(sequence)?.kept(self.layers.slot(layer)?))
     }
 
     /// The tokens in a page. Memory is taken, shared and freed a page at a time.
@@ -159,49 +172,58 @@ impl KvCache {
         PAGE_TOKENS
     }
 
-    /// The bytes in a page. It spans all the layers, unless they differ in their windows.
+    /// The bytes in a page. It spans all the layers, unless they differ in their windows or shapes.
     pub fn page_bytes(&self) -> usize {
-        self.layout.page_bytes
+        self.layers.page_bytes
     }
 
-    /// What the cache was made with, apart from its layers' windows.
+    /// What the cache was made with, apart from how its layers differ.
     pub fn config(&self) -> CacheConfig {
-        self.layout.config
+        self.layers.config
     }
 
     /// The number of layers.
     pub fn layers(&self) -> usize {
-        self.layers.count
+        self.layers.config.layers
     }
 
-    /// The number of KV heads.
+    /// The number of KV heads, in a layer with no [shape of its own](Self::layer_shape).
     pub fn kv_heads(&self) -> usize {
-        self.layout.config.kv_heads
+        self.layers.config.kv_heads
     }
 
     /// The elements in one head's key.
     pub fn head_dim(&self) -> usize {
-        self.layout.config.head_dim
+        self.layers.config.head_dim
     }
 
     /// The elements in one head's value.
     pub fn value_dim(&self) -> usize {
-        self.layout.config.value_dim
+        self.layers.config.value_dim
     }
 
     /// The element type.
     pub fn storage(&self) -> Storage {
-        self.layout.config.storage
+        self.layers.config.storage
     }
 
     /// The limit on the memory in pages, or `usize::MAX`.
     pub fn capacity_bytes(&self) -> usize {
-        self.layout.config.capacity_bytes
+        self.layers.config.capacity_bytes
     }
 
     /// A layer's [own window](Self::with_layer_windows), if there is such a layer and it has one.
     pub fn layer_window(&self, layer: usize) -> Option<Window> {
-        self.layers.windows[self.layers.slot(layer).ok()?.table]
+        self.layers.tables[self.layers.find(layer)?.table].window
+    }
+
+    /// A layer's KV heads, and the sizes of its keys and of its values.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such layer, or it holds nothing.
+    pub fn layer_shape(&self, layer: usize) -> Result<[usize; 3]> {
+        Ok(self.layers.layout(self.layers.slot(layer)?).config.head_shape())
     }
 }
 
@@ -218,7 +240,7 @@ fn rows_of(layout: &Layout, tokens: Range<usize>, head: usize) -> Placement {
 impl fmt::Debug for KvCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KvCache")
-            .field("config", &self.layout.config)
+            .field("config", &self.layers.config)
             .field("used_bytes", &self.used_bytes())
             .finish_non_exhaustive()
     }

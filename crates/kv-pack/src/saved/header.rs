@@ -3,6 +3,7 @@
 use tilewise_dtypes::internal::error;
 use tilewise_dtypes::{ErrorKind, Result, ensure};
 
+use crate::layers::Layers;
 use crate::{CacheConfig, Storage, Window};
 
 /// A storage is saved as its place here, so new ones go last.
@@ -42,6 +43,12 @@ pub(super) fn check_shape(saved: [usize; 6], config: &CacheConfig) -> Result<()>
         "only one of the saved sequence and the cache is latent"
     );
     Ok(())
+}
+
+/// Whether a layer holds keys, and then its shape.
+pub(super) fn layer_numbers(layers: &Layers, layer: usize) -> [usize; 4] {
+    let shape = layers.find(layer).map(|slot| layers.layout(slot).config.head_shape());
+    shape.map_or([0; 4], |[kv_heads, head_dim, value_dim]| [1, kv_heads, head_dim, value_dim])
 }
 
 /// A position, and the window that goes with it.

@@ -1,23 +1,21 @@
 //! Saving a sequence, and restoring it. `docs/saved-sequences.md` defines the format.
 
-mod checksum;
 mod header;
-mod sections;
 
 use std::io::{Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-pub use checksum::xxh64;
-use header::{check_shape, shape_numbers, span_numbers, span_of};
-use sections::Sections;
+use header::{check_shape, layer_numbers, shape_numbers, span_numbers, span_of};
 use tilewise_dtypes::{Result, ensure};
-use tilewise_strided::Buffer;
+use tilewise_strided::{Buffer, FileKind, Sections};
 
 use crate::layers::Layers;
 use crate::page::{KeyBasis, KvKind, PAGE_TOKENS, PageLayout, by_page};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::{KvCache, SequenceId};
+
+const KIND: FileKind = FileKind { name: "sequence", signature: *b"TILEKV\r\n", latest_version: 3 };
 
 impl KvCache {
     /// Writes a sequence out, bit for bit, with its position and its window. Every later release can
@@ -41,22 +39,28 @@ impl KvCache {
     }
 
     fn save_to(&self, sequence: &Sequence, writer: &mut dyn Write) -> Result<()> {
-        let Self { layers, layout, pool, .. } = self;
+        let Self { layers, pool, .. } = self;
         let len = sequence.len_between_steps("saving")?;
-        let mut run = run_buffer(layout, len)?;
+        let mut run = run_buffer(layers, len)?;
         // The oldest version that can hold the sequence, so that older releases read all that they can.
-        let is_rotated = !layout.rotated_elements(KvKind::Keys, sequence.basis).is_empty();
-        let mut sections = Sections::create(writer, if is_rotated { 2 } else { 1 })?;
-        sections.write_numbers(shape_numbers(&layout.config))?;
-        sections.write_numbers(span_numbers(len, sequence.window))?;
-        for layer in 0..layers.count {
-            let slot = layers.slot(layer)?;
-            let first_kept = sequence.kept(layer, slot).start;
-            sections.write_numbers(span_numbers(first_kept, layers.windows[slot.table]))?;
+        let is_rotated =
+            !layers.tables[0].layout.rotated_elements(KvKind::Keys, sequence.basis).is_empty();
+        let version = if layers.have_one_shape() { 1 + u64::from(is_rotated) } else { 3 };
+        let mut sections = Sections::create(writer, KIND, version)?;
+        sections.write_numbers(shape_numbers(&layers.config))?;
+        for layer in 0..if version == 3 { layers.config.layers } else { 0 } {
+            sections.write_numbers(layer_numbers(layers, layer))?;
         }
-        for layer in 0..layers.count {
-            let slot = layers.slot(layer)?;
-            for (page, _, tokens) in by_page(sequence.kept(layer, slot)) {
+        sections.write_numbers(span_numbers(len, sequence.window))?;
+        for slot in layers.all_slots() {
+            sections.write_numbers(span_numbers(
+                sequence.kept(slot).start,
+                layers.tables[slot.table].window,
+            ))?;
+        }
+        for slot in layers.all_slots() {
+            let layout = layers.layout(slot);
+            for (page, _, tokens) in by_page(sequence.kept(slot)) {
                 let page = pool.bytes(sequence.tables[slot.table].page(page));
                 let run = &mut run.as_mut_slice()[..run_bytes(layout, tokens.len())];
                 for (head, packed) in heads_of(run, layout, tokens.len()) {
@@ -69,11 +73,24 @@ impl KvCache {
     }
 
     fn restore_from(&mut self, reader: &mut dyn Read) -> Result<SequenceId> {
-        let Self { layers, layout, pool, sequences, .. } = self;
-        let (mut sections, version) = Sections::open(reader)?;
-        check_shape(sections.read_numbers()?, &layout.config)?;
+        let Self { layers, pool, sequences, .. } = self;
+        let (mut sections, version) = Sections::open(reader, KIND)?;
+        check_shape(sections.read_numbers()?, &layers.config)?;
+        ensure!(
+            (version == 3) != layers.have_one_shape(),
+            Shape,
+            "only one of the saved sequence and the cache has layers that differ in shape"
+        );
+        for layer in 0..if version == 3 { layers.config.layers } else { 0 } {
+            let (saved, own) = (sections.read_numbers()?, layer_numbers(layers, layer));
+            ensure!(
+                saved == own,
+                Shape,
+                "layer {layer} was saved with [holds keys, kv_heads, head_dim, value_dim] of {saved:?}, but the cache has {own:?}"
+            );
+        }
         let (len, window) = span_of(sections.read_numbers()?);
-        let mut restorer = Restorer { sections, layers, layout, len };
+        let mut restorer = Restorer { sections, layers, len };
         sequences.insert(|_| {
             pool.with_new_owner(|pool, owner| {
                 let allocated = pool.allocated();
@@ -96,23 +113,22 @@ impl KvCache {
 struct Restorer<'a> {
     sections: Sections<&'a mut dyn Read>,
     layers: &'a Layers,
-    layout: &'a PageLayout,
     len: usize,
 }
 
 impl Restorer<'_> {
     fn fill(&mut self, sequence: &mut Sequence, pool: &mut Pool) -> Result<()> {
-        let Self { layers, layout, len, .. } = *self;
+        let Self { layers, len, .. } = *self;
         self.read_layers(sequence)?;
         let pages =
             sequence.tables.iter().map(|table| (len - table.first_kept()).div_ceil(PAGE_TOKENS));
         pool.check_capacity(pages.fold(0, usize::saturating_add))?;
         sequence.set_len(len);
 
-        let mut run = run_buffer(layout, len)?;
-        for layer in 0..layers.count {
-            let slot = layers.slot(layer)?;
-            for (page, _, tokens) in by_page(sequence.kept(layer, slot)) {
+        let mut run = run_buffer(layers, len)?;
+        for slot in layers.all_slots() {
+            let layout = layers.layout(slot);
+            for (page, _, tokens) in by_page(sequence.kept(slot)) {
                 let run = &mut run.as_mut_slice()[..run_bytes(layout, tokens.len())];
                 self.sections.read(run)?;
                 // Pages are taken as their data arrives, so a header alone cannot claim memory.
@@ -129,10 +145,10 @@ impl Restorer<'_> {
     /// Checks each layer's window, and starts its table at its first kept token.
     fn read_layers(&mut self, sequence: &mut Sequence) -> Result<()> {
         ensure!(isize::try_from(self.len).is_ok(), Format, "the saved sequence is impossibly long");
-        for layer in 0..self.layers.count {
-            let slot = self.layers.slot(layer)?;
+        for layer in 0..self.layers.config.layers {
+            let Some(slot) = self.layers.find(layer) else { continue };
             let (first_kept, window) = span_of(self.sections.read_numbers()?);
-            let own = self.layers.windows[slot.table];
+            let own = self.layers.tables[slot.table].window;
             ensure!(
                 window == own,
                 Parameter,
@@ -157,8 +173,9 @@ fn run_bytes(layout: &PageLayout, tokens: usize) -> usize {
     layout.token_bytes * tokens * layout.config.kv_heads
 }
 
-fn run_buffer(layout: &PageLayout, len: usize) -> Result<Buffer> {
-    Buffer::zeroed(run_bytes(layout, len.min(PAGE_TOKENS)))
+fn run_buffer(layers: &Layers, len: usize) -> Result<Buffer> {
+    let sizes = layers.tables.iter().map(|table| run_bytes(&table.layout, len.min(PAGE_TOKENS)));
+    Buffer::zeroed(sizes.fold(0, usize::max))
 }
 
 fn heads_of<'a>(

@@ -24,6 +24,9 @@ pub struct Rotary {
     frequencies: Vec<f64>,
     interleaved: bool,
     magnitude: f32,
+    /// The positions that a token has, and which of them each pair takes if there are several.
+    axes: usize,
+    axis_of_pair: Vec<usize>,
 }
 
 impl Rotary {
@@ -59,7 +62,13 @@ impl Rotary {
                 "frequencies[{pair}] is {frequency}, but it must be finite"
             );
         }
-        Ok(Self { frequencies, interleaved: false, magnitude: 1.0 })
+        Ok(Self {
+            frequencies,
+            interleaved: false,
+            magnitude: 1.0,
+            axes: 1,
+            axis_of_pair: Vec::new(),
+        })
     }
 
     /// Makes pair `i` the neighbours `(2i, 2i + 1)`, as in GPT-J.
@@ -82,6 +91,47 @@ impl Rotary {
         Ok(Self { magnitude: narrow, ..self })
     }
 
+    /// Gives each token a position on each of several axes, such as time, height and width. The
+    /// first `sections[0]` pairs take the first position, the next `sections[1]` the second, and so
+    /// on, as in Qwen2-VL.
+    ///
+    /// # Errors
+    ///
+    /// Unless the sections add up to the number of pairs.
+    pub fn with_sections(self, sections: &[usize]) -> Result<Self> {
+        let mut axes =
+            sections.iter().enumerate().flat_map(|(axis, &len)| std::iter::repeat_n(axis, len));
+        self.with_axes(sections, |_| axes.next().unwrap_or(0))
+    }
+
+    /// Like [`with_sections`](Self::with_sections), with the axes taking the pairs in turn, as in
+    /// Qwen3-VL and Qwen3.5. Once an axis has had its section, the first axis takes its turns.
+    ///
+    /// # Errors
+    ///
+    /// As that.
+    pub fn with_interleaved_sections(self, sections: &[usize]) -> Result<Self> {
+        let axes = sections.len();
+        self.with_axes(
+            sections,
+            |pair| if pair / axes < sections[pair % axes] { pair % axes } else { 0 },
+        )
+    }
+
+    fn with_axes(self, sections: &[usize], axis_of: impl FnMut(usize) -> usize) -> Result<Self> {
+        let (pairs, total) =
+            (self.frequencies.len(), sections.iter().copied().fold(0, usize::saturating_add));
+        ensure!(
+            total == pairs && !sections.is_empty(),
+            Shape,
+            "sections is {sections:?}, but there are {pairs} pairs"
+        );
+        let mut axis_of_pair = Vec::new();
+        reserve(&mut axis_of_pair, pairs)?;
+        axis_of_pair.extend((0..pairs).map(axis_of));
+        Ok(Self { axes: sections.len(), axis_of_pair, ..self })
+    }
+
     /// The factor on the rotated dimensions.
     pub fn magnitude(&self) -> f64 {
         self.magnitude.into()
@@ -92,7 +142,8 @@ impl Rotary {
         &self.frequencies
     }
 
-    /// Rotates `x`, which is `[tokens, heads, head_dim]`, with a position for each token.
+    /// Rotates `x`, which is `[tokens, heads, head_dim]`, with a position for each token. With
+    /// [several axes](Self::with_sections), `positions` is `[tokens, axes]`.
     ///
     /// # Errors
     ///
@@ -111,7 +162,7 @@ impl Rotary {
             Shape,
             "x has shape {shape:?}, but [tokens, heads, at least {dims}] is expected"
         );
-        same_len("positions", positions.len(), shape[0])?;
+        same_len("positions", positions.len(), shape[0].saturating_mul(self.axes))?;
         let fastest = self.frequencies.iter().fold(0.0, |fastest, f| f.abs().max(fastest));
         let last = positions.iter().copied().max().unwrap_or(0);
         ensure!(
@@ -128,7 +179,12 @@ impl Rotary {
             let (cosines, scratch) = scratch.split_at_mut(padded);
             let (sines, wide) = scratch.split_at_mut(padded);
             for token in tokens {
-                dispatch!(|s| self.angles(s, positions[token], cosines, sines));
+                dispatch!(|s| self.angles(
+                    s,
+                    &positions[token * self.axes..][..self.axes],
+                    cosines,
+                    sines
+                ));
                 // SAFETY: each token is in one batch, and the view does not overlap itself.
                 let mut rows = unsafe {
                     x.matrix(Placement {
@@ -152,11 +208,14 @@ impl Rotary {
     }
 
     #[inline(always)]
-    fn angles<S: Simd>(&self, s: S, position: usize, cosines: &mut [f32], sines: &mut [f32]) {
+    fn angles<S: Simd>(&self, s: S, positions: &[usize], cosines: &mut [f32], sines: &mut [f32]) {
         for (vector, frequencies) in self.frequencies.chunks(S::LANES).enumerate() {
             let mut padded = [0.0; MAX_LANES];
             padded[..frequencies.len()].copy_from_slice(frequencies);
-            let (sine, cosine) = sin_cos_of_product(s, position as f64, &padded);
+            let axes = self.axis_of_pair.iter().skip(vector * S::LANES).take(S::LANES);
+            padded.iter_mut().zip(axes).for_each(|(angle, &axis)| *angle *= positions[axis] as f64);
+            let factor = if self.axis_of_pair.is_empty() { positions[0] as f64 } else { 1.0 };
+            let (sine, cosine) = sin_cos_of_product(s, factor, &padded);
             s.store(&mut sines[vector * S::LANES..], sine * s.splat(self.magnitude));
             s.store(&mut cosines[vector * S::LANES..], cosine * s.splat(self.magnitude));
         }

@@ -12,7 +12,7 @@ fn logistic(x: f64) -> f64 {
 
 type Exact = fn(f64) -> f64;
 
-const FUNCTIONS: [(Function, Exact); 12] = [
+const FUNCTIONS: [(Function, Exact); 14] = [
     (Function::Exp, f64::exp),
     (Function::Log, f64::ln),
     (Function::Sin, f64::sin),
@@ -22,6 +22,8 @@ const FUNCTIONS: [(Function, Exact); 12] = [
     (Function::Relu, |x| x.max(0.0)),
     (Function::Sigmoid, logistic),
     (Function::Swish, |x| x * logistic(x)),
+    (Function::Softplus, |x| x.exp().ln_1p()),
+    (Function::SquaredRelu, |x| x.max(0.0).powi(2)),
     (Function::Gelu, |x| x * (1.0 + libm::erf(x / 2_f64.sqrt())) / 2.0),
     (Function::GeluTanh, |x| {
         x * (1.0 + (0.7978845608028654 * (x + 0.044715 * x.powi(3))).tanh()) / 2.0

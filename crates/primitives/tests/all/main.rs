@@ -5,6 +5,7 @@ mod elementwise;
 mod errors;
 mod experts;
 mod gemm;
+mod hybrids;
 mod linear;
 mod logits;
 mod rows;

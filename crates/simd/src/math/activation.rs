@@ -2,7 +2,7 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use super::exponential::exp2;
+use super::exponential::{exp, exp2, log};
 use super::{ROUNDER, coefficients, piecewise, polynomial};
 use crate::Lanewise;
 
@@ -10,6 +10,24 @@ use crate::Lanewise;
 #[inline(always)]
 pub fn relu<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
     s.max(s.splat(0.0), x)
+}
+
+/// `max(x, 0)²`. NaN stays NaN.
+#[inline(always)]
+pub fn squared_relu<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
+    relu(s, x) * relu(s, x)
+}
+
+/// `ln(1 + e^x)`, as `max(x, 0) + ln(1 + e^-|x|)`, and zero where that would be subnormal.
+#[inline(always)]
+pub fn softplus<S: Lanewise>(s: S, x: S::F32) -> S::F32 {
+    const LIMIT: f32 = 85.0;
+    let one = s.splat(1.0);
+    let small = exp(s, s.flip_sign(s.min(s.splat(LIMIT), s.abs(x)), s.splat_int(i32::MIN)));
+    let sum = one + small;
+    // The second term is what rounding the sum lost. It keeps the relative error small for negative `x`.
+    let y = relu(s, x) + (log(s, sum) + (small - (sum - one)) / sum);
+    s.select(s.lt(x, s.splat(-LIMIT)), s.splat(0.0), y)
 }
 
 /// The hyperbolic tangent, within 1 ULP with FMA and 2 without, and never beyond ±1.

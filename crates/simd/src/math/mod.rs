@@ -9,7 +9,9 @@ mod coefficients;
 mod exponential;
 mod trigonometric;
 
-pub use activation::{erf, gelu, gelu_sigmoid, gelu_tanh, relu, sigmoid, swish, tanh};
+pub use activation::{
+    erf, gelu, gelu_sigmoid, gelu_tanh, relu, sigmoid, softplus, squared_relu, swish, tanh,
+};
 pub use exponential::{exp, log, softmax_weight};
 pub use trigonometric::{cos, grouped_cos, grouped_sin, sin, sin_cos_of_product};
 

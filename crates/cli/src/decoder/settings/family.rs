@@ -13,6 +13,8 @@ pub(crate) enum Family {
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3_5,
+    Qwen3_5Moe,
     Gemma2,
     Gemma3,
 }
@@ -20,23 +22,29 @@ pub(crate) enum Family {
 use Family::*;
 
 /// Each one's `model_type` and classes in transformers.
-const IN_TRANSFORMERS: [(&str, Family, &[&str]); 8] = [
+const IN_TRANSFORMERS: [(&str, Family, &[&str]); 12] = [
     ("llama", Llama, &["LlamaForCausalLM", "LLaMAForCausalLM"]),
     ("mistral", Mistral, &["MistralForCausalLM"]),
     ("qwen2", Qwen2, &["Qwen2ForCausalLM"]),
     ("qwen3", Qwen3, &["Qwen3ForCausalLM"]),
     ("qwen3_moe", Qwen3Moe, &["Qwen3MoeForCausalLM"]),
+    ("qwen3_5_text", Qwen3_5, &["Qwen3_5ForCausalLM"]),
+    ("qwen3_5", Qwen3_5, &["Qwen3_5ForConditionalGeneration"]),
+    ("qwen3_5_moe_text", Qwen3_5Moe, &["Qwen3_5MoeForCausalLM"]),
+    ("qwen3_5_moe", Qwen3_5Moe, &["Qwen3_5MoeForConditionalGeneration"]),
     ("gemma2", Gemma2, &["Gemma2ForCausalLM"]),
     ("gemma3_text", Gemma3, &["Gemma3ForCausalLM"]),
     ("gemma3", Gemma3, &["Gemma3ForConditionalGeneration"]),
 ];
 
 /// llama.cpp's converter writes a Mistral as a Llama.
-const IN_GGUF: [(&str, Family); 6] = [
+const IN_GGUF: [(&str, Family); 8] = [
     ("llama", Llama),
     ("qwen2", Qwen2),
     ("qwen3", Qwen3),
     ("qwen3moe", Qwen3Moe),
+    ("qwen35", Qwen3_5),
+    ("qwen35moe", Qwen3_5Moe),
     ("gemma2", Gemma2),
     ("gemma3", Gemma3),
 ];
@@ -77,7 +85,21 @@ impl Family {
     }
 
     pub(crate) fn has_head_norms(self) -> bool {
-        matches!(self, Qwen3 | Qwen3Moe | Gemma3)
+        matches!(self, Qwen3 | Qwen3Moe | Qwen3_5 | Qwen3_5Moe | Gemma3)
+    }
+
+    /// Whether some layers have linear attention.
+    pub(crate) fn is_hybrid(self) -> bool {
+        matches!(self, Qwen3_5 | Qwen3_5Moe)
+    }
+
+    /// Whether each head's result is multiplied by the sigmoid of a gate.
+    pub(crate) fn gates_attention(self) -> bool {
+        self.is_hybrid()
+    }
+
+    pub(super) fn has_experts(self) -> bool {
+        matches!(self, Qwen3Moe | Qwen3_5Moe)
     }
 
     pub(crate) fn activation(self) -> Function {

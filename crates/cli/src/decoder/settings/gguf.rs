@@ -7,8 +7,8 @@ use tilewise_primitives::{Rotary, Yarn};
 
 use super::Family::{self, *};
 use super::{
-    Experts, Reach, Settings, all_but_every, chosen_experts, count, gguf_keys, kv_heads, positive,
-    scaled_positions,
+    DeltaSizes, Experts, Reach, Settings, all_but_every, chosen_experts, count, gguf_keys,
+    kv_heads, positive, scaled_positions,
 };
 use crate::decoder::names;
 use crate::files::{Config, ModelFiles, Tensors};
@@ -31,10 +31,16 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
     let weights = files.weights()?;
     let key = |name| model.key(name);
 
-    let layers = count(metadata, &key("block_count"), None)?;
+    // The last blocks may be a head that drafts tokens, which plain decoding does not use.
+    let blocks = count(metadata, &key("block_count"), None)?;
+    let drafting: usize = metadata.get(&key("nextn_predict_layers"))?.unwrap_or(0);
+    ensure!(drafting < blocks, "nextn_predict_layers is {drafting}, but there are {blocks} blocks");
+    let layers = blocks - drafting;
+    (layers..blocks).for_each(|block| weights.skip(&format!("blk.{block}.")));
     let hidden = metadata.size(&key("embedding_length"), None)?;
     let heads = metadata.size(&key("attention.head_count"), None)?;
-    let intermediate = metadata.size(&key("feed_forward_length"), None)?;
+    let intermediate =
+        metadata.size(&key("feed_forward_length"), (family == Qwen3_5Moe).then_some(1))?;
     let max_positions = metadata.size(&key("context_length"), None)?;
     let head_dim = count(metadata, &key("attention.key_length"), Some(hidden / heads))?;
     for name in ["attention.value_length", "attention.key_length_swa", "attention.value_length_swa"]
@@ -59,7 +65,13 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
         _ => positive(metadata, &key(name), (family == Gemma2).then_some(of_gemma_2)),
     };
     Ok(Settings {
-        names: &names::GGUF,
+        names: if family.is_hybrid() { &names::GGUF_QWEN_3_5 } else { &names::GGUF },
+        delta_net: family.is_hybrid().then(|| model.delta_sizes()).transpose()?,
+        are_recurrent: if family.is_hybrid() {
+            model.recurrent_layers(blocks)?
+        } else {
+            Vec::new()
+        },
         kv_heads: kv_heads(metadata, &key("attention.head_count_kv"), heads, heads)?,
         vocabulary: metadata.size(&key("vocab_size"), Some(tokens))?,
         tied: !weights.contains("output.weight"),
@@ -74,7 +86,7 @@ pub(super) fn read(metadata: &Config, files: &ModelFiles) -> Result<Settings> {
         logit_cap: cap("final_logit_softcapping", family.is_gemma(), 30.0)?,
         reach_of_layer: are_local.into_iter().map(usize::from).collect(),
         experts: vec![
-            (family == Qwen3Moe).then(|| model.experts(intermediate)).transpose()?;
+            family.has_experts().then(|| model.experts(intermediate)).transpose()?;
             layers
         ],
         family,
@@ -103,10 +115,12 @@ impl Model<'_> {
     fn refuse_unimplemented(&self) -> Result<()> {
         let only = |name, neutral: &[_]| self.metadata.only(&self.key(name), neutral);
         only("attention.causal", &[json!(true)])?;
-        only("nextn_predict_layers", &[json!(0)])?;
+        if !self.family.is_hybrid() {
+            only("nextn_predict_layers", &[json!(0)])?;
+        }
         only("expert_group_count", &[json!(0), json!(1)])?;
         only("rope.scaling.attn_factor", &[json!(1)])?;
-        if self.family == Qwen3Moe { Ok(()) } else { only("expert_count", &[json!(0)]) }
+        if self.family.has_experts() { Ok(()) } else { only("expert_count", &[json!(0)]) }
     }
 
     /// The keys that a local layer sees. llama.cpp gives only a Gemma such layers.
@@ -134,7 +148,31 @@ impl Model<'_> {
         let width = &self.key("expert_feed_forward_length");
         let width = metadata.size(width, Some(intermediate / chosen))?;
         let renormalizes = metadata.get(&self.key("expert_weights_norm"))?.unwrap_or(true);
-        Ok(Experts { count, chosen, width, renormalizes })
+        let shared =
+            || metadata.size(&self.key("expert_shared_feed_forward_length"), Some(intermediate));
+        let shared_width = self.family.is_hybrid().then(shared).transpose()?;
+        Ok(Experts { count, chosen, width, renormalizes, shared_width })
+    }
+
+    fn delta_sizes(&self) -> Result<DeltaSizes> {
+        let keys = ["group_count", "time_step_rank", "state_size", "state_size", "conv_kernel"]
+            .map(|name| self.key(&format!("ssm.{name}")));
+        let sizes =
+            DeltaSizes::read(self.metadata, keys.each_ref().map(|key| (&**key, None)), true)?;
+        self.metadata.only(&self.key("ssm.inner_size"), &[json!(sizes.heads * sizes.value_dim)])?;
+        Ok(sizes)
+    }
+
+    fn recurrent_layers(&self, blocks: usize) -> Result<Vec<bool>> {
+        let key = &self.key("attention.recurrent_layers");
+        let Some(flags) = self.metadata.get::<Vec<bool>>(key)? else {
+            return Ok(all_but_every(
+                self.metadata.size(&self.key("full_attention_interval"), Some(4))?,
+                blocks,
+            ));
+        };
+        ensure!(flags.len() == blocks, "{key} has {} entries, for {blocks} blocks", flags.len());
+        Ok(flags)
     }
 
     /// The embeddings of global layers, and of local ones.

@@ -18,11 +18,13 @@ const READ: &str = "block_count context_length embedding_length embedding_length
     attention.key_length_swa attention.value_length_swa attention.layer_norm_rms_epsilon \
     attention.causal attention.sliding_window attention.sliding_window_pattern rope.dimension_count \
     rope.dimension_count_swa rope.freq_base rope.freq_base_swa rope.scale_linear rope.scaling.type \
-    rope.scaling.factor rope.scaling.attn_factor rope.scaling.original_context_length";
+    rope.scaling.factor rope.scaling.attn_factor rope.scaling.original_context_length \
+    attention.recurrent_layers full_attention_interval expert_shared_feed_forward_length \
+    ssm.conv_kernel ssm.group_count ssm.inner_size ssm.state_size ssm.time_step_rank";
 
 /// Converters write these, and llama.cpp does not apply them when these families generate text.
 const IGNORED: &str = "pooling_type tensor_data_layout use_parallel_residual logit_scale \
-    expert_gating_func expert_group_used_count expert_weights_scale expert_shared_feed_forward_length \
+    expert_gating_func expert_group_used_count expert_weights_scale \
     attention.layer_norm_epsilon attention.scale attention.clamp_kqv attention.max_alibi_bias \
     rope.dimension_sections rope.scaling.alpha rope.scaling.finetuned rope.scaling.yarn_attn_factor \
     rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_ext_factor \

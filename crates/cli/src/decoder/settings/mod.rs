@@ -33,7 +33,7 @@ pub(crate) struct Settings {
     pub(super) qkv_biases: Biases,
     pub(super) attention_out_biases: Biases,
     pub(super) mlp_biases: Biases,
-    epsilon: f32,
+    pub(super) epsilon: f32,
     /// Whether a norm's weights are stored less one.
     norms_add_one: bool,
     pub(super) score_scale: Option<f32>,
@@ -44,6 +44,47 @@ pub(crate) struct Settings {
     pub(super) reach_of_layer: Vec<usize>,
     /// For each layer, its mixture if it has one.
     pub(super) experts: Vec<Option<Experts>>,
+    /// The sizes of the layers of linear attention, and for each layer whether it is one.
+    pub(super) delta_net: Option<DeltaSizes>,
+    are_recurrent: Vec<bool>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct DeltaSizes {
+    pub(super) key_heads: usize,
+    pub(super) heads: usize,
+    pub(super) key_dim: usize,
+    pub(super) value_dim: usize,
+    pub(super) taps: usize,
+    /// llama.cpp's converter reorders the heads, and stores `-exp(A_log)`.
+    pub(super) is_gguf: bool,
+}
+
+impl DeltaSizes {
+    /// Reads the sizes from these keys, each with its default, in the order of the fields.
+    fn read(config: &Config, keys: [(&str, Option<usize>); 5], is_gguf: bool) -> Result<Self> {
+        let [key_heads, heads, key_dim, value_dim, taps] =
+            keys.map(|(key, default)| count(config, key, default));
+        let (key_heads, heads) = (key_heads?, heads?);
+        ensure!(
+            heads.is_multiple_of(key_heads),
+            "{} is {key_heads}, which does not divide the {heads} heads",
+            keys[0].0
+        );
+        Ok(Self {
+            key_heads,
+            heads,
+            key_dim: key_dim?,
+            value_dim: value_dim?,
+            taps: taps?,
+            is_gguf,
+        })
+    }
+
+    /// The channels of the convolution: all of Q, K and V.
+    pub(super) fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+    }
 }
 
 /// How far back a kind of layer sees, and how it tells positions.
@@ -61,6 +102,8 @@ pub(super) struct Experts {
     pub(super) width: usize,
     /// Whether the weights of those are made to add up to 1.
     pub(super) renormalizes: bool,
+    /// The width of an expert that every token goes to, if there is one.
+    pub(super) shared_width: Option<usize>,
 }
 
 impl Settings {
@@ -70,6 +113,16 @@ impl Settings {
             Some(metadata) => gguf::read(metadata, files),
             None => transformers::read(files),
         }
+    }
+
+    /// The sizes of a layer, if it is one of linear attention.
+    pub(super) fn delta_net_of(&self, layer: usize) -> Option<DeltaSizes> {
+        self.delta_net.filter(|_| self.are_recurrent[layer])
+    }
+
+    /// The heads that Q's projection gives, with any gates.
+    pub(super) fn projected_heads(&self) -> usize {
+        self.heads * (1 + usize::from(self.family.gates_attention()))
     }
 
     pub(super) fn norm<'a>(&self, weight: &'a [f32]) -> Norm<'a> {

@@ -20,13 +20,12 @@ pub(super) fn read(
     dims: usize,
     max_positions: usize,
 ) -> Result<([Rotary; 2], usize)> {
-    config.only("partial_rotary_factor", &[json!(1)])?;
     let older = config.section("rope_scaling").filter(|section| section.has_keys_under(""));
     let newer = config.section("rope_parameters").unwrap_or_default();
     let trained = config.get(TRAINED_POSITIONS)?;
     let rotary = |scaling: &Config, base_key: &str, default_base: f64| {
         scaling.only("full_attention", &[])?;
-        scaling.only("partial_rotary_factor", &[json!(1)])?;
+        let dims = rotated_dims([scaling, config], family, dims)?;
         let base = scaling.get("rope_theta")?.or(config.get(base_key)?).unwrap_or(default_base);
         let trained = trained.or(scaling.get(TRAINED_POSITIONS)?).unwrap_or(max_positions);
         let stretches = matches!(kind(scaling)?.as_deref(), Some("linear" | "yarn"));
@@ -45,6 +44,20 @@ pub(super) fn read(
     let local = newer.section("sliding_attention").unwrap_or_default();
     let (global, positions) = rotary(&global, "rope_theta", 1e6)?;
     Ok(([global, rotary(&local, "rope_local_base_freq", 10_000.0)?.0], positions))
+}
+
+/// Qwen3.5 rotates only a part of each head. Its several position axes are all the same for text.
+fn rotated_dims(configs: [&Config; 2], family: Family, head_dim: usize) -> Result<usize> {
+    const KEY: &str = "partial_rotary_factor";
+    if !family.is_hybrid() {
+        return configs
+            .iter()
+            .try_for_each(|config| config.only(KEY, &[json!(1)]))
+            .map(|()| head_dim);
+    }
+    let factor: f64 = configs[0].get(KEY)?.or(configs[1].get(KEY)?).unwrap_or(0.25);
+    ensure!((0.0..=1.0).contains(&factor), "{KEY} is {factor}, but 0 to 1 is expected");
+    Ok((head_dim as f64 * factor) as usize)
 }
 
 fn kind(scaling: &Config) -> Result<Option<String>> {

@@ -6,17 +6,27 @@ use serde_json::json;
 
 use super::Family::{self, *};
 use super::{
-    Experts, Reach, Settings, all_but_every, chosen_experts, count, kv_heads, positive, rotary,
+    DeltaSizes, Experts, Reach, Settings, all_but_every, chosen_experts, count, kv_heads, positive,
+    rotary,
 };
 use crate::decoder::names;
 use crate::files::{Config, ModelFiles};
 use crate::loader::Biases;
 
+const DELTA_SIZES: [(&str, Option<usize>); 5] = [
+    ("linear_num_key_heads", Some(16)),
+    ("linear_num_value_heads", Some(32)),
+    ("linear_key_head_dim", Some(128)),
+    ("linear_value_head_dim", Some(128)),
+    ("linear_conv_kernel_dim", Some(4)),
+];
+
 pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     let outer = &files.config("config.json")?;
     let family = Family::of_transformers(outer)?;
     files.refuse_other_weights(outer)?;
-    let text_config = outer.section("text_config").filter(|_| family == Gemma3);
+    let text_config =
+        outer.section("text_config").filter(|_| family == Gemma3 || family.is_hybrid());
     let config = text_config.as_ref().unwrap_or(outer);
     refuse_unimplemented(config, family)?;
 
@@ -31,6 +41,8 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
         Qwen2 => [1 << 15, 32, hidden / heads],
         Qwen3 => [1 << 15, 32, 128],
         Qwen3Moe => [1 << 15, 4, hidden / heads],
+        Qwen3_5 => [1 << 15, 4, 256],
+        Qwen3_5Moe => [1 << 15, 2, 256],
         Gemma2 => [1 << 13, 4, 256],
         Gemma3 => [1 << 17, 4, 256],
     };
@@ -54,11 +66,12 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
     let of_gemma_2 = |default: f32| (family == Gemma2).then_some(default);
     Ok(Settings {
         names: match text_config {
+            _ if !family.is_gemma() => &names::TRANSFORMERS,
             Some(_) => &names::TRANSFORMERS_GEMMA_WITH_VISION,
-            None if family.is_gemma() => &names::TRANSFORMERS_GEMMA,
-            None => &names::TRANSFORMERS,
+            None => &names::TRANSFORMERS_GEMMA,
         },
-        intermediate: config.size("intermediate_size", of_gemma(9216))?,
+        intermediate: config
+            .size("intermediate_size", of_gemma(9216).or((family == Qwen3_5Moe).then_some(1)))?,
         kv_heads: kv_heads(config, KV_HEADS, usual_kv_heads, heads)?,
         vocabulary: config
             .size("vocab_size", of_gemma(if family == Gemma2 { 256_000 } else { 262_208 }))?,
@@ -67,12 +80,25 @@ pub(super) fn read(files: &ModelFiles) -> Result<Settings> {
         attention_out_biases: attention_biases,
         mlp_biases: biases_if("mlp_bias", family == Llama)?,
         epsilon: config.get("rms_norm_eps")?.unwrap_or(1e-6),
-        norms_add_one: family.is_gemma(),
+        norms_add_one: family.is_gemma() || family.is_hybrid(),
         score_scale: gemma_number("query_pre_attn_scalar", Some(256.0))?.map(|x| x.powf(-0.5)),
         score_cap: gemma_number("attn_logit_softcapping", of_gemma_2(50.0))?,
         logit_cap: gemma_number("final_logit_softcapping", of_gemma_2(30.0))?,
         reach_of_layer: are_local.into_iter().map(usize::from).collect(),
-        experts: if family == Qwen3Moe { experts(config, layers)? } else { vec![None; layers] },
+        experts: if family.has_experts() {
+            experts(config, family, layers)?
+        } else {
+            vec![None; layers]
+        },
+        delta_net: family
+            .is_hybrid()
+            .then(|| DeltaSizes::read(config, DELTA_SIZES, false))
+            .transpose()?,
+        are_recurrent: if family.is_hybrid() {
+            recurrent_layers(config, layers)?
+        } else {
+            Vec::new()
+        },
         family,
         layers,
         hidden,
@@ -93,6 +119,7 @@ fn refuse_unimplemented(config: &Config, family: Family) -> Result<()> {
         // transformers reads it and does not apply it, so a model that sets it is ambiguous.
         config.only("attn_logit_softcapping", &[])?;
     }
+    config.only("attn_output_gate", &[json!(family.gates_attention())])?;
     config.only("rope_interleaved", &[json!(false)])?;
     config.only("is_causal", &[json!(true)])?;
     config.only("use_bidirectional_attention", &[json!(false)])?;
@@ -127,12 +154,15 @@ fn windows(
             }
             return Ok((None, vec![false; layers]));
         }
+        Qwen3_5 | Qwen3_5Moe => return Ok((None, vec![false; layers])),
         Qwen2 | Qwen3 | Qwen3Moe if is_switched_on != Some(true) => None,
         _ => config.get_or(KEY, Some(4096_usize))?,
     };
     let listed: Option<Vec<LayerType>> = config.get("layer_types")?;
     let are_local = match (listed, family) {
-        (_, Qwen3Moe) | (None, Llama | Mistral) => vec![window.is_some(); layers],
+        (_, Qwen3Moe | Qwen3_5 | Qwen3_5Moe) | (None, Llama | Mistral) => {
+            vec![window.is_some(); layers]
+        }
         (Some(types), _) => types.into_iter().map(|kind| kind == LayerType::Local).collect(),
         (None, Qwen2 | Qwen3) => {
             let first: usize = config.get("max_window_layers")?.unwrap_or(28);
@@ -150,16 +180,43 @@ fn windows(
     Ok((Some(config.size(KEY, Some(window))?), are_local))
 }
 
-fn experts(config: &Config, layers: usize) -> Result<Vec<Option<Experts>>> {
+#[derive(Deserialize, PartialEq)]
+enum HybridLayerType {
+    #[serde(rename = "full_attention")]
+    Softmax,
+    #[serde(rename = "linear_attention")]
+    Linear,
+}
+
+fn recurrent_layers(config: &Config, layers: usize) -> Result<Vec<bool>> {
+    let Some(types) = config.get::<Vec<HybridLayerType>>("layer_types")? else {
+        return Ok(all_but_every(config.size("full_attention_interval", Some(4))?, layers));
+    };
+    ensure!(
+        types.len() == layers,
+        "layer_types has {} entries, but there are {layers} layers",
+        types.len()
+    );
+    Ok(types.into_iter().map(|kind| kind == HybridLayerType::Linear).collect())
+}
+
+fn experts(config: &Config, family: Family, layers: usize) -> Result<Vec<Option<Experts>>> {
     const NEWER: &str = "num_local_experts";
     let key = if config.section(NEWER).is_some() { NEWER } else { "num_experts" };
-    let count = count(config, key, Some(128))?;
+    let is_hybrid = family.is_hybrid();
+    let count = count(config, key, Some(if is_hybrid { 256 } else { 128 }))?;
     let experts = Experts {
         count,
         chosen: chosen_experts(config, "num_experts_per_tok", Some(8), count)?,
-        width: config.size("moe_intermediate_size", Some(768))?,
-        renormalizes: config.get("norm_topk_prob")?.unwrap_or(false),
+        width: config.size("moe_intermediate_size", Some(if is_hybrid { 512 } else { 768 }))?,
+        renormalizes: is_hybrid || config.get("norm_topk_prob")?.unwrap_or(false),
+        shared_width: is_hybrid
+            .then(|| config.size("shared_expert_intermediate_size", Some(512)))
+            .transpose()?,
     };
+    if is_hybrid {
+        return Ok(vec![Some(experts); layers]);
+    }
     let dense = all_but_every(config.size("decoder_sparse_step", Some(1))?, layers);
     let mut each = Vec::from_iter(dense.into_iter().map(|is_dense| (!is_dense).then_some(experts)));
     for layer in config.get::<Vec<usize>>("mlp_only_layers")?.unwrap_or_default() {
