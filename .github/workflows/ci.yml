@@ -69,3 +69,4 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/rust
       - run: cargo check --locked --workspace --exclude tilewise --exclude xtask
+      - run: cargo check --locked --manifest-path crates/candle/Cargo.toml

@@ -21,6 +21,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument(
         "--python", choices=["sdpa", "cache"], help="race our Python package's attention against PyTorch's"
     )
+    parser.add_argument(
+        "--optimize", action="store_true", help="race tilewise.optimize against stock transformers, and stop"
+    )
     parser.add_argument("--report", action="store_true", help="write the saved results to docs/, and stop")
     parser.add_argument(
         "--divergence",
@@ -48,7 +51,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     listed = [workload for suite in suites for workload in SUITES[suite]]
     listed = block_products(arguments.format) if arguments.format else listed
     chosen = [workload for workload in listed if arguments.only in workload.name]
-    if not chosen:
+    if not chosen and not (arguments.optimize or arguments.divergence):
         parser.error(f"no workload has {arguments.only!r} in its name")
     return arguments, chosen
 
@@ -66,7 +69,15 @@ def main() -> None:
     if arguments.divergence:
         from harness import divergence
 
-        divergence.measure(of_cache=arguments.divergence == "cache", tokens=arguments.tokens)
+        divergence.measure(
+            of_cache=arguments.divergence == "cache", tokens=arguments.tokens, only=arguments.only
+        )
+        return
+    if arguments.optimize:
+        install.python_package()
+        from harness import optimized_models
+
+        optimized_models.measure(arguments.only)
         return
     if arguments.report:
         report.write_docs()

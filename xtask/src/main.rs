@@ -13,9 +13,11 @@ mod llama;
 mod package;
 mod peers;
 mod python;
+mod release;
 mod sanitize;
 mod semver;
 mod shell;
+mod venv;
 
 use std::process::ExitCode;
 
@@ -38,6 +40,8 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   peers [SUITE] ...  race PyTorch, ONNX Runtime, llama.cpp and others; see `peers --help`
   python [ARGS]      build the wheel, install it in a new environment, and run pytest there
   python --oldest    the same with the oldest NumPy, torch and transformers
+  release build      build the wheel, the command and the C library into target/dist, and try each
+  release publish    publish the crates that crates.io lacks; --dry-run uploads nothing
   sanitize           run the library tests under the address and thread sanitizers, and Miri
   semver REV         compare the public API with an earlier commit";
 
@@ -68,6 +72,9 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["package"] => package::run(),
         ["peers", rest @ ..] => peers::run(rest),
         ["python", rest @ ..] => python::run(rest),
+        ["release", "build"] => release::build(),
+        ["release", "publish"] => release::publish(false),
+        ["release", "publish", "--dry-run"] => release::publish(true),
         ["sanitize"] => sanitize::run(),
         ["semver", revision] => semver::run(revision),
         _ => bail!(USAGE),

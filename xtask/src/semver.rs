@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::shell::{INTERNAL, LIBRARIES, Run, cargo, command};
+use crate::shell::{INTERNAL, LIBRARIES, Run, adapter, cargo, cargo_at, command};
 
 pub(crate) fn run(revision: &str) -> Result<()> {
     cargo("semver-checks --version")
@@ -20,5 +20,10 @@ pub(crate) fn run(revision: &str) -> Result<()> {
         .filter(|name| existed(name))
         .map(|name| format!("--package=tilewise-{name}"));
     // No version number excuses a break, so every release is judged as a minor one.
-    cargo("semver-checks --release-type minor --baseline-rev").arg(revision).args(public).run()
+    let check = "semver-checks --release-type minor --baseline-rev";
+    let libraries = cargo(check).arg(revision).args(public).run();
+    // The adapter is checked even if a library has failed, so that one run lists every break.
+    let candle =
+        cargo_at(&adapter("candle"), check).arg(revision).arg("--package=tilewise-candle").run();
+    libraries.and(candle)
 }

@@ -25,6 +25,9 @@ pub(crate) const LIBRARIES: [&str; 12] = [
 /// Those of them that are not offered to users.
 pub(crate) const INTERNAL: [&str; 3] = ["simd", "strided", "tile"];
 
+/// The one published crate that is a workspace of its own.
+pub(crate) const CANDLE: &str = "tilewise-candle";
+
 /// The best comes first.
 pub(crate) const TIERS: [&str; 4] = ["avx512", "avx2", "neon", "portable"];
 
@@ -73,6 +76,12 @@ pub(crate) fn cargo_at(workspace: &Path, arguments: &str) -> Command {
 /// The arguments that select every library crate.
 pub(crate) fn libraries() -> [String; LIBRARIES.len()] {
     LIBRARIES.map(|name| format!("--package=tilewise-{name}"))
+}
+
+pub(crate) fn version_of(package: &str) -> Result<String> {
+    let workspace = if package == CANDLE { adapter("candle") } else { root().into() };
+    let id = cargo("pkgid --package").arg(package).current_dir(workspace).read()?;
+    Ok(id.trim().rsplit(['@', '#']).next().context("a package has a version")?.to_owned())
 }
 
 /// A command as one would type it.

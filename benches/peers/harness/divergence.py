@@ -58,14 +58,15 @@ def theirs(path: Path, ids: list[list[int]], exact: list[torch.Tensor], has_4_bi
     return each
 
 
-def measure(of_cache: bool, tokens: int) -> None:
+def measure(of_cache: bool, tokens: int, only: str) -> None:
     folder = models.snapshot(models.GENERATOR if of_cache else models.LARGER_GENERATOR)
     ids = texts(folder, tokens)
     with torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         exact = [model(torch.tensor([text])).logits[0].double().log_softmax(-1).float() for text in ids]
         del model
-    paths = [converted(folder, "generator", "f32")] if of_cache else map(models.gguf_file, MIXTURES)
+    mixtures = [mixture for mixture in MIXTURES if only in mixture]
+    paths = [converted(folder, "generator", "f32")] if of_cache else map(models.gguf_file, mixtures)
     files = [[str(path), theirs(path, ids, exact, of_cache)] for path in paths]
     with TemporaryDirectory(dir=install.INSTALLED) as work:
         torch.cat(exact).numpy().tofile(Path(work, "exact.f32"))

@@ -129,8 +129,13 @@ pub struct Tensor {
 impl Tensor {
     /// Its type, shape and contents.
     pub fn weights(&self) -> Weights<'_> {
-        Weights::new(self.weight_type, &bytes(&self.words)[..self.size], &self.shape)
+        Weights::new(self.weight_type, self.bytes(), &self.shape)
             .expect("the header checked the shape")
+    }
+
+    /// Its contents alone.
+    pub fn bytes(&self) -> &[u8] {
+        &bytes(&self.words)[..self.size]
     }
 }
 

@@ -7,7 +7,8 @@ use pyo3::types::PyList;
 use tilewise_flash_core::{Context, Scoring, SequenceId, Storage, Visibility, has_bf16_products};
 
 use crate::cache::Cache;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
+use crate::memory::filled;
 use crate::tensor::{ElementKind, Tensor};
 
 pub(crate) enum Keys {
@@ -139,8 +140,7 @@ fn with_booleans<R>(bytes: &[u8], task: impl FnOnce(&[bool]) -> Result<R>) -> Re
         // SAFETY: every byte was just found to be 0 or 1.
         return task(unsafe { slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len()) });
     }
-    let mut copy = Vec::new();
-    copy.try_reserve_exact(bytes.len()).map_err(|error| Error::new(format!("mask: {error}")))?;
-    copy.extend(bytes.iter().map(|&byte| byte != 0));
+    let mut copy = filled(bytes.len(), false)?;
+    copy.iter_mut().zip(bytes).for_each(|(keep, &byte)| *keep = byte != 0);
     task(&copy)
 }

@@ -3,10 +3,13 @@
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use pyo3::prelude::*;
-use tilewise_flash_core::{CacheConfig, KvCache, Storage, Window};
+use pyo3::types::PyList;
+use tilewise_flash_core::{CacheConfig, DynView, KvCache, Storage, View, Window};
+use tilewise_primitives::dequantize;
 
 use crate::error::{Error, Result, refuse};
 use crate::fork::detach;
+use crate::memory::filled;
 use crate::tensor::Tensor;
 use crate::threads::Threads;
 
@@ -102,4 +105,54 @@ impl Cache {
             Ok(cache.append(sequence.into(), layer, keys.floats()?, values.floats()?)?)
         })
     }
+
+    /// Adds the same number of tokens to layer 0 of each sequence, from `[sequences, heads, tokens, dim]`.
+    fn append_batch(
+        &self,
+        sequences: &Bound<'_, PyList>,
+        key: &Bound<'_, PyAny>,
+        value: &Bound<'_, PyAny>,
+        threads: Threads,
+    ) -> Result<()> {
+        let (keys, values) = (Tensor::import("key", key)?, Tensor::import("value", value)?);
+        let tokens = keys.shape().get(2).copied().unwrap_or(0);
+        let steps = sequences.iter().map(|handle| Ok((handle.extract::<u64>()?.into(), tokens)));
+        let steps = steps.collect::<PyResult<Vec<_>>>()?;
+        threads.run(key.py(), || {
+            let (mut key_copy, mut value_copy) = (Vec::new(), Vec::new());
+            let keys = end_to_end(keys.floats()?, &mut key_copy)?;
+            let values = end_to_end(values.floats()?, &mut value_copy)?;
+            Ok(self.write()?.append_batch(&steps, 0, keys, values)?)
+        })
+    }
+
+    /// Copies layer 0 of a sequence, from position `start`, to tensors of `[tokens, heads, dim]`.
+    fn export(
+        &self,
+        sequence: u64,
+        start: usize,
+        key: &Bound<'_, PyAny>,
+        value: &Bound<'_, PyAny>,
+        threads: Threads,
+    ) -> Result<()> {
+        let (mut keys, mut values) = (Tensor::import("key", key)?, Tensor::import("value", value)?);
+        threads.run(key.py(), || {
+            let keys = keys.floats_mut([&values])?;
+            Ok(self.read()?.export(sequence.into(), 0, start, keys, values.floats_mut([])?)?)
+        })
+    }
+}
+
+/// `[sequences, heads, tokens, dim]` as `[sequences * tokens, heads, dim]`, in `copy` if no view can be that.
+fn end_to_end<'a>(batch: DynView<'a>, copy: &'a mut Vec<f32>) -> Result<DynView<'a>> {
+    let &[sequences, heads, tokens, dim] = batch.shape() else {
+        refuse!("a tensor has shape {:?}, but four axes are expected", batch.shape())
+    };
+    let (batch, shape) = (batch.permuted(&[0, 2, 1, 3])?, [sequences * tokens, heads, dim]);
+    if let Ok(view) = batch.reshaped(&shape) {
+        return Ok(view);
+    }
+    *copy = filled(shape.iter().product(), 0.0)?;
+    dequantize(batch, copy)?;
+    Ok(View::new(copy, &shape)?.erased())
 }

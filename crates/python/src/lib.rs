@@ -4,6 +4,9 @@ mod arguments;
 mod cache;
 mod error;
 mod fork;
+mod gguf;
+mod matrix;
+mod memory;
 mod openmp;
 mod tensor;
 mod threads;
@@ -18,11 +21,20 @@ mod _native {
     #[pymodule_export]
     use crate::cache::Cache;
     use crate::error::{Result, refuse};
+    #[pymodule_export]
+    use crate::gguf::Gguf;
+    #[pymodule_export]
+    use crate::matrix::Matrix;
+    #[pymodule_export]
+    use crate::memory::release_freed_memory;
     use crate::tensor::Tensor;
     use crate::threads::Threads;
 
     #[pymodule_export]
     const KEY_MULTIPLE: usize = ShardState::KEY_MULTIPLE;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -56,7 +68,7 @@ mod _native {
         threads.run(py, || {
             keys.check_appended()?;
             let inputs = keys.tensors().iter().chain([&query]).chain(&options.mask);
-            let out = out.output(inputs)?;
+            let out = out.floats_mut(inputs)?;
             let visibility = options.visibility();
             let is_all_bf16 = query.is_bf16() && keys.is_bf16()?;
             keys.with_context(|context| {
@@ -115,7 +127,7 @@ mod _native {
             for state in later {
                 merged.append(ShardState::from_bytes(state.bytes()?)?)?;
             }
-            Ok(merged.finish(sinks.as_deref(), out.output(&states)?)?)
+            Ok(merged.finish(sinks.as_deref(), out.floats_mut(&states)?)?)
         })
     }
 }

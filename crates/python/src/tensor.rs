@@ -9,15 +9,17 @@ use dlpark::python::{ImportedDlpack, from_dlpack};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use tilewise_flash_core::{DynView, DynViewMut, FloatType, Output, View};
+use tilewise_flash_core::{DynView, DynViewMut, FloatType, View};
 
 use crate::error::{Error, Result, refuse};
+use crate::memory::{filled, prefer_huge_pages};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ElementKind {
     Float(FloatType),
     Bool,
     Byte,
+    Int64,
 }
 
 impl ElementKind {
@@ -28,6 +30,7 @@ impl ElementKind {
             (DLDataTypeCode::BFLOAT, 16, 1) => Self::Float(FloatType::Bf16),
             (DLDataTypeCode::BOOL, 8, 1) => Self::Bool,
             (DLDataTypeCode::UINT, 8, 1) => Self::Byte,
+            (DLDataTypeCode::INT, 64, 1) => Self::Int64,
             (DLDataTypeCode::FLOAT, bits, _) => {
                 return Err(wrong_type(name, &format!("float{bits}")));
             }
@@ -42,6 +45,7 @@ impl ElementKind {
         match self {
             Self::Float(float) => float.size(),
             Self::Bool | Self::Byte => 1,
+            Self::Int64 => 8,
         }
     }
 }
@@ -83,10 +87,10 @@ impl Tensor {
         }
         let kind = ElementKind::of(name, tensor.dtype())?;
         let given_strides = tensor.strides_or_compact().map_err(|e| unusable(&e))?;
-        let mut shape = Vec::new();
-        let mut strides = Vec::new();
+        let (mut shape, mut strides) = (Vec::new(), Vec::new());
+        let is_empty = tensor.num_elements() == 0;
         for (&extent, &stride) in tensor.shape().iter().zip(&*given_strides) {
-            let stride = if extent > 1 && tensor.num_elements() > 0 { stride } else { 0 };
+            let stride = if extent > 1 && !is_empty { stride } else { 0 };
             let (Ok(extent), Ok(stride)) = (extent.try_into(), stride.try_into()) else {
                 refuse!(
                     "{name} has strides {given_strides:?}, but none may be negative: copy it first"
@@ -122,6 +126,10 @@ impl Tensor {
         }
     }
 
+    pub(crate) fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
     pub(crate) fn is_bf16(&self) -> bool {
         self.kind == ElementKind::Float(FloatType::Bf16)
     }
@@ -148,11 +156,32 @@ impl Tensor {
         Ok(self.span())
     }
 
-    /// `inputs` are all the other tensors of the call.
-    pub(crate) fn output<'a>(
+    /// The elements of a contiguous tensor of `int64`.
+    pub(crate) fn indices(&self) -> Result<Vec<u32>> {
+        let (words, _) = self.span().as_chunks();
+        let mut axes = self.shape.iter().zip(&self.strides).rev();
+        let count = axes.try_fold(1, |inner, (&extent, &stride)| {
+            (extent <= 1 || stride == inner || words.is_empty()).then_some(inner * extent)
+        });
+        if self.kind != ElementKind::Int64 || count != Some(words.len()) {
+            refuse!("{} is not a contiguous tensor of int64", self.name);
+        }
+        let mut indices = filled(words.len(), 0)?;
+        for (index, &word) in indices.iter_mut().zip(words) {
+            let wide = i64::from_ne_bytes(word);
+            let Ok(narrow) = wide.try_into() else {
+                refuse!("{} has {wide}, which is out of range", self.name)
+            };
+            *index = narrow;
+        }
+        Ok(indices)
+    }
+
+    /// `inputs` are all the other tensors that the call reads while it writes.
+    pub(crate) fn floats_mut<'a>(
         &mut self,
         inputs: impl IntoIterator<Item = &'a Self>,
-    ) -> Result<Output<'_>> {
+    ) -> Result<DynViewMut<'_>> {
         if self.is_read_only {
             refuse!("{} is read-only", self.name);
         }
@@ -164,7 +193,8 @@ impl Tensor {
         }
         // SAFETY: as in `span`, and the checks above found it writable and apart from the inputs.
         let bytes = unsafe { &mut *self.span };
-        Ok(DynViewMut::from_bytes(self.float_type()?, bytes, &self.shape, &self.strides)?.into())
+        prefer_huge_pages(bytes);
+        Ok(DynViewMut::from_bytes(self.float_type()?, bytes, &self.shape, &self.strides)?)
     }
 
     fn addresses(&self) -> Range<usize> {
@@ -175,7 +205,7 @@ impl Tensor {
         match self.kind {
             ElementKind::Float(float) => Ok(float),
             ElementKind::Bool => Err(wrong_type(self.name, "bool")),
-            ElementKind::Byte => Err(wrong_type(self.name, "integers")),
+            ElementKind::Byte | ElementKind::Int64 => Err(wrong_type(self.name, "integers")),
         }
     }
 }

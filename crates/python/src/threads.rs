@@ -18,6 +18,8 @@ const MAX_THREADS: usize = 256;
 pub(crate) struct Threads(usize, bool);
 
 impl Threads {
+    pub(crate) const ONE: Self = Self(1, false);
+
     /// Runs `job` without the GIL.
     pub(crate) fn run<R: Send>(
         self,

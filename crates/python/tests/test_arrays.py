@@ -59,7 +59,11 @@ def test_each_option_matches_the_oracle(options):
 def test_a_torch_query_gives_a_torch_result_rounded_once(dtype):
     tensors = [torch.from_numpy(x).to(dtype) for x in (Q, K, V)]
     wide = tilewise.attention(*(tensor.float().numpy() for tensor in tensors))
-    assert torch.equal(tilewise.attention(*tensors), torch.from_numpy(wide).to(dtype))
+    assert torch.equal(tilewise.attention(*tensors, round_to_bf16=False), torch.from_numpy(wide).to(dtype))
+    # By default, bfloat16 alone is multiplied as it is, and only on a CPU that can do so.
+    allowed = [False, True] if dtype == torch.bfloat16 else [False]
+    choices = [tilewise.attention(*tensors, round_to_bf16=rounds) for rounds in allowed]
+    assert any(torch.equal(tilewise.attention(*tensors), choice) for choice in choices)
 
 
 def test_strided_and_read_only_arrays_are_not_copied():

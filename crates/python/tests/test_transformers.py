@@ -3,57 +3,26 @@ import copy
 import pytest
 import torch
 import transformers
+from families import DECODERS, GROUPED, IS_OLDEST, SMALL, batch, configuration
 
 import tilewise
 
 tilewise.transformers.register()
 
-SMALL = {
-    "vocab_size": 99,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 16}
-DECODERS = {
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 6},
-    "gemma2": GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 0.5},
-    "gpt_oss": GROUPED | {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "gpt2": SMALL,
-    # It extends its mask, and counts on that being of floats.
-    "deepseek_v4": GROUPED | {"moe_intermediate_size": 16},
-}
 ENCODERS = {"bert": SMALL, "modernbert": SMALL | {"local_attention": 8}}
-IS_OLDEST = transformers.__version__ == "5.0.0"
 
 
 def pair(kind, family, settings):
     """The same weights, with eager attention and with ours."""
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this release of transformers has no {family}")
     if IS_OLDEST and family in ("modernbert", "t5"):
         pytest.skip(f"in this release of transformers, {family} takes no registered attention")
-    torch.manual_seed(1)
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = configuration(family, settings)
     eager, ours = (
         kind.from_config(copy.deepcopy(config), attn_implementation=name).eval()
         for name in ("eager", "tilewise")
     )
     ours.load_state_dict(eager.state_dict())
     return eager, ours
-
-
-def batch(padding):
-    ids = torch.randint(3, 99, (2, 20))
-    keep = torch.ones_like(ids)
-    keep[1, padding] = 0
-    return {"input_ids": ids, "attention_mask": keep}
 
 
 @torch.no_grad()

@@ -7,26 +7,28 @@ use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use program::{cargo_in, first_example, write_program};
 
-use crate::shell::{LIBRARIES, Run, adapter, cargo, command, libraries, root, target_dir};
-
-const CANDLE: &str = "tilewise-candle";
+use crate::shell::{
+    CANDLE, LIBRARIES, Run, adapter, cargo, command, libraries, root, target_dir, version_of,
+};
 
 pub(crate) fn run() -> Result<()> {
     let outside = tempfile::tempdir()?;
     let outside = outside.path();
 
     // Cargo orders the crates by their dependencies. They are built below, as a user would.
-    cargo("package --allow-dirty --no-verify --package tilewise").args(libraries()).run()?;
+    cargo("package --allow-dirty --no-verify --package tilewise --package tilewise-capi")
+        .args(libraries())
+        .run()?;
     // A lockfile of another workspace could name only those of our crates that are published.
     let mut candle = cargo("package --allow-dirty --no-verify --exclude-lockfile");
     candle.current_dir(adapter("candle")).env("CARGO_TARGET_DIR", target_dir()).run()?;
 
     let names = LIBRARIES.map(|name| format!("tilewise-{name}"));
     let mut patches = String::from("[patch.crates-io]\n");
-    for name in names.iter().map(String::as_str).chain(["tilewise", CANDLE]) {
+    for name in names.iter().map(String::as_str).chain(["tilewise", "tilewise-capi", CANDLE]) {
         unpack(name, outside)?;
         writeln!(patches, "{name} = {{ path = {:?} }}", outside.join(name))?;
     }
@@ -37,6 +39,8 @@ pub(crate) fn run() -> Result<()> {
         write_program(&outside.join("user"), &format!("{name} = \"*\""), &program)?;
         cargo_in(&outside.join("user"), "run --quiet").run()?;
     }
+    write_program(&outside.join("user"), "tilewise-capi = \"*\"", "fn main() {}")?;
+    cargo_in(&outside.join("user"), "check --quiet").run()?;
     releases::run(outside)?;
 
     let from_git = tempfile::tempdir()?;
@@ -67,9 +71,7 @@ pub(crate) fn run() -> Result<()> {
 
 /// Unpacks a package into `outside/name`, and checks that it has its own README and licences.
 fn unpack(name: &str, outside: &Path) -> Result<()> {
-    let workspace = if name == CANDLE { adapter("candle") } else { root().into() };
-    let id = cargo("pkgid --package").arg(name).current_dir(workspace).read()?;
-    let version = id.trim().rsplit(['@', '#']).next().context("a package has a version")?;
+    let version = version_of(name)?;
     let folder = outside.join(name);
     fs::create_dir(&folder)?;
     let archive = target_dir().join(format!("package/{name}-{version}.crate"));

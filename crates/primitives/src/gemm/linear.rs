@@ -230,8 +230,24 @@ impl Linear {
         routing: &Routing,
         out: ViewMut<'_, U>,
     ) -> Result<()> {
+        self.run_routed_with(Gemm::new(), x, routing, out)
+    }
+
+    /// Like [`run_routed`](Self::run_routed), with the options of `gemm`.
+    ///
+    /// # Errors
+    ///
+    /// As that, and if `gemm` has a bias.
+    pub fn run_routed_with<T: AnyFloat, U: AnyFloat>(
+        &self,
+        gemm: Gemm<'_>,
+        x: View<'_, T>,
+        routing: &Routing,
+        out: ViewMut<'_, U>,
+    ) -> Result<()> {
+        check_no_bias(&gemm)?;
         let part = self.only_part()?;
-        part.options(Gemm::new()).run_routed(x, routing, &part.matrix, out)
+        part.options(gemm).run_routed(x, routing, &part.matrix, out)
     }
 
     /// [`Gemm::run_grouped`], for a layer of `[experts, outputs, inputs]`.
@@ -245,8 +261,24 @@ impl Linear {
         routing: &Routing,
         out: ViewMut<'_, U>,
     ) -> Result<()> {
+        self.run_grouped_with(Gemm::new(), x, routing, out)
+    }
+
+    /// Like [`run_grouped`](Self::run_grouped), with the options of `gemm`.
+    ///
+    /// # Errors
+    ///
+    /// As that, and if `gemm` has a bias.
+    pub fn run_grouped_with<T: AnyFloat, U: AnyFloat>(
+        &self,
+        gemm: Gemm<'_>,
+        x: View<'_, T>,
+        routing: &Routing,
+        out: ViewMut<'_, U>,
+    ) -> Result<()> {
+        check_no_bias(&gemm)?;
         let part = self.only_part()?;
-        part.options(Gemm::new()).run_grouped(x, routing, &part.matrix, out)
+        part.options(gemm).run_grouped(x, routing, &part.matrix, out)
     }
 
     /// Copies row `ids[i]` of the weights to row `i` of `out`: an embedding lookup, so that a tied
@@ -285,11 +317,7 @@ impl Linear {
         mut out: DynViewMut<'_>,
     ) -> Result<()> {
         let (inputs, outputs) = (self.inputs(), self.outputs());
-        ensure!(
-            gemm.epilogue.bias.is_none(),
-            Parameter,
-            "gemm has a bias: give it to the layer's with_bias"
-        );
+        check_no_bias(&gemm)?;
         let rows = x.shape().strip_suffix(&[inputs]);
         ensure!(
             rows.is_some(),
@@ -353,6 +381,15 @@ impl Part {
         let gemm = gemm.rounding(gemm.rounding.unwrap_or(self.rounding));
         self.bias.as_ref().map_or(gemm, |bias| gemm.bias(bias))
     }
+}
+
+fn check_no_bias(gemm: &Gemm<'_>) -> Result<()> {
+    ensure!(
+        gemm.epilogue.bias.is_none(),
+        Parameter,
+        "gemm has a bias: give it to the layer's with_bias"
+    );
+    Ok(())
 }
 
 fn outputs_and_inputs(weights: &Weights<'_>) -> Result<[usize; 2]> {

@@ -83,18 +83,27 @@ def exportable(array: Any) -> Any:
     return sys.modules["numpy"].asarray(alias)
 
 
-def shape_of(name: str, array: Any) -> tuple[int, ...]:
+def check_is_array(name: str, array: Any) -> None:
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} is a {type(array).__name__}, but an array is expected")
+
+
+def shape_of(name: str, array: Any) -> tuple[int, ...]:
+    check_is_array(name, array)
     if len(array.shape) not in (3, 4):
         raise ValueError(f"{name} has {len(array.shape)} axes, but 3 or 4 are expected")
     return tuple(array.shape)
 
 
 def result_for(query: Any, value_dim: int) -> Any:
-    """An empty array of the query's library and type."""
-    shape = (*shape_of("query", query)[:-1], value_dim)
-    if is_torch(query):
-        return query.new_empty(shape)
-    library = sys.modules["numpy"] if is_numpy(query) else query.__array_namespace__()
-    return library.empty(shape, dtype=query.dtype)
+    shape_of("query", query)
+    return empty_like(query, value_dim)
+
+
+def empty_like(array: Any, last_extent: int) -> Any:
+    """An empty array of the same library and type, and of the same shape but for the last axis."""
+    shape = (*array.shape[:-1], last_extent)
+    if is_torch(array):
+        return array.new_empty(shape)
+    library = sys.modules["numpy"] if is_numpy(array) else array.__array_namespace__()
+    return library.empty(shape, dtype=array.dtype)

@@ -1,4 +1,4 @@
-"""`attn_implementation="tilewise"` for Hugging Face's transformers."""
+"""`attn_implementation="tilewise"`: the functions for transformers' interfaces of attention and masks."""
 
 import sys
 from functools import cache
@@ -6,29 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
-from . import _operator
-
-__all__ = ["register"]
+from .. import _operator
+from .._dispatch import can_call_directly
+from .._options import Options
+from ._pages import span_of
 
 NAME = "tilewise"
 # What some models hand to any attention but their own, and we cannot obey.
 UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices")
 
 
-def register() -> None:
-    """Lets models be loaded with `attn_implementation="tilewise"`."""
-    AttentionInterface.register(NAME, _attention)
-    # Without a mask function of the same name, transformers passes no mask at all.
-    AttentionMaskInterface.register(NAME, _mask)
-
-
-def _mask(*, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor | None:
+def mask(*, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor | None:
     """The mask of PyTorch's attention for a model that supports that, and else a bias as for eager."""
     family = type(config).__module__
-    if _ignores_interface(family):
+    if ignores_interface(family):
         raise ValueError(f"{config.model_type} models have attention of their own, and cannot use {NAME}")
     if _supports_sdpa(family):
         # Early releases of transformers 5 pass the queries' positions, and not their number.
@@ -42,7 +36,7 @@ def _mask(*, config: Any = None, dtype: torch.dtype = torch.float32, **arguments
     return None if keep is None else torch.where(keep, keep.new_zeros((), dtype=dtype), -torch.inf)
 
 
-def _attention(
+def attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -80,15 +74,26 @@ def _attention(
     # With no mask, the queries are the last positions. That holds too if a model has dropped its first
     # queries since the mask was left out, as Gemma 4 does for `logits_to_keep`.
     is_masked_here = attention_mask is None and is_causal and query.shape[2] > 1
-    causal_start = key.shape[2] - query.shape[2] if is_masked_here else None
     # Learned queries come as a batch of one.
     query = query.expand(key.shape[0], -1, -1, -1) if query.shape[0] == 1 != key.shape[0] else query
-    mask = _with_bias(attention_mask, position_bias)
-    out = _operator.attention(
-        query, key, value, mask, sinks, causal_start, scaling, softcap, _operator.TOKEN_MAJOR
-    )
+    bias = _with_bias(attention_mask, position_bias)
+    span = span_of(key, value) if can_call_directly(query, bias, sinks) else None
+    # Several queries that see only the last of a cache's keys would each need a window of their own.
+    if span and span.pages and (span.start == span.pages.first or query.shape[2] == 1):
+        hidden, window = span.start - span.pages.first, None
+        if hidden:
+            window = span.pages.end - span.start - 1, None
+            bias = None if bias is None else torch.nn.functional.pad(bias, (hidden, 0))
+        listed_sinks = None if sinks is None else sinks.tolist()
+        out = span.pages.attend(
+            query, Options(is_masked_here, window, None, scaling, softcap, bias, None, listed_sinks)
+        )
+    else:
+        causal_start = key.shape[2] - query.shape[2] if is_masked_here else None
+        arguments = query, key, value, bias, sinks, causal_start, scaling, softcap, _operator.TOKEN_MAJOR
+        out = _operator.attention(*arguments).transpose(1, 2)
     # Under autocast the queries may be wider than the values.
-    return out.transpose(1, 2).to(value.dtype), None
+    return out if out.dtype == value.dtype else out.to(value.dtype), None
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
@@ -104,7 +109,7 @@ def _model_source(family: str) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _ignores_interface(family: str) -> bool:
+def ignores_interface(family: str) -> bool:
     """Such a model would add our mask to its scores, and be silently wrong."""
     source = _model_source(family)
     return (
