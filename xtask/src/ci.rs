@@ -23,7 +23,9 @@ pub(crate) fn run(full: bool) -> Result<()> {
         let with_settings = |mut tests: Command| tests.envs(settings.variables()).run();
         let targets = if settings.is_extension() { OF_PRODUCTS } else { "--tests --examples" };
         with_settings(cargo(&format!("test --locked --workspace --quiet {targets}")))?;
-        with_settings(conform::optimised_tests("costs"))?;
+        if settings.has_true_costs() {
+            with_settings(conform::optimised_tests("costs"))?;
+        }
     }
     cargo("test --locked --workspace --doc --quiet").run()?;
     conform::optimised_tests("ipu_cycles").run()?;

@@ -29,6 +29,11 @@ impl Settings {
         !self.extensions.is_empty()
     }
 
+    /// The emulation of AMX allocates its registers, which the hardware does not.
+    pub(crate) fn has_true_costs(&self) -> bool {
+        self.extensions != "amx-emulated"
+    }
+
     pub(crate) fn variables(&self) -> [(&str, &str); 2] {
         [("TILEWISE_TIER", self.tier), ("TILEWISE_EXTENSIONS", self.extensions)]
     }

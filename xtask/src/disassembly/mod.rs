@@ -67,7 +67,7 @@ enum LoopKind {
     Pairs,
     /// Block weights, times rounded activations.
     Quads,
-    /// Block weights or a 4-bit cache, on their way to floats.
+    /// Block weights, their integer sums or a 4-bit cache, on their way to floats.
     Dequantizing,
 }
 
@@ -77,9 +77,13 @@ impl Loop {
             Vec::from_iter(body.iter().filter(|text| names.iter().any(|name| text.contains(name))))
         };
         let masks = !named(&["vpand", "vandps", "vpternlog", "vpsr"]).is_empty();
+        let converts = !named(&["vcvtdq2ps"]).is_empty();
         let (kind, products) = [
             (LoopKind::Quads, named(&["vpdpbusd", "vpmaddubsw"])),
-            (LoopKind::Pairs, named(&["vpdpwssd", "vpmaddwd"])),
+            (
+                if converts { LoopKind::Dequantizing } else { LoopKind::Pairs },
+                named(&["vpdpwssd", "vpmaddwd"]),
+            ),
             (LoopKind::Floats, named(&["vdpbf16ps"])),
             (if masks { LoopKind::Dequantizing } else { LoopKind::Floats }, named(&["vfmadd"])),
         ]
