@@ -40,7 +40,8 @@ tilewise_tensor advanced(tilewise_tensor view, const ggml_tensor* tensor, int ax
 
 // The tokens from `first` to before `end` of a view whose first axis is tokens.
 tilewise_tensor some_tokens(tilewise_tensor view, int64_t first, int64_t end) {
-    const size_t stride = view.strides[0] ? view.strides[0] * sizeof(float) : view.size / view.shape[0];
+    const size_t tokens = std::max<size_t>(view.shape[0], 1);
+    const size_t stride = view.strides[0] ? view.strides[0] * sizeof(float) : view.size / tokens;
     view.data = static_cast<char*>(view.data) + static_cast<size_t>(first) * stride;
     view.size -= static_cast<size_t>(first) * stride;
     view.shape[0] = static_cast<size_t>(end - first);

@@ -134,7 +134,7 @@ impl Matrix {
 
     /// Multiplies each row of `x` by the experts that its row of `ids` names. `out` gets a row for each
     /// choice, in the order of the experts.
-    fn to_experts(
+    fn routed(
         &self,
         x: &Bound<'_, PyAny>,
         ids: &Bound<'_, PyAny>,
@@ -151,9 +151,9 @@ impl Matrix {
         })
     }
 
-    /// Multiplies rows in the order of `to_experts`, each by its expert, and adds each product, times its
+    /// Multiplies rows in the order of `routed`, each by its expert, and adds each product, times its
     /// share, to its token's row of `out`.
-    fn from_experts(
+    fn grouped(
         &self,
         x: &Bound<'_, PyAny>,
         choices: (Bound<'_, PyAny>, Bound<'_, PyAny>),

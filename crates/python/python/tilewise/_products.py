@@ -50,17 +50,15 @@ def rows(matrix: Matrix, inputs: int, ids: Tensor, dtype: torch.dtype) -> Tensor
     return out
 
 
-def to_experts(matrix: Matrix, outputs: int, experts: int, x: Tensor, ids: Tensor) -> Tensor:
+def routed(matrix: Matrix, outputs: int, experts: int, x: Tensor, ids: Tensor) -> Tensor:
     out = x.new_empty(ids.numel(), outputs)
-    matrix.to_experts(x, ids.long().contiguous(), experts, out, threads())
+    matrix.routed(x, ids.long().contiguous(), experts, out, threads())
     return out
 
 
-def from_experts(
-    matrix: Matrix, outputs: int, experts: int, x: Tensor, ids: Tensor, shares: Tensor
-) -> Tensor:
+def grouped(matrix: Matrix, outputs: int, experts: int, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     out = x.new_zeros(ids.shape[0], outputs)
-    matrix.from_experts(x, (ids.long().contiguous(), shares), experts, out, threads())
+    matrix.grouped(x, (ids.long().contiguous(), shares), experts, out, threads())
     return out
 
 
@@ -84,13 +82,13 @@ rows_operator = _define(
     "SymInt inputs, Tensor ids, ScalarType dtype",
     lambda _, inputs, ids, dtype: ids.new_empty((ids.numel(), inputs), dtype=dtype),
 )
-to_experts_operator = _define(
-    to_experts,
+routed_operator = _define(
+    routed,
     "SymInt outputs, SymInt experts, Tensor x, Tensor ids",
     lambda _, outputs, experts, x, ids: x.new_empty(ids.numel(), outputs),
 )
-from_experts_operator = _define(
-    from_experts,
+grouped_operator = _define(
+    grouped,
     "SymInt outputs, SymInt experts, Tensor x, Tensor ids, Tensor shares",
     lambda _, outputs, experts, x, ids, shares: x.new_empty(ids.shape[0], outputs),
 )

@@ -29,11 +29,11 @@ def forward(module: Any, hidden_states: Tensor, *arguments: Any, **named: Any) -
         return out
     ids, shares = _ids_and_shares(*arguments, *named.values())
     first, second = weights
-    rows = _multiply(_products.to_experts, _products.to_experts_operator, first, hidden_states, ids)
+    rows = _multiply(_products.routed, _products.routed_operator, first, hidden_states, ids)
     if module.has_bias:
         rows += getattr(module, f"{names[0]}_bias")[ids.flatten().sort().values]
     rows = module._apply_gate(rows) if names[0] == "gate_up_proj" else module.act_fn(rows)
-    out = _multiply(_products.from_experts, _products.from_experts_operator, second, rows, ids, shares)
+    out = _multiply(_products.grouped, _products.grouped_operator, second, rows, ids, shares)
     if module.has_bias:
         out += (module.down_proj_bias[ids] * shares[..., None]).sum(1)
     return out.to(hidden_states.dtype)
