@@ -180,11 +180,12 @@ def measure(only: str) -> None:
         gc.collect()
     print(table(["Model and our weights", "Phase", "Ratio", *TYPES], rows))
     if only in "SmolLM2-1.7B":
-        print(f"\nSmolLM2-1.7B in q4_k leaves its process at {resident_bytes() / 1e9:.2f} GB.")
+        resident, private = (size / 1e9 for size in resident_bytes())
+        print(f"\nWith SmolLM2-1.7B in q4_k, {resident:.2f} GB are resident, and {private:.2f} GB are private.")
 
 
-def resident_bytes() -> int:
-    """In a process that has imported only what a user would."""
+def resident_bytes() -> list[int]:
+    """In all, and without mapped libraries, in a process that has imported only what a user would."""
     program = """
 import sys, tilewise, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
@@ -192,4 +193,5 @@ tilewise.optimize(model, weights="q4_k", progress=False)
 print(open("/proc/self/status").read())
 """
     command = [sys.executable, "-c", program, models.snapshot(models.LARGER_GENERATOR)]
-    return 1024 * int(re.findall(r"VmRSS:\s*(\d+)", subprocess.check_output(command, text=True))[0])
+    status = subprocess.check_output(command, text=True)
+    return [1024 * int(size) for size in re.findall(r"(?:VmRSS|RssAnon):\s*(\d+)", status)]

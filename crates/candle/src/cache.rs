@@ -19,6 +19,10 @@ pub struct KvCache {
     batch: Option<Batch>,
 }
 
+// Its tensors are never written, so a panic cannot leave one half changed.
+impl std::panic::UnwindSafe for KvCache {}
+impl std::panic::RefUnwindSafe for KvCache {}
+
 #[derive(Debug)]
 struct Batch {
     cache: tilewise_flash_core::KvCache,

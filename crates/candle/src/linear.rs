@@ -21,6 +21,10 @@ pub struct Linear {
     tracked: Option<Tensor>,
 }
 
+// Its tensors are never written, so a panic cannot leave one half changed.
+impl std::panic::UnwindSafe for Linear {}
+impl std::panic::RefUnwindSafe for Linear {}
+
 impl Linear {
     /// From a `weight` of `[outputs, inputs]`, and a `bias` of `[outputs]`.
     ///

@@ -50,6 +50,9 @@ pub(crate) struct Pool {
     dry_runs: SpinLock<u64>,
 }
 
+// A dry run that panics leaves only marks with its own number, which every later one ignores.
+impl std::panic::RefUnwindSafe for Pool {}
+
 /// A dry run of a step. It counts the pages that would be freed or copied, and changes no page's
 /// owners.
 pub(crate) struct DryRun<'a> {

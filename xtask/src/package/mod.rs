@@ -14,6 +14,9 @@ use crate::shell::{
     CANDLE, LIBRARIES, Run, adapter, cargo, command, libraries, root, target_dir, version_of,
 };
 
+const TAKEN_BY_TILE: [&str; 4] =
+    ["bytemuck", "tilewise-dtypes", "tilewise-simd", "tilewise-strided"];
+
 pub(crate) fn run() -> Result<()> {
     let outside = tempfile::tempdir()?;
     let outside = outside.path();
@@ -36,7 +39,10 @@ pub(crate) fn run() -> Result<()> {
     fs::write(outside.join(".cargo/config.toml"), patches)?;
     for name in names.iter().map(String::as_str).chain([CANDLE]) {
         let program = first_example(&outside.join(name))?;
-        write_program(&outside.join("user"), &format!("{name} = \"*\""), &program)?;
+        // The tile is internal, and re-exports none of the types that it takes.
+        let others = if name == "tilewise-tile" { &TAKEN_BY_TILE[..] } else { &[] };
+        let lines = others.iter().chain([&name]).map(|name| format!("{name} = \"*\"\n"));
+        write_program(&outside.join("user"), &String::from_iter(lines), &program)?;
         cargo_in(&outside.join("user"), "run --quiet").run()?;
     }
     write_program(&outside.join("user"), "tilewise-capi = \"*\"", "fn main() {}")?;

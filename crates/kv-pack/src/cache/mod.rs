@@ -31,6 +31,12 @@ pub struct KvCache {
     scratch: Buffer,
 }
 
+// Programs rely on these, and a private field could take one away unnoticed.
+const _: () = {
+    const fn is_shareable<T: Send + Sync + std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    is_shareable::<KvCache>();
+};
+
 impl KvCache {
     /// An empty cache.
     ///
