@@ -181,7 +181,9 @@ def measure(only: str) -> None:
     print(table(["Model and our weights", "Phase", "Ratio", *TYPES], rows))
     if only in "SmolLM2-1.7B":
         resident, private = (size / 1e9 for size in resident_bytes())
-        print(f"\nWith SmolLM2-1.7B in q4_k, {resident:.2f} GB are resident, and {private:.2f} GB are private.")
+        print(
+            f"\nWith SmolLM2-1.7B in q4_k, {resident:.2f} GB are resident, and {private:.2f} GB are private."
+        )
 
 
 def resident_bytes() -> list[int]:
