@@ -199,8 +199,8 @@ impl Posted<'_> {
         let work = AssertUnwindSafe(|| while worker < self.workers && (self.run_task)(worker) {});
         if let Err(panic) = catch_unwind(work) {
             let earlier = self.panic.lock().replace(panic);
-            // Dropping it could panic in turn.
-            mem::forget(earlier);
+            // Dropping it could panic in turn, and so could dropping the payload of that panic.
+            mem::forget(catch_unwind(AssertUnwindSafe(|| drop(earlier))));
         }
     }
 }
