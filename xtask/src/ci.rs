@@ -3,12 +3,10 @@
 //! It makes two builds. The tests have the dev profile, with overflow checks. The case runner has the
 //! release profile, for the disassembly and for the tests that only hold in optimised code.
 
-use std::process::Command;
-
 use anyhow::Result;
 
 use crate::cpu::Coverage;
-use crate::shell::{Run, adapter, cargo, cargo_at, libraries};
+use crate::shell::{Run, adapter, cargo, cargo_at, libraries, run_in_pairs};
 use crate::{codegen, conform, disassembly};
 
 /// The test targets that check products, which are all that an extension changes. Cargo fails if one
@@ -16,19 +14,29 @@ use crate::{codegen, conform, disassembly};
 const OF_PRODUCTS: &str = "--lib --test all --test allocation --test contract --test oracle --test prefixes \
     --test same_bits --test shards --test storages --test trees";
 
+/// The command's tests of templates, downloads, input and tokenizers. They are the same on every
+/// tier, so they run only on the best.
+const OF_TEXT: [&str; 4] = ["chat::", "hub::", "input::", "tokens::"];
+
 pub(crate) fn run(full: bool) -> Result<()> {
     lint()?;
+    let test = |targets: &str| cargo(&format!("test --locked --workspace --quiet {targets}"));
+    test("--tests --examples --no-run").run()?;
     let coverage = Coverage::detect()?;
-    for settings in &coverage.settings {
-        let with_settings = |mut tests: Command| tests.envs(settings.variables()).run();
-        let targets = if settings.is_extension() { OF_PRODUCTS } else { "--tests --examples" };
-        with_settings(cargo(&format!("test --locked --workspace --quiet {targets}")))?;
-        if settings.has_true_costs() {
-            with_settings(conform::optimised_tests("costs"))?;
+    let mut tests = vec![test("--doc"), conform::optimised_tests("ipu_cycles")];
+    for (index, settings) in coverage.settings.iter().enumerate() {
+        let mut all =
+            test(if settings.is_extension() { OF_PRODUCTS } else { "--tests --examples" });
+        if index > 0 {
+            all.arg("--").args(OF_TEXT.map(|module| format!("--skip={module}")));
+        }
+        let costs = settings.has_true_costs().then(|| conform::optimised_tests("costs"));
+        for mut command in [all].into_iter().chain(costs) {
+            command.envs(settings.variables());
+            tests.push(command);
         }
     }
-    cargo("test --locked --workspace --doc --quiet").run()?;
-    conform::optimised_tests("ipu_cycles").run()?;
+    run_in_pairs(tests)?;
     disassembly::run()?;
     if full {
         let mut sweep = cargo(

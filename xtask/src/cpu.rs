@@ -40,7 +40,7 @@ impl Settings {
 }
 
 pub(crate) struct Coverage {
-    /// No two of these run the same kernels.
+    /// The best tier comes first. No two of these run the same kernels.
     pub(crate) settings: Vec<Settings>,
     tested: Vec<&'static str>,
     untested: Vec<&'static str>,

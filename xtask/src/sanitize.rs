@@ -19,7 +19,10 @@ pub(crate) fn run() -> Result<()> {
             .env("CARGO_TARGET_DIR", target_dir().join("sanitize").join(sanitizer));
         test
     };
-    under("address").env("ASAN_OPTIONS", OPTIONS).run()?;
+    under("address")
+        .args(["--config", "profile.dev.package.tilewise-tile.debug-assertions=true"])
+        .env("ASAN_OPTIONS", OPTIONS)
+        .run()?;
     // Unless the standard library is instrumented too, its locks and fences look like races.
     under("thread")
         .arg("-Zbuild-std")

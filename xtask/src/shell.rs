@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// The folders of the published library crates, in dependency order.
 pub(crate) const LIBRARIES: [&str; 12] = [
@@ -82,6 +82,32 @@ pub(crate) fn version_of(package: &str) -> Result<String> {
     let workspace = if package == CANDLE { adapter("candle") } else { root().into() };
     let id = cargo("pkgid --package").arg(package).current_dir(workspace).read()?;
     Ok(id.trim().rsplit(['@', '#']).next().context("a package has a version")?.to_owned())
+}
+
+/// Runs the commands two at a time, so that no core idles while one of them waits for its slowest
+/// test. The output of each is shown when it ends.
+pub(crate) fn run_in_pairs(commands: Vec<Command>) -> Result<()> {
+    #[expect(clippy::disallowed_types, reason = "only the libraries must survive a lack of memory")]
+    let queue = std::sync::Mutex::new(commands.into_iter());
+    let next = || queue.lock().expect("taking an item cannot panic").next();
+    let work = || {
+        while let Some(mut command) = next() {
+            let output = command.output();
+            let output = output.with_context(|| format!("cannot start `{}`", line(&command)))?;
+            let [out, error] =
+                [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+            eprint!("$ {}\n{out}{error}", line(&command));
+            if !output.status.success() {
+                while next().is_some() {}
+                bail!("`{}` failed", line(&command));
+            }
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(work);
+        work().and(other.join().expect("the other thread only runs commands"))
+    })
 }
 
 /// A command as one would type it.

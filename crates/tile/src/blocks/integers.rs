@@ -194,52 +194,54 @@ const fn vectors<D: Dots, Z: Scaling>(rows: usize, codes: &Codes) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::{cast_slice, cast_slice_mut, zeroed_box};
-    use tilewise_dtypes::BlockFormat;
+    use bytemuck::{cast_slice, zeroed_box};
     use tilewise_simd::{Emulation, Tier};
 
+    use super::super::CHUNK;
     use super::super::by_chunk::ByChunk;
     use super::super::by_group::ByGroup;
     use super::super::coding::{Eight, NonLinear, Six};
-    use super::super::{BlockSpec, CHUNK};
+    use super::super::scales::{Coefficients, Multipliers};
     use super::*;
 
-    /// Scales come out positive and small, so that no sum is NaN.
-    fn noise(len: usize) -> Vec<u8> {
-        let hash = |i: u64| ((i * i).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8;
-        (0..len as u64).map(|i| hash(i) & 0xBB).collect()
+    fn noise(index: usize) -> i32 {
+        ((index as u64).pow(2).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as i32
     }
 
-    fn check<C: Coding, Z: Scaling>(format: BlockFormat) {
-        const ROWS: usize = 19;
+    /// It makes up a decoded chunk, because packing one would link every format's kernels.
+    fn check<C: Coding, Z: Scaling>(scales: &Z::Scales) {
+        const ROWS: usize = 5;
         let Some(Tier::Portable(s)) = Tier::available().next() else { unreachable!() };
         let mut a = [RoundedChunk::default(); ROWS];
-        for (a, bytes) in a.iter_mut().zip(noise(ROWS * CHUNK).chunks(CHUNK)) {
-            a.round(&std::array::from_fn(|index| f32::from(bytes[index]) - 90.0), CHUNK);
+        for (row, a) in a.iter_mut().enumerate() {
+            a.round(&std::array::from_fn(|index| noise(row * CHUNK + index) as f32), CHUNK);
         }
-        let (spec, staging) = (BlockSpec::of(format).unwrap(), &mut *zeroed_box::<Staging>());
-        let mut words = vec![0_i32; PANEL * spec.column_bytes(CHUNK) / 4];
-        let blocks = noise(PANEL * spec.file_bytes(CHUNK));
-        spec.pack_panel(
-            CHUNK,
-            blocks.chunks(spec.file_bytes(CHUNK)),
-            cast_slice_mut(&mut words),
-            staging,
-        );
-        let panel = BlockPanel::new(spec, cast_slice(&words), [CHUNK, PANEL]);
+        let words = Vec::from_iter((0..GROUPS * C::CODES.bits * PANEL).map(noise));
+        let b = DecodedChunk { codes: cast_slice(&words), scales };
+        let ahead = &mut Stream::beyond(cast_slice(&words), cast_slice(&words), 1);
         let [mut vnni, mut sdot, mut i8mm] = [[[0.0; PANEL]; ROWS]; 3];
-        multiply_on::<_, C, Z>(Emulation::<_, 0>(s), &a, &panel, &mut vnni, staging);
-        multiply_on::<_, C, Z>(Emulation::<_, 128>(s), &a, &panel, &mut sdot, staging);
-        multiply_on::<_, C, Z>(Emulation::<_, 0, true>(s), &a, &panel, &mut i8mm, staging);
-        assert!(vnni == sdot && vnni == i8mm && vnni[ROWS - 1][0] != 0.0, "{format}");
+        multiply_decoded::<_, C, Z>(Emulation::<_, 0>(s), &a, b, &mut vnni, &mut [], ahead);
+        multiply_decoded::<_, C, Z>(Emulation::<_, 128>(s), &a, b, &mut sdot, &mut [], ahead);
+        multiply_decoded::<_, C, Z>(Emulation::<_, 0, true>(s), &a, b, &mut i8mm, &mut [], ahead);
+        assert!(vnni == sdot && vnni == i8mm && vnni[ROWS - 1][0] != 0.0, "{:?}", C::CODES);
     }
 
     /// Only codes of eight bits meet the bias of `sdot`, and narrower ones must not.
     #[test]
     fn arms_products_give_the_bits_of_vnnis() {
-        check::<Eight, ByGroup>(BlockFormat::Q8_0);
-        check::<NonLinear, ByChunk>(BlockFormat::IQ4_XS);
-        check::<Six, ByGroup>(BlockFormat::Q6_K);
-        check::<Six, ByChunk>(BlockFormat::Q6_K);
+        let small = |index| (noise(index) >> 26) | 1;
+        let mut coefficients = zeroed_box::<Coefficients>();
+        for (index, scale) in coefficients.as_flattened_mut().iter_mut().enumerate() {
+            *scale = small(index) as f32;
+        }
+        let mut multipliers = zeroed_box::<Multipliers>();
+        for (index, multiplier) in multipliers.of_scales.as_flattened_mut().iter_mut().enumerate() {
+            *multiplier = small(index);
+        }
+        multipliers.factors = [[0.25; PANEL]; 2];
+        check::<Eight, ByGroup>(&coefficients);
+        check::<Six, ByGroup>(&coefficients);
+        check::<NonLinear, ByChunk>(&multipliers);
+        check::<Six, ByChunk>(&multipliers);
     }
 }
