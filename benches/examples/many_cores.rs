@@ -161,18 +161,19 @@ impl Step {
         }
     }
 
-    /// Lowers each stage's `best` time on so many `workers`.
-    fn time(&mut self, weights: &Weights, workers: usize, best: &mut [Duration]) -> Result<()> {
+    /// Runs each stage under its model, all of which have so many `workers`.
+    fn observe(
+        &mut self,
+        weights: &Weights,
+        workers: usize,
+        models: &mut [CriticalPath],
+    ) -> Result<()> {
         // One plan and one reservation serve all the layers, so they are off the clock.
-        let mut result = Ok(());
-        CriticalPath::time(workers, || {
-            result = self.plan.rebuild(Heads::new(HEADS, KV_HEADS, DIM), &self.segments);
-        });
-        result.clone()?;
+        let heads = Heads::new(HEADS, KV_HEADS, DIM);
+        CriticalPath::new(workers).observe(|| self.plan.rebuild(heads, &self.segments))?;
         self.cache.reserve(&self.growth)?;
-        for (stage, best) in STAGES.into_iter().zip(best) {
-            *best = CriticalPath::time(workers, || result = self.run(stage, weights)).min(*best);
-            result.clone()?;
+        for (stage, model) in STAGES.into_iter().zip(models) {
+            model.observe(|| self.run(stage, weights))?;
         }
         self.sequences.iter().try_for_each(|&sequence| self.cache.truncate(sequence, self.past))
     }
@@ -192,11 +193,14 @@ fn main() -> Result<(), Box<dyn Error>> {
             ("a batch of 32, each after 2,047", [32, 2047, 1], 30),
         ] {
             let mut step = Step::new(sizes)?;
-            let [mut one, mut many] = [[Duration::MAX; STAGES.len()]; 2];
+            // One worker would run its tasks inline, where they cannot be timed one by one.
+            let [mut two, mut many] =
+                [2, workers].map(|count| STAGES.map(|_| CriticalPath::new(count)));
             for _ in 0..rounds {
-                step.time(&weights, 1, &mut one)?;
-                step.time(&weights, workers, &mut many)?;
+                step.observe(&weights, 2, &mut two)?;
+                step.observe(&weights, workers, &mut many)?;
             }
+            let (one, many) = (two.map(|model| model.work()), many.map(|model| model.time()));
             println!("{format_name}, {name}: on 1 worker, on {workers}, and the efficiency");
             for (index, stage) in STAGES.iter().enumerate() {
                 print(&format!("{stage:?}"), one[index], many[index]);

@@ -61,7 +61,7 @@ pub(super) fn check(storage: Storage, tensors: &[Raw<'_>; 2]) -> Result<()> {
     if workers == 1 {
         scan(0..tokens);
     } else {
-        let per_task = GRAIN.div_ceil(elements / tokens);
+        let per_task = GRAIN.div_ceil(elements / tokens).min(tokens.div_ceil(workers));
         tilewise_tasks::run(workers, tokens.div_ceil(per_task), &|task| {
             scan(task * per_task..tokens.min((task + 1) * per_task))
         });
