@@ -102,8 +102,9 @@ impl BitField {
 /// [`Codes`] as a type, so that a kernel is compiled for them.
 pub(super) trait Coding {
     const CODES: Codes;
-    /// The bits that a code takes in memory, which set the rate of prefetching.
-    const STORED_BITS: usize = Self::CODES.bits;
+    /// The cache lines to prefetch for each group of a panel. Its codes take four for each bit. Its
+    /// share of the scales is about three more: 2 in Q4_0 and Q4_K, and 2.25 in Q6_K.
+    const LINES_PER_GROUP: usize = 4 * Self::CODES.bits + 3;
     const IS_STAGED: bool = false;
 }
 
@@ -141,7 +142,7 @@ pub(super) struct Staged<C>(PhantomData<C>);
 
 impl<C: Coding> Coding for Staged<C> {
     const CODES: Codes = Codes { bits: 8, table: None, ..C::CODES };
-    const STORED_BITS: usize = C::STORED_BITS;
+    const LINES_PER_GROUP: usize = C::LINES_PER_GROUP;
     const IS_STAGED: bool = true;
 }
 

@@ -39,12 +39,12 @@ impl Product for Int8Quads {
         let bytes = b.as_contiguous().expect("only packed matrices have scales");
         // Under few rows, interleaving takes most of the time, so it has the prefetches. Those of
         // the tiles then find their lines on the way.
-        let ahead = &mut Stream::beyond(bytes, bytes, codes.len());
+        let ahead = &mut Stream::beyond(bytes, codes.len());
         dispatch!(|s| interleave(s, bytes, b.shape()[1], codes, ahead));
         scales[..groups].fill([1.0; PANEL]);
         for part in parts {
             let (a, c) = start_part(part, b.shape()[0], a, c);
-            let stream = &mut Stream::beyond(bytes, bytes, advances(a.len()));
+            let stream = &mut Stream::beyond(bytes, advances(a.len()));
             let b = DecodedChunk { codes, scales };
             with_dots!(self.0, |d| multiply_decoded::<_, Eight, ByGroup>(
                 d, a, b, c, staging, stream

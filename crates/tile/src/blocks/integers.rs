@@ -218,7 +218,7 @@ mod tests {
         }
         let words = Vec::from_iter((0..GROUPS * C::CODES.bits * PANEL).map(noise));
         let b = DecodedChunk { codes: cast_slice(&words), scales };
-        let ahead = &mut Stream::beyond(cast_slice(&words), cast_slice(&words), 1);
+        let ahead = &mut Stream::beyond(cast_slice(&words), 1);
         let [mut vnni, mut sdot, mut i8mm] = [[[0.0; PANEL]; ROWS]; 3];
         multiply_decoded::<_, C, Z>(Emulation::<_, 0>(s), &a, b, &mut vnni, &mut [], ahead);
         multiply_decoded::<_, C, Z>(Emulation::<_, 128>(s), &a, b, &mut sdot, &mut [], ahead);

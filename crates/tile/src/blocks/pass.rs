@@ -79,13 +79,12 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
         -Self::OFFSET * i32::from(sums[self.sub_block(quad)])
     }
 
-    /// Prefetches the cache lines of `stream` that go with this quad. A group of a panel takes four
-    /// lines for each bit of a code. Those are divided among the passes, and among the two or more
-    /// tiles that share staged codes.
+    /// Prefetches the cache lines of `stream` that go with this quad. A group's lines are divided
+    /// among the passes, and among the two or more tiles that share staged codes.
     #[inline(always)]
     pub(super) fn prefetch(&self, stream: &Stream, quad: usize) {
         let lines =
-            (4 * C::STORED_BITS).div_ceil(PANEL / Self::COLUMNS * if C::IS_STAGED { 2 } else { 1 });
+            C::LINES_PER_GROUP.div_ceil(PANEL / Self::COLUMNS * if C::IS_STAGED { 2 } else { 1 });
         let first = self.index * lines;
         stream.prefetch(first + quad * lines / QUADS..first + (quad + 1) * lines / QUADS);
     }

@@ -71,10 +71,10 @@ impl<'a> BlockPanel<'a> {
         self.chunk().len() - later_words * 4 * self.width
     }
 
-    /// A prefetch stream for the codes of later chunks, spread over the given number of `advances`.
+    /// A prefetch stream for the later chunks, spread over the given number of `advances`.
     #[inline(always)]
     pub(super) fn stream(&self, advances: usize) -> Stream {
-        Stream::beyond(self.chunk(), &self.chunk()[self.codes_offset(0)..], advances)
+        Stream::beyond(self.chunk(), advances)
     }
 
     /// Decodes the scales and minima of these rows, which lie in one chunk.

@@ -2,10 +2,14 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use tilewise_simd::math::{round, round_to_int};
-use tilewise_simd::{Simd, dispatch, prefetch_bytes};
+use tilewise_simd::{MAX_LANES, Simd, dispatch, prefetch_bytes};
 use tilewise_strided::{MatRef, widened};
 
 use super::{CHUNK, GROUP, GROUPS, QUADS};
+
+/// One horizontal sum serves both halves of a group: the second counts 2^12 times in the same float.
+/// Each half's sum is within ±2,032, so the total is below 2^24, and exact.
+const HALF_SHIFT: i32 = 12;
 
 /// Up to 256 activations of one row.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,34 +68,52 @@ impl RoundedChunk {
                 inverses[group] = 1.0 / self.scales[group].max(f32::MIN_POSITIVE);
             }
             let groups = if self.scales[0].is_nan() { &[[0.0; GROUP]; GROUPS] } else { groups };
+            let mut sums = [0.0; GROUPS];
             for group in 0..GROUPS {
-                self.round_group(s, group, &groups[group], inverses[group]);
+                sums[group] = self.round_group(s, group, &groups[group], inverses[group]);
             }
-            for group in 0..GROUPS {
-                self.sums[group] = self.half_sums[2 * group] + self.half_sums[2 * group + 1];
-                self.totals[group] = f32::from(self.sums[group]) * self.scales[group];
-            }
+            self.set_sums(s, &sums);
         });
     }
 
+    /// Returns the sum of the group's first half, plus that of its second shifted by [`HALF_SHIFT`].
     #[inline(always)]
-    fn round_group<S: Simd>(&mut self, s: S, group: usize, values: &[f32; GROUP], inverse: f32) {
-        // One reduction serves both halves: the second's sum is 4,096 times its size in the same
-        // float. Each sum is within ±2,032, so the total is below 2^24, and exact.
-        const SHIFT: i32 = 12;
+    fn round_group<S: Simd>(
+        &mut self,
+        s: S,
+        group: usize,
+        values: &[f32; GROUP],
+        inverse: f32,
+    ) -> f32 {
         let mut both = s.splat(0.0);
         for first in (0..GROUP).step_by(S::LANES) {
             let rounded = round(s, s.load_whole(&values[first..]) * s.splat(inverse));
             let bytes = s.narrow_i8(round_to_int(s, rounded));
             cast_slice_mut(&mut self.quads[group])[first..][..S::LANES]
                 .copy_from_slice(&bytes[..S::LANES]);
-            let weight = if first < GROUP / 2 { 1 } else { 1 << SHIFT };
+            let weight = if first < GROUP / 2 { 1 } else { 1 << HALF_SHIFT };
             both = s.mul_add(rounded, s.splat(weight as f32), both);
         }
-        let both = s.sum_lanes(both) as i32;
-        let second = (both + (1 << (SHIFT - 1))) >> SHIFT;
-        self.half_sums.as_chunks_mut().0[group] =
-            [(both - (second << SHIFT)) as i16, second as i16];
+        s.sum_lanes(both)
+    }
+
+    /// Takes apart the results of [`round_group`](Self::round_group), a vector of groups at a time.
+    #[inline(always)]
+    fn set_sums<S: Simd>(&mut self, s: S, both: &[f32; GROUPS]) {
+        let mut halves = [[0; MAX_LANES]; 2];
+        for group in (0..GROUPS).step_by(S::LANES) {
+            let both = s.load(&both[group..]);
+            let second = round(s, both * s.splat(1.0 / (1 << HALF_SHIFT) as f32));
+            let first = both - second * s.splat((1 << HALF_SHIFT) as f32);
+            s.store_int(&mut halves[0][group..], round_to_int(s, first));
+            s.store_int(&mut halves[1][group..], round_to_int(s, second));
+        }
+        for group in 0..GROUPS {
+            let (first, second) = (halves[0][group], halves[1][group]);
+            self.half_sums.as_chunks_mut().0[group] = [first as i16, second as i16];
+            self.sums[group] = (first + second) as i16;
+            self.totals[group] = (first + second) as f32 * self.scales[group];
+        }
     }
 }
 

@@ -4,14 +4,13 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use tilewise_dtypes::internal::cast;
-use tilewise_simd::{Bits, F16, LINE, Simd, lanes_of};
+use tilewise_simd::{Bits, F16, Simd, lanes_of};
 
 use super::coding::eight_times;
 use super::formats::Scales;
 use super::layout::ChunkLayout;
 use super::{CHUNK, PanelRow, WordRow};
 use crate::PANEL;
-use crate::prefetch::Stream;
 
 /// Each sub-block's scale for every column, followed by its minimum if the codes have one.
 pub(super) type Coefficients = [[f32; PANEL]; 2 * CHUNK / 16];
@@ -50,18 +49,9 @@ impl<T> Copy for DecodedChunk<'_, T> {}
 
 /// The factors, the multipliers and the codes of a chunk of full width.
 #[inline(always)]
-fn split<'a>(
-    layout: &ChunkLayout,
-    chunk: &'a [u8],
-    prefetches: bool,
-) -> (&'a [u8], &'a [WordRow], &'a [WordRow]) {
+fn split<'a>(layout: &ChunkLayout, chunk: &'a [u8]) -> (&'a [u8], &'a [WordRow], &'a [WordRow]) {
     let (factors, words) = chunk.split_at(PANEL * layout.factors() * layout.factor_bytes());
     let (stream, codes) = cast(words).as_chunks().0.split_at(layout.multiplier_words());
-    if prefetches {
-        // The kernels prefetch the codes of later chunks. This prefetches their scales.
-        let header = &chunk[..chunk.len() - size_of_val(codes)];
-        Stream::beyond(chunk, header, 1).prefetch(0..header.len() / LINE);
-    }
     (factors, stream, codes)
 }
 
@@ -95,7 +85,7 @@ pub(super) fn decode_multipliers<'a, S: Simd>(
     let Scales::Multiples { offset, .. } = layout.spec.scales else {
         unreachable!("blocks of 32 have no multipliers")
     };
-    let (factors, stream, codes) = split(layout, chunk, true);
+    let (factors, stream, codes) = split(layout, chunk);
     for (factors, out) in
         lanes_of::<F16>(factors).as_chunks::<PANEL>().0.iter().zip(&mut out.factors)
     {
@@ -148,7 +138,7 @@ pub(super) fn decode<'a, S: Simd>(
     rows: Range<usize>,
     out: &mut Coefficients,
 ) -> &'a [WordRow] {
-    let (factors, stream, codes) = split(layout, chunk, rows.len() == layout.depth);
+    let (factors, stream, codes) = split(layout, chunk);
     let wanted = layout.coefficients(rows.start)..layout.coefficients(rows.end);
     match layout.spec.scales {
         Scales::Exponents => {

@@ -23,28 +23,30 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    /// A stream that prefetches `part.len()` bytes of the chunks after `chunk`, spread over
-    /// `advances` calls to [`advance`](Self::advance). `part` is the scales or the codes of
-    /// `chunk`, and the stream covers the same part of the later chunks.
+    /// A stream that prefetches one chunk's worth of the chunks after `chunk`, spread over
+    /// `advances` calls to [`advance`](Self::advance).
+    ///
+    /// It takes scales and codes as they lie. Prefetching the scales apart, all at once, makes one
+    /// row of Q6_K a seventh slower on Zen 5.
     #[inline]
-    pub(crate) fn beyond(chunk: &[u8], part: &[u8], advances: usize) -> Self {
+    pub(crate) fn beyond(chunk: &[u8], advances: usize) -> Self {
         let share = |bytes: usize| (bytes as u32).div_ceil(advances as u32) as usize;
         if !Cpu::current().core.interleaves_prefetches() {
             // The first tile reads a whole chunk, so the prefetch distance must be at least one
             // chunk.
-            let next = part.as_ptr().wrapping_add(DISTANCE.max(chunk.len()));
+            let next = chunk.as_ptr().wrapping_add(DISTANCE.max(chunk.len()));
             return Self {
                 next,
                 per_line: LINE,
                 per_round: ROUND * LINE,
-                per_advance: share(part.len()),
+                per_advance: share(chunk.len()),
             };
         }
         // To keep four memory streams open, chunk i prefetches quarter i % 4 of each of the next four
         // chunks. Chunks lie end to end, so an address gives i.
         let number = (chunk.as_ptr().addr() as u32 / chunk.len() as u32) as usize % ROUND;
-        let quarter = part.len() / ROUND;
-        let next = part.as_ptr().wrapping_add((ROUND - number) * chunk.len() + number * quarter);
+        let quarter = chunk.len() / ROUND;
+        let next = chunk.as_ptr().wrapping_add((ROUND - number) * chunk.len() + number * quarter);
         Self { next, per_line: chunk.len(), per_round: LINE, per_advance: share(quarter) }
     }
 
