@@ -1,11 +1,11 @@
-//! Reference-counted pages.
+//! The pages of a cache, and which sequences own them.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use tilewise_dtypes::internal::{element_count, reserve};
-use tilewise_dtypes::{Result, ensure};
-use tilewise_strided::Buffer;
+use tilewise_dtypes::Result;
+use tilewise_dtypes::internal::reserve;
+use tilewise_strided::Slots;
 use tilewise_tasks::{SpinGuard, SpinLock};
 
 /// A sequence, as the pool knows it. It holds no page twice.
@@ -13,9 +13,7 @@ use tilewise_tasks::{SpinGuard, SpinLock};
 pub(crate) struct Owner(usize);
 
 #[derive(Debug, Default)]
-struct Page {
-    memory: Buffer,
-    owners: usize,
+pub(crate) struct Page {
     /// The XOR of the owners' numbers. When one owner is left, this is its number, so no list of
     /// owners is needed.
     owner_xor: usize,
@@ -32,19 +30,14 @@ struct OwnerState {
     dry_run: AtomicU64,
 }
 
-/// Each entry of `pages` is in one of three states: owned by sequences, `spare` (free, with its
-/// memory), or `vacant` (free, with no memory).
 #[derive(Debug, Default)]
 pub(crate) struct Pool {
-    pages: Vec<Page>,
-    spare: Vec<usize>,
-    vacant: Vec<usize>,
+    /// Pages change owners only through the pool's methods, which keep `owner_states` true.
+    pub(crate) pages: Slots<Page>,
     owner_states: Vec<OwnerState>,
     /// Owner numbers that are free for reuse. Its capacity covers every owner, so that closing one
     /// cannot fail.
     closed: Vec<Owner>,
-    page_bytes: usize,
-    capacity: usize,
     /// The number of the last dry run. A dry run holds this lock, so the atomics above need no
     /// ordering: they only allow writes through `&self`.
     dry_runs: SpinLock<u64>,
@@ -71,9 +64,9 @@ impl DryRun<'_> {
 
     /// Pretends that one owner releases a page, and returns whether it was the last.
     pub(crate) fn leave(&self, page: usize) -> bool {
-        let page = &self.pool.pages[page];
+        let (owners, page) = (self.pool.pages.owners(page), &self.pool.pages[page]);
         let is_touched = page.dry_run.load(Relaxed) == *self.number;
-        let before = if is_touched { page.staying.load(Relaxed) } else { page.owners };
+        let before = if is_touched { page.staying.load(Relaxed) } else { owners };
         page.staying.store(before - 1, Relaxed);
         page.dry_run.store(*self.number, Relaxed);
         before == 1
@@ -82,20 +75,7 @@ impl DryRun<'_> {
 
 impl Pool {
     pub(crate) fn new(page_bytes: usize, capacity_bytes: usize) -> Self {
-        let capacity = capacity_bytes.checked_div(page_bytes).unwrap_or(usize::MAX);
-        Self { page_bytes, capacity, ..Self::default() }
-    }
-
-    pub(crate) fn allocated(&self) -> usize {
-        self.pages.len() - self.vacant.len()
-    }
-
-    pub(crate) fn used(&self) -> usize {
-        self.allocated() - self.spare.len()
-    }
-
-    pub(crate) fn free(&self) -> usize {
-        self.capacity - self.used()
+        Self { pages: Slots::new("pages", page_bytes, capacity_bytes), ..Self::default() }
     }
 
     /// Has `make` build something for a new owner. If it fails, the owner must hold no page.
@@ -130,111 +110,49 @@ impl Pool {
         DryRun { pool: self, number }
     }
 
-    pub(crate) fn check_capacity(&self, count: usize) -> Result<()> {
-        let [free, capacity] = [self.free(), self.capacity];
-        ensure!(
-            count <= free,
-            CacheFull,
-            "the cache is full: {count} more pages are needed, but {free} of {capacity} are free"
-        );
-        Ok(())
-    }
-
-    /// Makes sure that `count` pages are spare, or changes nothing.
-    pub(crate) fn provide(&mut self, count: usize) -> Result<()> {
-        let missing = count.saturating_sub(self.spare.len());
-        if missing == 0 {
-            return Ok(());
-        }
-        let bytes = element_count("the reservation", &[missing, self.page_bytes])?;
-        self.check_capacity(count)?;
-        // Memory is committed lazily, so single pages would keep succeeding far beyond the
-        // machine's memory. One allocation of the total lets the system refuse it.
-        if missing > 1 {
-            std::hint::black_box(Buffer::zeroed(bytes)?);
-        }
-        let total = self.pages.len().saturating_add(missing);
-        reserve(&mut self.pages, total)?;
-        reserve(&mut self.spare, total)?;
-        reserve(&mut self.vacant, total)?;
-        let mut fresh = Vec::new();
-        reserve(&mut fresh, missing)?;
-        for _ in 0..missing {
-            fresh.push(Buffer::on_huge_pages(self.page_bytes)?);
-        }
-        for memory in fresh {
-            let page = self.vacant.pop().unwrap_or(self.pages.len());
-            if page == self.pages.len() {
-                self.pages.push(Page::default());
-            }
-            self.pages[page].memory = memory;
-            self.spare.push(page);
-        }
-        Ok(())
-    }
-
     /// Takes a page that `provide` made spare.
     pub(crate) fn take(&mut self, owner: Owner) -> usize {
-        let page = self.spare.pop().expect("pages are provided before they are taken");
-        self.share(page, owner);
+        let page = self.pages.take();
+        self.record_change(page, owner, 0);
         page
     }
 
     /// Copy-on-write: releases `page`, and returns a new page with the same contents.
     pub(crate) fn unshare(&mut self, page: usize, owner: Owner) -> usize {
-        let own = self.take(owner);
-        let [from, to] =
-            self.pages.get_disjoint_mut([page, own]).expect("a spare page is not a shared one");
-        to.memory.as_mut_slice::<u8>().copy_from_slice(from.memory.as_slice());
-        self.release(page, owner);
+        let own = self.pages.unshare(page);
+        self.record_change(own, owner, 0);
+        self.record_change(page, owner, self.pages.owners(page) + 1);
         own
     }
 
     pub(crate) fn is_shared(&self, page: usize) -> bool {
-        self.pages[page].owners > 1
+        self.pages.owners(page) > 1
     }
 
     pub(crate) fn share(&mut self, page: usize, owner: Owner) {
-        self.change_owners(page, owner, self.pages[page].owners + 1);
+        self.pages.share(page);
+        self.record_change(page, owner, self.pages.owners(page) - 1);
     }
 
     pub(crate) fn release(&mut self, page: usize, owner: Owner) {
-        self.change_owners(page, owner, self.pages[page].owners - 1);
-        if self.pages[page].owners == 0 {
-            self.spare.push(page);
-        }
+        self.pages.release(page);
+        self.record_change(page, owner, self.pages.owners(page) + 1);
     }
 
-    /// Records that `owner` took or released the page, which now has this many `owners`.
-    fn change_owners(&mut self, page: usize, owner: Owner, owners: usize) {
-        let page = &mut self.pages[page];
-        if page.owners == 1 {
+    /// Records that `owner` took or released the page, which had this many owners `before`.
+    fn record_change(&mut self, page: usize, owner: Owner, before: usize) {
+        let (now, page) = (self.pages.owners(page), &mut self.pages[page]);
+        if before == 1 {
             self.owner_states[page.owner_xor].sole_pages -= 1;
         }
-        page.owners = owners;
         page.owner_xor ^= owner.0;
-        if page.owners == 1 {
+        if now == 1 {
             self.owner_states[page.owner_xor].sole_pages += 1;
-        }
-    }
-
-    /// Frees spare pages until none is left, or until only `allocated` pages have memory.
-    pub(crate) fn shrink_to(&mut self, allocated: usize) {
-        while self.allocated() > allocated
-            && let Some(page) = self.spare.pop()
-        {
-            self.pages[page].memory = Buffer::default();
-            self.vacant.push(page);
         }
     }
 
     #[inline]
     pub(crate) fn bytes(&self, page: usize) -> &[u8] {
-        self.pages[page].memory.as_slice()
-    }
-
-    pub(crate) fn memory_mut(&mut self, page: usize) -> &mut Buffer {
-        debug_assert!(!self.is_shared(page), "a shared page is copied before it is written");
-        &mut self.pages[page].memory
+        self.pages.memory(page).as_slice()
     }
 }

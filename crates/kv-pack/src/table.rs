@@ -52,7 +52,7 @@ impl Table {
     pub(crate) fn page_or_new(&mut self, page: usize, pool: &mut Pool) -> Result<usize> {
         if page == self.dropped + self.pages.len() {
             self.reserve_entries(1)?;
-            pool.provide(1)?;
+            pool.pages.provide(1)?;
             self.pages.push_back(pool.take(self.owner));
         }
         Ok(self.page(page))

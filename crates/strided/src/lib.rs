@@ -17,6 +17,7 @@ mod quantize;
 mod raw;
 mod scratch;
 mod sections;
+mod slots;
 
 pub use axes::{Axis, merge_axes};
 pub use buffer::Buffer;
@@ -29,3 +30,4 @@ pub use quantize::{int8_scale, largest_magnitude, quantize_row};
 pub use raw::{Raw, RawMut};
 pub use scratch::Scratch;
 pub use sections::{FileKind, Sections};
+pub use slots::Slots;

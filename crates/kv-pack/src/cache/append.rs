@@ -188,7 +188,8 @@ impl Drop for Writer<'_> {
 
 impl Writer<'_> {
     fn push(&mut self, piece: Piece) {
-        self.pieces[self.len] = Piece { memory: take(self.pool.memory_mut(piece.page)), ..piece };
+        self.pieces[self.len] =
+            Piece { memory: take(self.pool.pages.memory_mut(piece.page)), ..piece };
         self.len += 1;
         if self.len == ROUND {
             self.flush();
@@ -205,7 +206,7 @@ impl Writer<'_> {
 
     fn return_memory(&mut self) {
         for piece in &mut self.pieces[..take(&mut self.len)] {
-            *self.pool.memory_mut(piece.page) = take(&mut piece.memory);
+            *self.pool.pages.memory_mut(piece.page) = take(&mut piece.memory);
         }
     }
 

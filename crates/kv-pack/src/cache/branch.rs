@@ -48,7 +48,7 @@ impl KvCache {
             let pages = written.start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
             let held =
                 sequence.tables.iter().flat_map(|table| pages.clone().map(|p| table.page(p)));
-            self.pool.provide(held.filter(|&page| self.pool.is_shared(page)).count())?;
+            self.pool.pages.provide(held.filter(|&page| self.pool.is_shared(page)).count())?;
 
             for (table, TableKind { layout, .. }) in
                 sequence.tables.iter_mut().zip(&self.layers.tables)
@@ -61,7 +61,7 @@ impl KvCache {
                     for record in layout.all_records() {
                         let source = &self.pool.bytes(from.0)[record.clone()];
                         layout.pack(source, from.1..from.1 + 1, packed);
-                        let target = &mut self.pool.memory_mut(to.0).as_mut_slice()[record];
+                        let target = &mut self.pool.pages.memory_mut(to.0).as_mut_slice()[record];
                         layout.unpack(target, to.1..to.1 + 1, packed);
                     }
                 }

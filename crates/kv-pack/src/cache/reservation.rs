@@ -19,7 +19,7 @@ pub(super) struct Reservation {
 
 impl Reservation {
     pub(super) fn cancel(self, pool: &mut Pool) {
-        pool.shrink_to(self.allocated_before);
+        pool.pages.shrink_to(self.allocated_before);
     }
 }
 
@@ -51,7 +51,7 @@ impl KvCache {
 
     /// How many more pages the capacity allows. With no capacity set, that is more than memory holds.
     pub fn free_pages(&self) -> usize {
-        self.pool.free()
+        self.pool.pages.free()
     }
 
     /// How many pages [`free`](Self::free) would give back: those that the sequence shares with no
@@ -66,17 +66,17 @@ impl KvCache {
 
     /// The bytes in pages that sequences hold or have reserved. A shared page counts once.
     pub fn used_bytes(&self) -> usize {
-        self.pool.used() * self.page_bytes()
+        self.pool.pages.used() * self.page_bytes()
     }
 
     /// [`used_bytes`](Self::used_bytes), plus the pages kept for reuse.
     pub fn allocated_bytes(&self) -> usize {
-        self.pool.allocated() * self.page_bytes()
+        self.pool.pages.allocated() * self.page_bytes()
     }
 
     /// Frees the pages that are kept for reuse.
     pub fn shrink_to_fit(&mut self) {
-        self.pool.shrink_to(0);
+        self.pool.pages.shrink_to(0);
     }
 
     /// Allocates the pages that the sequences need to grow, without changing any sequence. `growth`
@@ -98,9 +98,12 @@ impl KvCache {
             }
         }
         let is_in_place = is_reversible && !adds_pages;
-        let reservation =
-            Reservation { is_in_place, is_reversible, allocated_before: self.pool.allocated() };
-        self.pool.provide(needed)?;
+        let reservation = Reservation {
+            is_in_place,
+            is_reversible,
+            allocated_before: self.pool.pages.allocated(),
+        };
+        self.pool.pages.provide(needed)?;
         Ok(reservation)
     }
 

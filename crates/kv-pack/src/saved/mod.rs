@@ -93,7 +93,7 @@ impl KvCache {
         let mut restorer = Restorer { sections, layers, len };
         sequences.insert(|_| {
             pool.with_new_owner(|pool, owner| {
-                let allocated = pool.allocated();
+                let allocated = pool.pages.allocated();
                 let mut sequence = Sequence::new(layers, window, owner)?;
                 if version == 1 && len > 0 {
                     sequence.basis = KeyBasis::Plain;
@@ -102,7 +102,7 @@ impl KvCache {
                 let outcome = catch_unwind(AssertUnwindSafe(|| restorer.fill(&mut sequence, pool)));
                 if !matches!(outcome, Ok(Ok(()))) {
                     sequence.truncate(0, pool);
-                    pool.shrink_to(allocated);
+                    pool.pages.shrink_to(allocated);
                 }
                 outcome.unwrap_or_else(|panic| resume_unwind(panic)).map(|()| sequence)
             })
@@ -122,7 +122,7 @@ impl Restorer<'_> {
         self.read_layers(sequence)?;
         let pages =
             sequence.tables.iter().map(|table| (len - table.first_kept()).div_ceil(PAGE_TOKENS));
-        pool.check_capacity(pages.fold(0, usize::saturating_add))?;
+        pool.pages.check_capacity(pages.fold(0, usize::saturating_add))?;
         sequence.set_len(len);
 
         let mut run = run_buffer(layers, len)?;
@@ -133,7 +133,7 @@ impl Restorer<'_> {
                 self.sections.read(run)?;
                 // Pages are taken as their data arrives, so a header alone cannot claim memory.
                 let page = sequence.tables[slot.table].page_or_new(page, pool)?;
-                let page = pool.memory_mut(page).as_mut_slice();
+                let page = pool.pages.memory_mut(page).as_mut_slice();
                 for (head, packed) in heads_of(run, layout, tokens.len()) {
                     layout.unpack(&mut page[layout.record(slot, head)], 0..tokens.len(), packed);
                 }

@@ -30,7 +30,7 @@ class Owner:
 
     def replace(self, matrix: Matrix) -> None:
         self.matrix = matrix
-        self.outputs, self.inputs = matrix.shape
+        self.outputs = matrix.shape[0]
         # How often the weights were unpacked, and the copy that is kept if that goes on.
         self.reads = 0
         self.unpacked: Tensor | None = None

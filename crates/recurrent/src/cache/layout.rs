@@ -16,8 +16,8 @@ use tilewise_dtypes::{Result, ensure};
 use tilewise_simd::MAX_LANES;
 use tilewise_strided::{MatMut, Placement, RawMut};
 
+use super::Pool;
 use super::StateConfig;
-use super::pool::Pool;
 
 /// All sizes and offsets are in `f32`.
 #[derive(Clone, Copy, Debug)]
@@ -100,7 +100,9 @@ impl<'a> CachedLayer<'a> {
     }
 
     pub(crate) fn slot(&self, slot: usize) -> RawMut<'a> {
-        self.pool.shared(slot)
+        // SAFETY: a `CachedLayer` exists only while `StateCache::step` borrows the cache exclusively,
+        // and is asked only for the slots that `reserve` has given that step's sequences alone.
+        unsafe { self.pool.memory(slot).shared::<f32>() }
     }
 
     /// Some columns of a head's current state, and of its snapshot, with its log. With a margin,

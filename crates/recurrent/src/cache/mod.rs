@@ -2,7 +2,6 @@
 
 mod config;
 mod layout;
-mod pool;
 mod progress;
 mod saved;
 
@@ -11,14 +10,20 @@ use std::fmt;
 pub use config::StateConfig;
 use layout::SlotLayout;
 pub(crate) use layout::{CachedLayer, Log};
-use pool::Pool;
 use progress::History;
 pub(crate) use progress::{Part, Progress};
 use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{Result, ensure};
-use tilewise_strided::Handles;
+use tilewise_strided::{Handles, Slots};
 
 use crate::state::Sequence;
+
+/// A slot holds the state of one sequence and its forks, for all layers.
+type Pool = Slots<Writers>;
+
+/// The owners of a slot that are about to write, while [`StateCache::reserve`] counts them.
+#[derive(Debug, Default)]
+struct Writers(usize);
 
 /// A handle to one sequence of a [`StateCache`]. It is never valid again once freed, nor in another cache.
 ///
@@ -59,7 +64,7 @@ impl StateCache {
         let layout = SlotLayout::new(config)?;
         Ok(Self {
             layout,
-            pool: Pool::new(layout.slot_bytes, config.capacity_bytes),
+            pool: Pool::new("states", layout.slot_bytes, config.capacity_bytes),
             sequences: Handles::default(),
         })
     }
@@ -157,13 +162,23 @@ impl StateCache {
         self.check_steps(steps)?;
         let growing = steps.iter().filter(|&&(_, tokens)| tokens > 0).map(|&(id, _)| id);
         let slots = growing.clone().filter_map(|id| Some(self.sequences.get(id).ok()?.slot));
-        let needed =
-            slots.clone().filter(|slot| slot.is_none_or(|slot| self.pool.leave(slot))).count();
-        slots.flatten().for_each(|slot| self.pool.stay(slot));
+        let needed = slots.clone().filter(|&slot| {
+            // Of a slot's owners, the last one to write keeps it, and the others need copies.
+            slot.is_none_or(|slot| {
+                self.pool[slot].0 += 1;
+                self.pool[slot].0 < self.pool.owners(slot)
+            })
+        });
+        let needed = needed.count();
+        slots.flatten().for_each(|slot| self.pool[slot] = Writers(0));
         self.pool.provide(needed)?;
         for id in growing {
             let history = self.sequences.get_mut(id)?;
-            history.slot = Some(self.pool.make_own(history.slot));
+            history.slot = Some(match history.slot {
+                None => self.pool.take(),
+                Some(slot) if self.pool.owners(slot) > 1 => self.pool.unshare(slot),
+                Some(slot) => slot,
+            });
         }
         Ok(())
     }

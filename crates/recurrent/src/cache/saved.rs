@@ -43,7 +43,9 @@ impl StateCache {
             for (layer, parts) in history.parts.chunks(per_layer).enumerate() {
                 sections.write_numbers([parts[0].snapshot])?;
                 let mut pieces = self.layout.pieces(layer, parts[0], history.floor);
-                pieces.try_for_each(|piece| sections.write(&self.pool.bytes(slot)[piece]))?;
+                pieces.try_for_each(|piece| {
+                    sections.write(&self.pool.memory(slot).as_slice()[piece])
+                })?;
             }
         }
         sections.finish()
@@ -73,6 +75,7 @@ impl StateCache {
             }
             // The slot stays spare until it is complete, so a reader that fails or panics loses none.
             pool.provide(1)?;
+            let memory = pool.memory_mut(pool.next_spare()).as_mut_slice();
             for (layer, parts) in history.parts.chunks_mut(parts / layout.config.layers).enumerate()
             {
                 let [snapshot] = sections.read_numbers()?;
@@ -85,9 +88,9 @@ impl StateCache {
                 parts.fill(Progress { len, snapshot, is_stale: margin > 0 });
                 layout
                     .pieces(layer, parts[0], floor)
-                    .try_for_each(|piece| sections.read(&mut pool.next_spare()[piece]))?;
+                    .try_for_each(|piece| sections.read(&mut memory[piece]))?;
             }
-            Ok(History { slot: Some(pool.make_own(None)), ..history })
+            Ok(History { slot: Some(pool.take()), ..history })
         });
         restored.inspect_err(|_| pool.shrink_to(allocated))
     }
