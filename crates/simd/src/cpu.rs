@@ -79,7 +79,9 @@ impl Cpu {
 pub enum Core {
     /// Intel's cores, as timed on Skylake and Sapphire Rapids.
     Intel,
-    /// Other x86 cores with AVX-512, as timed on Zen 4 and Zen 5.
+    /// AMD's cores from family 26 on, as timed on Zen 5.
+    Zen5,
+    /// Other x86 cores with AVX-512, as timed on Zen 4.
     Zen4,
     /// Other x86 cores without it, as timed on Zen 3.
     Zen3,
@@ -88,7 +90,7 @@ pub enum Core {
 }
 
 impl Core {
-    const ALL: [Self; 4] = [Self::Intel, Self::Zen4, Self::Zen3, Self::Unknown];
+    const ALL: [Self; 5] = [Self::Intel, Self::Zen5, Self::Zen4, Self::Zen3, Self::Unknown];
 
     /// Whether software prefetches should be few and near. On Zen 3 they slow the hardware's down.
     #[inline]
@@ -109,6 +111,13 @@ impl Core {
         self == Self::Intel
     }
 
+    /// Whether weights that come from memory should be prefetched into L1, and not only into L2. One
+    /// row of block weights is then up to a fifth faster on Zen 5, but a quarter slower on Zen 4.
+    #[inline]
+    pub fn streams_into_l1(self) -> bool {
+        self == Self::Zen5
+    }
+
     /// Whether a memory-bound loop should read a few streams side by side, with no software
     /// prefetch. On Zen 3 that is up to a third faster than reading in order.
     #[inline]
@@ -118,14 +127,17 @@ impl Core {
 
     #[cfg(target_arch = "x86_64")]
     fn detect() -> Self {
+        use std::arch::x86_64::__cpuid;
         // Miri cannot run `cpuid`.
-        let is_intel = !cfg!(miri) && {
-            let vendor = std::arch::x86_64::__cpuid(0);
-            [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened()
-                == b"GenuineIntel"
-        };
+        if cfg!(miri) {
+            return Self::Unknown;
+        }
+        let (vendor, version) = (__cpuid(0), __cpuid(1).eax);
+        let vendor = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+        let family = (version >> 8 & 0xF) + (version >> 20 & 0xFF);
         match is_x86_feature_detected!("avx512f") {
-            _ if is_intel => Self::Intel,
+            _ if vendor.as_flattened() == b"GenuineIntel" => Self::Intel,
+            true if family >= 26 => Self::Zen5,
             true => Self::Zen4,
             false => Self::Zen3,
         }

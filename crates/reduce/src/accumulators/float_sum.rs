@@ -55,15 +55,25 @@ fn rows<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, len: usize, totals: &mu
     if rows.access == Access::Interleaved {
         return dispatch!(|s| interleaved_on::<_, T, SQUARED>(s, rows, len, totals));
     }
-    dispatch!(|s| {
-        for (row, total) in totals.iter_mut().enumerate() {
-            *total = row_on::<_, T, SQUARED>(s, *total, rows.run(row, 0, len));
-        }
-    });
+    dispatch!(|s| rows_on::<_, T, SQUARED>(s, rows, len, totals));
 }
 
 fn columns<T: Lane, const SQUARED: bool>(rows: Rows<'_, T>, totals: &mut [f64]) {
     dispatch!(|s| columns_on::<_, T, SQUARED>(s, rows, totals));
+}
+
+/// As arguments, `rows` and `len` stay in registers. A closure would load them again after each store,
+/// and on Zen 5 the next row would then wait for this one's horizontal sum.
+#[inline(always)]
+fn rows_on<S: Simd, T: Lane, const SQUARED: bool>(
+    s: S,
+    rows: Rows<'_, T>,
+    len: usize,
+    totals: &mut [f64],
+) {
+    for (row, total) in totals.iter_mut().enumerate() {
+        *total = row_on::<S, T, SQUARED>(s, *total, rows.run(row, 0, len));
+    }
 }
 
 #[inline(always)]

@@ -46,16 +46,21 @@ impl Scaling for ByGroup {
                     dots: [[s.splat_int(0); VECTORS]; ROWS],
                     first_half: [[s.splat(0.0); VECTORS]; ROWS],
                 };
-                eight_times!(|QUAD| {
-                    pass.prefetch(&stream, QUAD);
-                    pass.add::<QUAD>(words);
-                    if const { Pass::<D, C, ROWS, VECTORS>::is_full_after(QUAD) } {
-                        sums.take::<C, QUAD>(&mut pass);
-                    }
-                    if const { has_halves(&C::CODES) && QUAD + 1 == QUADS / 2 } {
-                        sums.finish_first_half(&pass, &coefficients[0]);
-                    }
-                });
+                if const { C::CODES.bits == 8 && !C::IS_STAGED } {
+                    pass.add_bytes(words, &stream);
+                    sums.take::<C, { QUADS - 1 }>(&mut pass);
+                } else {
+                    eight_times!(|QUAD| {
+                        pass.prefetch(&stream, QUAD);
+                        pass.add::<QUAD>(words);
+                        if const { Pass::<D, C, ROWS, VECTORS>::is_full_after(QUAD) } {
+                            sums.take::<C, QUAD>(&mut pass);
+                        }
+                        if const { has_halves(&C::CODES) && QUAD + 1 == QUADS / 2 } {
+                            sums.finish_first_half(&pass, &coefficients[0]);
+                        }
+                    });
+                }
                 sums.finish(&pass, coefficients, acc);
             }
             stream.advance();

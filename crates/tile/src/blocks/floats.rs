@@ -69,7 +69,8 @@ fn add_block<S: Simd, C: Coding>(
     acc: &mut [f32; PANEL],
     stream: &mut Stream,
 ) {
-    stream.prefetch(0..BLOCK_GROUPS * C::LINES_PER_GROUP);
+    // So many prefetches at once would stall the core if they went to L1.
+    stream.prefetch_l2(0..BLOCK_GROUPS * C::LINES_PER_GROUP);
     stream.advance();
     for column in (0..PANEL).step_by(VECTORS * S::LANES) {
         let mut chains = [s.splat(0.0); VECTORS];

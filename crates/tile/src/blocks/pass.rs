@@ -1,10 +1,11 @@
 //! The accumulators of one pass: the exact integer dot products of some columns over one group.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
 
 use tilewise_simd::{Dots, Ints, Lanewise, Simd};
 
-use super::coding::{Codes, Coding, quad};
+use super::coding::{Codes, Coding, eight_times, quad};
 use super::{GROUP, GROUPS, QUADS, RoundedChunk, WordRow};
 use crate::PANEL;
 use crate::prefetch::Stream;
@@ -20,6 +21,8 @@ pub(super) struct Pass<'a, D: Dots, C, const ROWS: usize, const VECTORS: usize> 
     pub(super) group: usize,
     /// Its number among the passes that cover a panel.
     index: usize,
+    /// The quad from which the others are counted. It is 0 outside [`add_bytes`](Self::add_bytes).
+    first_quad: usize,
     /// The sums of `code * value` since the last [`start`](Self::start). If the pass
     /// [has partials](has_partials), each lane is two `i16`. If it multiplies octets, every two rows
     /// are zipped.
@@ -46,7 +49,8 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     #[inline(always)]
     pub(super) fn new(d: D, a: &'a [RoundedChunk; ROWS], group: usize, index: usize) -> Self {
         let sums = [[d.tier().splat_int(0); VECTORS]; ROWS];
-        let mut pass = Self { d, a, group: group % GROUPS, index, sums, coding: PhantomData };
+        let mut pass =
+            Self { d, a, group: group % GROUPS, index, first_quad: 0, sums, coding: PhantomData };
         pass.start(0);
         pass
     }
@@ -85,8 +89,26 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     pub(super) fn prefetch(&self, stream: &Stream, quad: usize) {
         let lines =
             C::LINES_PER_GROUP.div_ceil(PANEL / Self::COLUMNS * if C::IS_STAGED { 2 } else { 1 });
-        let first = self.index * lines;
-        stream.prefetch(first + quad * lines / QUADS..first + (quad + 1) * lines / QUADS);
+        let first = self.index * lines + self.first_quad * lines / QUADS;
+        let lines = first + quad * lines / QUADS..first + (quad + 1) * lines / QUADS;
+        // Staged codes are used for so long that L1 would not keep the next ones.
+        if const { C::IS_STAGED } { stream.prefetch_l2(lines) } else { stream.prefetch(lines) }
+    }
+
+    /// Adds the products of a whole group of 8-bit codes, in a loop over its halves.
+    ///
+    /// If the group were unrolled, each load would have a stride of 2 KiB. Zen 5 then reads memory an
+    /// eighth slower than with a stride of 1 KiB.
+    #[inline(always)]
+    pub(super) fn add_bytes(&mut self, words: &[WordRow], stream: &Stream) {
+        for half in 0..black_box(2) {
+            self.first_quad = half % 2 * (QUADS / 2);
+            eight_times!([0, 1, 2, 3], |QUAD| {
+                self.prefetch(stream, QUAD);
+                self.add::<QUAD>(&words[self.first_quad..]);
+            });
+        }
+        self.first_quad = 0;
     }
 
     /// Adds the products of one quad of the group whose codes are `words`.
@@ -105,7 +127,7 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
                 quad::<_, C>(s, words, const { C::CODES.parts(QUAD) }, self.column_of(vector));
         }
         for row in 0..ROWS {
-            let values = s.splat_int(self.a[row].quads[self.group][QUAD]);
+            let values = s.splat_int(self.a[row].quads[self.group][self.first_quad + QUAD]);
             for vector in 0..VECTORS {
                 let sum = &mut self.sums[row][vector];
                 *sum = s.barrier_int(match const { C::CODES.is_wide() } {
@@ -121,7 +143,8 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     fn add_octet<const LAST: usize>(&mut self, words: &[WordRow]) {
         let d = self.d;
         let s = d.tier();
-        let octet = |row: usize| self.a[row].quads[self.group].as_chunks().0[LAST / 2];
+        let octet =
+            |row: usize| self.a[row].quads[self.group].as_chunks().0[(self.first_quad + LAST) / 2];
         let mut values = [s.splat_int(0); ROWS];
         for row in (0..ROWS).step_by(2) {
             values[row] = d.splat_octets([octet(row), octet(row + 1)]);

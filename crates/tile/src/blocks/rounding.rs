@@ -59,21 +59,23 @@ pub(super) fn round_rows(a: MatRef<'_>, span: usize, packed: &mut [RoundedChunk]
 impl RoundedChunk {
     /// Rounds to nearest even.
     pub(super) fn round(&mut self, activations: &[f32; CHUNK], span: usize) {
-        let groups = activations.as_chunks::<GROUP>().0;
-        dispatch!(|s| {
-            self.scales = scales_of(s, groups, span);
-            // Each stage handles all the groups, so that their long latencies overlap.
-            let mut inverses = [0.0; GROUPS];
-            for group in 0..GROUPS {
-                inverses[group] = 1.0 / self.scales[group].max(f32::MIN_POSITIVE);
-            }
-            let groups = if self.scales[0].is_nan() { &[[0.0; GROUP]; GROUPS] } else { groups };
-            let mut sums = [0.0; GROUPS];
-            for group in 0..GROUPS {
-                sums[group] = self.round_group(s, group, &groups[group], inverses[group]);
-            }
-            self.set_sums(s, &sums);
-        });
+        dispatch!(|s| self.round_on(s, activations.as_chunks().0, span));
+    }
+
+    #[inline(always)]
+    fn round_on<S: Simd>(&mut self, s: S, groups: &[[f32; GROUP]], span: usize) {
+        self.scales = scales_of(s, groups, span);
+        // Each stage handles all the groups, so that their long latencies overlap.
+        let mut inverses = [0.0; GROUPS];
+        for group in 0..GROUPS {
+            inverses[group] = 1.0 / self.scales[group].max(f32::MIN_POSITIVE);
+        }
+        let groups = if self.scales[0].is_nan() { &[[0.0; GROUP]; GROUPS] } else { groups };
+        let mut sums = [0.0; GROUPS];
+        for group in 0..GROUPS {
+            sums[group] = self.round_group(s, group, &groups[group], inverses[group]);
+        }
+        self.set_sums(s, &sums);
     }
 
     /// Returns the sum of the group's first half, plus that of its second shifted by [`HALF_SHIFT`].

@@ -1,11 +1,11 @@
 //! Prefetching at a fixed distance, in memory that is read in order, as block weights are.
 //!
-//! The lines go to L2. On Zen 4, one row then reads at nine tenths of the bandwidth, whereas
-//! prefetching into L1, or only every other line, gives two thirds.
+//! Every line is prefetched. On Zen 4, one row then reads at nine tenths of the bandwidth, whereas
+//! prefetching only every other line gives two thirds.
 
 use std::ops::Range;
 
-use tilewise_simd::{Cpu, LINE, prefetch_l2};
+use tilewise_simd::{Cpu, LINE, prefetch, prefetch_l2};
 
 /// The least prefetch distance. At 30 GB/s, 8 KiB is 270 ns: about twice the latency of memory.
 const DISTANCE: usize = 8 << 10;
@@ -20,6 +20,8 @@ pub(crate) struct Stream {
     per_line: usize,
     per_round: usize,
     per_advance: usize,
+    /// If set, the lines are consecutive.
+    is_for_l1: bool,
 }
 
 impl Stream {
@@ -31,7 +33,8 @@ impl Stream {
     #[inline]
     pub(crate) fn beyond(chunk: &[u8], advances: usize) -> Self {
         let share = |bytes: usize| (bytes as u32).div_ceil(advances as u32) as usize;
-        if !Cpu::current().core.interleaves_prefetches() {
+        let core = Cpu::current().core;
+        if !core.interleaves_prefetches() {
             // The first tile reads a whole chunk, so the prefetch distance must be at least one
             // chunk.
             let next = chunk.as_ptr().wrapping_add(DISTANCE.max(chunk.len()));
@@ -40,6 +43,7 @@ impl Stream {
                 per_line: LINE,
                 per_round: ROUND * LINE,
                 per_advance: share(chunk.len()),
+                is_for_l1: core.streams_into_l1(),
             };
         }
         // To keep four memory streams open, chunk i prefetches quarter i % 4 of each of the next four
@@ -47,12 +51,29 @@ impl Stream {
         let number = (chunk.as_ptr().addr() as u32 / chunk.len() as u32) as usize % ROUND;
         let quarter = chunk.len() / ROUND;
         let next = chunk.as_ptr().wrapping_add((ROUND - number) * chunk.len() + number * quarter);
-        Self { next, per_line: chunk.len(), per_round: LINE, per_advance: share(quarter) }
+        Self {
+            next,
+            per_line: chunk.len(),
+            per_round: LINE,
+            per_advance: share(quarter),
+            is_for_l1: false,
+        }
     }
 
     /// Prefetches some cache lines. Line 0 is at the current position.
     #[inline(always)]
     pub(crate) fn prefetch(&self, lines: Range<usize>) {
+        if !self.is_for_l1 {
+            return self.prefetch_l2(lines);
+        }
+        for line in lines {
+            prefetch(self.next.wrapping_add(line * LINE));
+        }
+    }
+
+    /// Like [`prefetch`](Self::prefetch), but into L2 on every core, and so with no branch.
+    #[inline(always)]
+    pub(crate) fn prefetch_l2(&self, lines: Range<usize>) {
         for line in lines {
             let round = self.next.wrapping_add(line / ROUND * self.per_round);
             prefetch_l2(round.wrapping_add(line % ROUND * self.per_line));
