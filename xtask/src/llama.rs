@@ -23,7 +23,7 @@ pub(crate) fn run(pytest_arguments: &[&str]) -> Result<()> {
         python
     };
     python("-m pip install --quiet --requirement requirements.txt").run()?;
-    python("-m pytest --quiet -rP --show-capture=stdout -p no:cacheprovider")
+    python("-m pytest --quiet --tb=short -rP --show-capture=stdout -p no:cacheprovider")
         .args(pytest_arguments)
         .run()
 }

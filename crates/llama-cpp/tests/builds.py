@@ -16,7 +16,9 @@ LLAMA_CPP_SYS = "0.1.161"
 
 
 def run(*command):
-    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+    words = [str(word) for word in command]
+    done = subprocess.run(words, check=False, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, f"{' '.join(words)} failed:\n{done.stdout[-4000:]}"
 
 
 @dataclass(frozen=True)
