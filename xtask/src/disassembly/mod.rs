@@ -41,9 +41,10 @@ pub(crate) fn run() -> Result<()> {
     Ok(())
 }
 
-/// In `tilewise_tile`, only the Hadamard rotation has multiply-adds that are not a register tile's.
+/// In `tilewise_tile`, only the Hadamard rotation and the rounding of activations have multiply-adds
+/// that are not a register tile's.
 fn is_tile(function: &Function<'_>) -> bool {
-    !function.name.contains("::rotation::")
+    !["::rotation::", "::rounding::"].iter().any(|module| function.name.contains(module))
 }
 
 /// An inner loop that multiplies vectors.

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::marker::PhantomData;
 
-use tilewise_simd::{Dots, Ints, Lanewise, Simd};
+use tilewise_simd::{Dots, Ints, Lanewise, MAX_LANES, Simd};
 
 use super::coding::{Codes, Coding, eight_times, quad};
 use super::{GROUP, GROUPS, QUADS, RoundedChunk, WordRow};
@@ -91,8 +91,13 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
             C::LINES_PER_GROUP.div_ceil(PANEL / Self::COLUMNS * if C::IS_STAGED { 2 } else { 1 });
         let first = self.index * lines + self.first_quad * lines / QUADS;
         let lines = first + quad * lines / QUADS..first + (quad + 1) * lines / QUADS;
-        // Staged codes are used for so long that L1 would not keep the next ones.
-        if const { C::IS_STAGED } { stream.prefetch_l2(lines) } else { stream.prefetch(lines) }
+        // Staged codes are used for so long that L1 would not keep the next ones. And the cores that
+        // prefetch into L1 have AVX-512, so the other tiers need no branch.
+        if const { C::IS_STAGED || <D::Tier>::LANES < MAX_LANES } {
+            stream.prefetch_l2(lines)
+        } else {
+            stream.prefetch(lines)
+        }
     }
 
     /// Adds the products of a whole group of 8-bit codes, in a loop over its halves.
@@ -101,7 +106,7 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     /// eighth slower than with a stride of 1 KiB.
     #[inline(always)]
     pub(super) fn add_bytes(&mut self, words: &[WordRow], stream: &Stream) {
-        for half in 0..black_box(2) {
+        for half in 0..=black_box(1) {
             self.first_quad = half % 2 * (QUADS / 2);
             eight_times!([0, 1, 2, 3], |QUAD| {
                 self.prefetch(stream, QUAD);
