@@ -10,7 +10,7 @@ const OPTIONS: &str = "allocator_may_return_null=1";
 pub(crate) fn run() -> Result<()> {
     // Naming the target keeps the flags away from build scripts and macros.
     let under = |sanitizer: &str| {
-        let mut test = cargo("test --locked --tests --quiet --target host-tuple");
+        let mut test = cargo("test --locked --tests --quiet --no-fail-fast --target host-tuple");
         test.args(libraries())
             .arg("--package=tilewise-conform")
             // The sanitizers are unstable flags, but what they should check is stable Rust's code.
@@ -21,6 +21,8 @@ pub(crate) fn run() -> Result<()> {
     };
     under("address")
         .args(["--config", "profile.dev.package.tilewise-tile.debug-assertions=true"])
+        // This test counts the process's mappings, to which the sanitizer's allocator adds its own.
+        .args(["--", "--skip=split_no_mapping"])
         .env("ASAN_OPTIONS", OPTIONS)
         .run()?;
     // Unless the standard library is instrumented too, its locks and fences look like races.
