@@ -118,8 +118,8 @@ impl Core {
         self == Self::Zen5
     }
 
-    /// Whether a memory-bound loop should read a few streams side by side, with no software
-    /// prefetch. On Zen 3 that is up to a third faster than reading in order.
+    /// Whether a memory-bound loop should read a few streams side by side. On Zen 3 that is up to a
+    /// third faster than reading in order.
     #[inline]
     pub fn prefers_several_streams(self) -> bool {
         self == Self::Zen3

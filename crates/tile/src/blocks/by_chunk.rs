@@ -19,7 +19,6 @@ use super::integers::Scaling;
 use super::pass::Pass;
 use super::scales::{DecodedChunk, Multipliers};
 use super::{BlockPanel, CHUNK, GROUP, GROUPS, PanelRow, QUADS, RoundedChunk, WordRow};
-use crate::PANEL;
 use crate::prefetch::Stream;
 
 pub(super) enum ByChunk {}
@@ -45,14 +44,14 @@ impl Scaling for ByChunk {
         acc: &mut [PanelRow; ROWS],
         ahead: &mut Stream,
     ) {
-        let start = *ahead;
-        for index in 0..PANEL / Pass::<D, C, ROWS, VECTORS>::COLUMNS {
+        let mut stream = *ahead;
+        for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
             let mut totals = Totals::<D, ROWS, VECTORS>([[d.tier().splat_int(0); VECTORS]; ROWS]);
-            if const { D::Tier::REGISTERS < 32 } {
-                // This keeps the totals in memory. Otherwise the compiler spills the busier sums.
+            if const { D::Tier::REGISTERS < 32 && ROWS * VECTORS > 4 } {
+                // The registers cannot hold the totals too, so this keeps them in memory. Otherwise
+                // the compiler spills the busier sums.
                 black_box(&mut totals);
             }
-            let mut stream = start;
             for group in 0..GROUPS {
                 let words = &b.codes[..GROUPS * C::CODES.bits][group * C::CODES.bits..];
                 let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
@@ -64,11 +63,11 @@ impl Scaling for ByChunk {
                         pass.start((QUAD + 1) % QUADS);
                     }
                 });
-                stream.advance();
+                stream.advance(Pass::<D, C, ROWS, VECTORS>::COUNT);
             }
             totals.finish(&Pass::<D, C, ROWS, VECTORS>::new(d, a, 0, index), b.scales, acc);
-            *ahead = stream;
         }
+        *ahead = stream;
     }
 }
 

@@ -12,7 +12,6 @@ use super::integers::Scaling;
 use super::pass::Pass;
 use super::scales::{Coefficients, DecodedChunk};
 use super::{BlockPanel, GROUP, GROUPS, PanelRow, QUADS, RoundedChunk};
-use crate::PANEL;
 use crate::prefetch::Stream;
 
 type F32Vector<D> = <<D as Dots>::Tier as Lanewise>::F32;
@@ -39,7 +38,7 @@ impl Scaling for ByGroup {
         let s = d.tier();
         let mut stream = *ahead;
         for (group, words) in b.codes.chunks_exact(C::CODES.bits).take(GROUPS).enumerate() {
-            for index in 0..PANEL / Pass::<D, C, ROWS, VECTORS>::COLUMNS {
+            for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
                 let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
                 let coefficients = &b.scales[pass.sub_block(0) * C::CODES.coefficient_count()..];
                 let mut sums = GroupSums::<D, ROWS, VECTORS> {
@@ -62,8 +61,8 @@ impl Scaling for ByGroup {
                     });
                 }
                 sums.finish(&pass, coefficients, acc);
+                stream.advance(Pass::<D, C, ROWS, VECTORS>::COUNT);
             }
-            stream.advance();
         }
         *ahead = stream;
     }

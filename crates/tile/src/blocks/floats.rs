@@ -71,7 +71,7 @@ fn add_block<S: Simd, C: Coding>(
 ) {
     // So many prefetches at once would stall the core if they went to L1.
     stream.prefetch_l2(0..BLOCK_GROUPS * C::LINES_PER_GROUP);
-    stream.advance();
+    stream.advance(1);
     for column in (0..PANEL).step_by(VECTORS * S::LANES) {
         let mut chains = [s.splat(0.0); VECTORS];
         for_each_weight::<S, C>(

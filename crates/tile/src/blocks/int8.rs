@@ -65,7 +65,7 @@ fn interleave<S: Simd>(
 ) {
     for (rows, quads) in weights.chunks(4 * width).zip(quads) {
         ahead.prefetch(0..4);
-        ahead.advance();
+        ahead.advance(1);
         let mut padded;
         let rows: &[[i32; PANEL / 4]; 4] = match try_from_bytes(rows) {
             Ok(whole) => whole,

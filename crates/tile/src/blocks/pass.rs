@@ -34,6 +34,15 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
     Pass<'a, D, C, ROWS, VECTORS>
 {
     pub(super) const COLUMNS: usize = VECTORS * <D::Tier>::LANES;
+    /// The passes that cover a panel.
+    pub(super) const COUNT: usize = PANEL.div_ceil(Self::COLUMNS);
+    /// A group's cache lines are divided among the passes, and among the two or more tiles that share
+    /// staged codes. A tile of few rows is bound by memory, so it prefetches whole rounds, which
+    /// leaves out no line.
+    const PREFETCHED_LINES: usize = match C::IS_STAGED {
+        true => C::LINES_PER_GROUP.div_ceil(2 * Self::COUNT),
+        false => C::LINES_PER_GROUP.div_ceil(Self::COUNT).next_multiple_of(Stream::ROUND),
+    };
     pub(super) const HAS_PARTIALS: bool = has_partials::<D>(&C::CODES);
     /// How many quads the sums take before they must be read: a sub-block, unless an `i16` could
     /// overflow sooner.
@@ -83,13 +92,11 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
         -Self::OFFSET * i32::from(sums[self.sub_block(quad)])
     }
 
-    /// Prefetches the cache lines of `stream` that go with this quad. A group's lines are divided
-    /// among the passes, and among the two or more tiles that share staged codes.
+    /// Prefetches the cache lines of `stream` that go with this quad.
     #[inline(always)]
     pub(super) fn prefetch(&self, stream: &Stream, quad: usize) {
-        let lines =
-            C::LINES_PER_GROUP.div_ceil(PANEL / Self::COLUMNS * if C::IS_STAGED { 2 } else { 1 });
-        let first = self.index * lines + self.first_quad * lines / QUADS;
+        let lines = Self::PREFETCHED_LINES;
+        let first = self.first_quad * lines / QUADS;
         let lines = first + quad * lines / QUADS..first + (quad + 1) * lines / QUADS;
         // Staged codes are used for so long that L1 would not keep the next ones. And the cores that
         // prefetch into L1 have AVX-512, so the other tiers need no branch.
