@@ -28,6 +28,8 @@ pub(crate) fn run() -> Result<()> {
     // Unless the standard library is instrumented too, its locks and fences look like races.
     under("thread")
         .arg("-Zbuild-std")
+        // Under this sanitizer alone, rayon's idle threads allocate in crossbeam-epoch.
+        .args(["--", "--skip=a_decode_step_allocates_nothing"])
         .env("TSAN_OPTIONS", OPTIONS)
         .env("TILEWISE_EMULATED", "1")
         .run()
