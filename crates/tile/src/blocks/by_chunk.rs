@@ -47,11 +47,6 @@ impl Scaling for ByChunk {
         let mut stream = *ahead;
         for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
             let mut totals = Totals::<D, ROWS, VECTORS>([[d.tier().splat_int(0); VECTORS]; ROWS]);
-            if const { D::Tier::REGISTERS < 32 && ROWS * VECTORS > 4 } {
-                // The registers cannot hold the totals too, so this keeps them in memory. Otherwise
-                // the compiler spills the busier sums.
-                black_box(&mut totals);
-            }
             for group in 0..GROUPS {
                 let words = &b.codes[..GROUPS * C::CODES.bits][group * C::CODES.bits..];
                 let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
@@ -78,6 +73,11 @@ impl<D: Dots, const ROWS: usize, const VECTORS: usize> Totals<D, ROWS, VECTORS> 
     #[inline(always)]
     fn add<C: Coding>(&mut self, pass: &Pass<'_, D, C, ROWS, VECTORS>, multipliers: &WordRow) {
         let s = pass.d.tier();
+        if const { D::Tier::REGISTERS < 32 && ROWS * VECTORS > 4 } {
+            // The registers cannot hold the totals too, so this keeps them in memory. Otherwise the
+            // compiler spills the busier sums, or stores each total twice.
+            black_box(&mut *self);
+        }
         for vector in 0..VECTORS {
             let column = pass.column_of(vector);
             let multipliers = s.load_int_from(multipliers, column);
