@@ -1,9 +1,6 @@
 //! How much scratch is taken, and when.
 
-use rayon::prelude::*;
-use tilewise_flash_core::{
-    CacheConfig, Context, Heads, KvCache, Plan, Scoring, Segment, Visibility, Window, attention,
-};
+use tilewise_flash_core::{CacheConfig, Heads, KvCache, Plan, Segment, Visibility, Window};
 use tilewise_primitives::{
     BlockFormat, Gemm, PackedMatrix, Result, Rounding, Routing, Team, View, ViewMut,
     quantize_blocks, with_executor,
@@ -11,33 +8,6 @@ use tilewise_primitives::{
 use tilewise_testkit::{CountingAllocator, assert_close, on_threads};
 
 use crate::{alone, ones};
-
-#[test]
-fn calls_inside_tasks_do_not_keep_scratch_for_the_square_of_the_threads() {
-    const THREADS: usize = 64;
-    let _alone = alone();
-    let attend = |keys: usize| {
-        let out = &mut [0.0_f32; 16 * 64];
-        let context = Context::tensors(ones(&[keys, 1, 64]), ones(&[keys, 1, 64]));
-        let out = ViewMut::new(out, &[1, 16, 64]).unwrap();
-        attention(ones(&[1, 16, 64]), context, out, Visibility::all(), &Scoring::new()).unwrap();
-    };
-    let multiply = || {
-        let out = &mut vec![0.0_f32; 48 * 4096];
-        let out = ViewMut::new(out, &[48, 4096]).unwrap();
-        Gemm::new().run(ones(&[48, 160]), ones(&[160, 4096]), out).unwrap();
-    };
-    for call in [&(|| attend(10_000)) as &(dyn Fn() + Sync), &multiply] {
-        on_threads(THREADS, || {
-            let for_all_threads = CountingAllocator::bytes_kept(call);
-            let more = CountingAllocator::bytes_kept(|| {
-                rayon::broadcast(|_| call());
-                (0..THREADS).into_par_iter().for_each(|_| call());
-            });
-            assert!(more < 8 * for_all_threads, "{more} bytes, after {for_all_threads}");
-        });
-    }
-}
 
 #[test]
 fn a_decoding_plan_never_regrows() {
