@@ -13,7 +13,7 @@
 //! That is four multiply-adds for one load and one store. The first token's prediction comes from a
 //! pass of its own, which adds in the same order. So the bits do not depend on where a block starts.
 
-use tilewise_simd::{LINE, Simd, outline, prefetch_l2, with_tier};
+use tilewise_simd::{LINE, Lanewise, Simd, outline, prefetch_l2, with_tier};
 use tilewise_strided::{MatMut, MatRef, copy};
 
 use super::block::{Block, Origin};
@@ -137,8 +137,8 @@ struct Rows {
 
 impl Rows {
     #[inline(always)]
-    fn vector<S: Simd>(self, row: usize, vector: usize) -> *mut S::F32 {
-        self.start.wrapping_add(row * self.stride + vector * S::LANES).cast()
+    fn row<S: Simd, const VECTORS: usize>(self, row: usize) -> *mut [S::F32; VECTORS] {
+        self.start.wrapping_add(row * self.stride).cast()
     }
 }
 
@@ -152,22 +152,40 @@ struct Strip<S, const VECTORS: usize, const CHAINS: usize> {
     ahead: *const u8,
 }
 
-/// Runs `body` for each row below `rows`, with `chain` set to the constant `row % CHAINS`.
-macro_rules! each_row {
-    ($rows:expr, |$row:ident, $chain:ident| $body:block) => {
-        let whole = $rows - $rows % CHAINS;
-        for first in (0..whole).step_by(CHAINS) {
-            for $chain in 0..CHAINS {
-                let $row = first + $chain;
-                $body
-            }
-        }
-        for $row in whole..$rows {
-            let $chain = 0;
-            $body
-        }
-    };
+/// One token's part in the update. Each slice has an element for each row of the strip.
+#[derive(Clone, Copy)]
+struct Token<'a, V> {
+    decays: &'a [f32],
+    keys: &'a [f32],
+    queries: &'a [f32],
+    /// The next token's keys times its decays.
+    next_keys: &'a [f32],
+    is_decaying: bool,
+    delta: V,
 }
+
+/// Calls `each` for every row with its index, its chain of accumulators, and its element of each of
+/// the `inputs`, which have one length.
+#[inline(always)]
+fn each_row<const CHAINS: usize, const INPUTS: usize>(
+    inputs: [&[f32]; INPUTS],
+    mut each: impl FnMut(usize, usize, [&f32; INPUTS]),
+) {
+    let (rows, rounds) = (inputs[0].len(), inputs[0].len() / CHAINS);
+    let whole = inputs.map(|input| &input.as_chunks::<CHAINS>().0[..rounds]);
+    for round in 0..rounds {
+        for chain in 0..CHAINS {
+            each(round * CHAINS + chain, chain, whole.map(|input| &input[round][chain]));
+        }
+    }
+    for row in rounds * CHAINS..rows {
+        each(row, 0, inputs.map(|input| &input[row]));
+    }
+}
+
+/// Sums over the rows of a strip, for each of its vectors.
+type Accumulators<S, const VECTORS: usize, const CHAINS: usize> =
+    [[<S as Lanewise>::F32; VECTORS]; CHAINS];
 
 impl<S: Simd, const VECTORS: usize, const CHAINS: usize> Strip<S, VECTORS, CHAINS> {
     /// # Safety
@@ -179,65 +197,102 @@ impl<S: Simd, const VECTORS: usize, const CHAINS: usize> Strip<S, VECTORS, CHAIN
         block: &mut Block<'_>,
         prefetch_inputs: &dyn Fn(usize),
     ) {
-        let Self { s, memory: [mut from, between, last], .. } = self;
+        let Self { s, memory: [first, between, last], .. } = self;
         let (rows, tokens) = (block.sizes.key_dim, block.tokens);
         let mut prediction = [[s.splat(OFFSET); VECTORS]; CHAINS];
         if DELTA {
-            let keys = &block.decayed_keys[..rows];
-            each_row!(rows, |row, chain| {
-                for vector in 0..VECTORS {
-                    // SAFETY: `from` has this row and this vector, by this method's safety condition.
-                    let state = unsafe { from.vector::<S>(row, vector).read_unaligned() };
-                    prediction[chain][vector] =
-                        s.mul_add(s.splat(keys[row]), state, prediction[chain][vector]);
-                }
-            });
-        }
-        for token in 0..tokens {
-            prefetch_inputs(token);
-            let at = token * block.sizes.value_stride() + self.column;
-            let delta = self.delta::<DELTA, OUTPUT>(
-                &mut block.values[at..],
-                block.factors[token],
-                prediction,
+            each_row::<CHAINS, _>(
+                [&block.decayed_keys[..rows]],
+                #[inline(always)]
+                |row, chain, [key]| {
+                    // SAFETY: `first` has this row, by this method's safety condition.
+                    let state = unsafe { first.row::<S, VECTORS>(row).read_unaligned() };
+                    self.accumulate(&mut prediction[chain], *key, state);
+                },
             );
-            let [queries, keys, decays] =
-                [&*block.queries, block.keys, block.decays].map(|all| &all[token * rows..][..rows]);
-            let next_keys = &block.decayed_keys[(token + 1).min(tokens - 1) * rows..][..rows];
-            let offset = s.splat(if block.is_decaying[token] { OFFSET } else { 0.0 });
-            let to = if token + 1 == tokens { last } else { between };
-            let bytes_per_row = if token == 0 { VECTORS * size_of::<S::F32>() } else { 0 };
-
-            let mut output = [[s.splat(0.0); VECTORS]; CHAINS];
-            prediction = [[s.splat(OFFSET); VECTORS]; CHAINS];
-            each_row!(rows, |row, chain| {
-                for line in (0..VECTORS * size_of::<S::F32>()).step_by(LINE) {
-                    prefetch_l2(self.ahead.wrapping_add(row * bytes_per_row + line));
+        }
+        for index in 0..tokens {
+            prefetch_inputs(index);
+            let at = index * block.sizes.value_stride() + self.column;
+            let values = &mut block.values[at..];
+            let token = Token {
+                delta: self.delta::<DELTA, OUTPUT>(values, block.factors[index], prediction),
+                decays: &block.decays[index * rows..][..rows],
+                keys: &block.keys[index * rows..][..rows],
+                queries: &block.queries[index * rows..][..rows],
+                next_keys: &block.decayed_keys[(index + 1).min(tokens - 1) * rows..][..rows],
+                is_decaying: block.is_decaying[index],
+            };
+            let to = if index + 1 == tokens { last } else { between };
+            let output;
+            // SAFETY: these are rows of `memory`, which this method's safety condition covers.
+            [output, prediction] = unsafe {
+                match index {
+                    0 => self.pass::<DELTA, OUTPUT, true>(token, first, to),
+                    _ => self.pass::<DELTA, OUTPUT, false>(token, between, to),
                 }
-                for vector in 0..VECTORS {
-                    // SAFETY: `from` has this row and this vector, by this method's safety condition.
-                    let old = unsafe { from.vector::<S>(row, vector).read_unaligned() };
-                    let decayed = s.mul_add(s.splat(decays[row]), old, offset);
-                    let new = s.mul_add(s.splat(keys[row]), delta[vector], decayed);
-                    // SAFETY: so has `to`, which may be written.
-                    unsafe { to.vector::<S>(row, vector).write_unaligned(new) };
-                    if OUTPUT {
-                        output[chain][vector] =
-                            s.mul_add(s.splat(queries[row]), new, output[chain][vector]);
-                    }
-                    if DELTA {
-                        prediction[chain][vector] =
-                            s.mul_add(s.splat(next_keys[row]), new, prediction[chain][vector]);
-                    }
-                }
-            });
+            };
             for vector in 0..if OUTPUT { VECTORS } else { 0 } {
                 s.store_whole(
                     &mut block.outputs[at + vector * S::LANES..],
                     Self::total(output, vector),
                 );
             }
-            from = to;
+        }
+    }
+
+    /// Updates the strip for one token. Returns its output, and the next token's prediction.
+    ///
+    /// Each input is broadcast once and used for the whole row. If a store came between two uses, the
+    /// compiler would have to load the input again.
+    ///
+    /// # Safety
+    ///
+    /// `from` and `to` have a row of `VECTORS` vectors for each of the token's keys, and `to` may be written.
+    #[inline(always)]
+    unsafe fn pass<const DELTA: bool, const OUTPUT: bool, const PREFETCH: bool>(
+        self,
+        token: Token<'_, [S::F32; VECTORS]>,
+        from: Rows,
+        to: Rows,
+    ) -> [Accumulators<S, VECTORS, CHAINS>; 2] {
+        let s = self.s;
+        let offset = s.splat(if token.is_decaying { OFFSET } else { 0.0 });
+        let mut output = [[s.splat(0.0); VECTORS]; CHAINS];
+        let mut prediction = [[s.splat(OFFSET); VECTORS]; CHAINS];
+        each_row::<CHAINS, _>(
+            [token.decays, token.keys, token.queries, token.next_keys],
+            #[inline(always)]
+            |row, chain, [decay, key, query, next_key]| {
+                let row_bytes = size_of::<[S::F32; VECTORS]>();
+                for line in 0..if PREFETCH { row_bytes.div_ceil(LINE) } else { 0 } {
+                    prefetch_l2(self.ahead.wrapping_add(row * row_bytes + line * LINE));
+                }
+                // SAFETY: `from` has this row, by this method's safety condition.
+                let mut state = unsafe { from.row::<S, VECTORS>(row).read_unaligned() };
+                for vector in &mut state {
+                    *vector = s.mul_add(s.splat(*decay), *vector, offset);
+                }
+                self.accumulate(&mut state, *key, token.delta);
+                // SAFETY: so has `to`, which may be written.
+                unsafe { to.row::<S, VECTORS>(row).write_unaligned(state) };
+                if OUTPUT {
+                    self.accumulate(&mut output[chain], *query, state);
+                }
+                if DELTA {
+                    self.accumulate(&mut prediction[chain], *next_key, state);
+                }
+            },
+        );
+        [output, prediction]
+    }
+
+    /// `sums += factor * row`.
+    #[inline(always)]
+    fn accumulate(self, sums: &mut [S::F32; VECTORS], factor: f32, row: [S::F32; VECTORS]) {
+        let s = self.s;
+        for vector in 0..VECTORS {
+            sums[vector] = s.barrier(s.mul_add(s.splat(factor), row[vector], sums[vector]));
         }
     }
 
@@ -247,7 +302,7 @@ impl<S: Simd, const VECTORS: usize, const CHAINS: usize> Strip<S, VECTORS, CHAIN
         self,
         values: &mut [f32],
         factor: f32,
-        prediction: [[S::F32; VECTORS]; CHAINS],
+        prediction: Accumulators<S, VECTORS, CHAINS>,
     ) -> [S::F32; VECTORS] {
         let s = self.s;
         let mut delta = [s.splat(0.0); VECTORS];
@@ -266,7 +321,7 @@ impl<S: Simd, const VECTORS: usize, const CHAINS: usize> Strip<S, VECTORS, CHAIN
     }
 
     #[inline(always)]
-    fn total(chains: [[S::F32; VECTORS]; CHAINS], vector: usize) -> S::F32 {
+    fn total(chains: Accumulators<S, VECTORS, CHAINS>, vector: usize) -> S::F32 {
         if CHAINS == 1 { chains[0][vector] } else { chains[0][vector] + chains[CHAINS - 1][vector] }
     }
 }
