@@ -10,9 +10,9 @@ use tilewise_strided::{MatMut, MatRef, Placement, Raw, RawMut, Scratch, copy};
 use crate::State;
 use crate::cache::Part;
 use crate::state::{Sequence, Storage};
-use crate::work::{Workers, pieces};
+use crate::work::{Workers, pieces, prefetch_row};
 
-/// The channels in a task. Pieces of 2 KiB are long enough for the hardware prefetcher.
+/// The channels in a task. A block's inputs and outputs are then 64 KiB, which stay in L2.
 const CHANNELS: usize = 512;
 /// The tokens that are widened at a time, which is one square of a transposition.
 const BLOCK_TOKENS: usize = 16;
@@ -112,28 +112,28 @@ impl<'a> CausalConv<'a> {
     }
 }
 
-type Row = [f32; STRIDE];
+type ChannelRow = [f32; STRIDE];
 
 /// Some channels of every sequence, as rows of `f32` in a worker's scratch.
 struct ChannelTask<'a> {
     channels: Range<usize>,
     has_swish: bool,
-    bias: &'a Row,
+    bias: &'a ChannelRow,
     /// One row for each tap.
-    weights: &'a [Row],
+    weights: &'a [ChannelRow],
     /// The `taps - 1` inputs before a block, and then the block's.
-    inputs: &'a mut [Row],
-    outputs: &'a mut [Row],
+    inputs: &'a mut [ChannelRow],
+    outputs: &'a mut [ChannelRow],
 }
 
 impl<'a> ChannelTask<'a> {
     fn bytes(taps: usize) -> usize {
-        Scratch::bytes_for::<Row>(taps.saturating_add(BLOCK_TOKENS).saturating_mul(2))
+        Scratch::bytes_for::<ChannelRow>(taps.saturating_add(BLOCK_TOKENS).saturating_mul(2))
     }
 
     fn new(conv: &CausalConv<'_>, channels: Range<usize>, mut scratch: Scratch<'a>) -> Self {
         let taps = conv.weight.shape()[1];
-        let all = scratch.take::<Row>(2 * (taps + BLOCK_TOKENS));
+        let all = scratch.take::<ChannelRow>(2 * (taps + BLOCK_TOKENS));
         if channels.len() < CHANNELS {
             // Whole groups of vectors are computed, and old contents could be subnormal.
             all.fill([0.0; STRIDE]);
@@ -210,18 +210,22 @@ impl<'a> ChannelTask<'a> {
         x: &Raw<'_>,
         out: &RawMut<'_>,
         tokens: Range<usize>,
-        mut record: impl FnMut(usize, &Row),
+        mut record: impl FnMut(usize, &ChannelRow),
     ) {
         let earlier = self.weights.len() - 1;
         for block in pieces(tokens.clone(), BLOCK_TOKENS) {
-            let of =
-                |layout| Placement::matrix_of(layout, 0).part(block.clone(), self.channels.clone());
-            let (input, output) = (of(&x.layout), of(out.layout()));
-            load(x.matrix(input), &mut self.inputs[earlier..]);
-            dispatch!(|s| self.multiply(s, block.len()));
+            let of = |layout, tokens: Range<usize>| {
+                Placement::matrix_of(layout, 0).part(tokens, self.channels.clone())
+            };
+            let [input, next] =
+                [block.clone(), block.end..tokens.end.min(block.end + BLOCK_TOKENS)]
+                    .map(|tokens| x.matrix(of(&x.layout, tokens)));
             // SAFETY: the task has these elements to itself, by this method's safety condition, and
             // `ViewMut` checked that the output does not overlap itself.
-            store(self.outputs, unsafe { out.matrix(output) });
+            let output = unsafe { out.matrix(of(out.layout(), block.clone())) };
+            load(input, &mut self.inputs[earlier..]);
+            dispatch!(|s| self.multiply(s, block.len(), &[next, output.as_ref()]));
+            store(self.outputs, output);
             block
                 .clone()
                 .zip(&self.inputs[earlier..])
@@ -230,12 +234,14 @@ impl<'a> ChannelTask<'a> {
         }
     }
 
+    /// For every token, it also prefetches a row of each `upcoming` matrix.
     #[inline(always)]
-    fn multiply<S: Simd>(&mut self, s: S, tokens: usize) {
+    fn multiply<S: Simd>(&mut self, s: S, tokens: usize, upcoming: &[MatRef<'_>]) {
         let group = Grouped(s);
-        for (window, out) in
-            self.inputs.windows(self.weights.len()).zip(&mut self.outputs[..tokens])
+        for (token, (window, out)) in
+            self.inputs.windows(self.weights.len()).zip(&mut self.outputs[..tokens]).enumerate()
         {
+            upcoming.iter().for_each(|rows| prefetch_row(rows, token));
             for channel in (0..self.channels.len().min(CHANNELS)).step_by(Grouped::<S>::LANES) {
                 let mut sum = group.load(&self.bias[channel..]);
                 for (input, weight) in window.iter().zip(self.weights) {
@@ -254,10 +260,10 @@ impl<'a> ChannelTask<'a> {
     }
 }
 
-fn load(matrix: MatRef<'_>, rows: &mut [Row]) {
+fn load(matrix: MatRef<'_>, rows: &mut [ChannelRow]) {
     copy(matrix, MatMut::rows(rows.as_flattened_mut(), matrix.shape(), STRIDE));
 }
 
-fn store(rows: &[Row], matrix: MatMut<'_>) {
+fn store(rows: &[ChannelRow], matrix: MatMut<'_>) {
     copy(MatRef::rows(rows.as_flattened(), matrix.as_ref().shape(), STRIDE), matrix);
 }

@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
-use tilewise_strided::{Buffer, Scratch};
+use tilewise_simd::{LINE, prefetch_l2};
+use tilewise_strided::{Buffer, MatRef, Scratch};
 use tilewise_tasks::WorkerScratch;
 
 /// The elements of state, times tokens, that make another thread worth waking: about 5 µs.
@@ -42,4 +43,15 @@ impl Workers<'_> {
 /// Cuts `range` into pieces of at most `len`.
 pub(crate) fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+/// Prefetches one row, if there is such a row. A task's rows are too short and too far apart for the
+/// hardware prefetcher.
+#[inline(always)]
+pub(crate) fn prefetch_row(rows: &MatRef<'_>, row: usize) {
+    let ([count, len], [stride, step], size) = (rows.shape(), rows.strides(), rows.format().size());
+    if row < count && step == 1 {
+        let start = rows.as_ptr().wrapping_add(row * stride * size);
+        (0..len * size).step_by(LINE).for_each(|offset| prefetch_l2(start.wrapping_add(offset)));
+    }
 }

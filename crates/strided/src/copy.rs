@@ -74,7 +74,11 @@ fn between<T: Lane, U: Lane>(from: &MatRef<'_>, to: &mut MatMut<'_>) {
             }
             ([_, 0], [_, 1]) => dispatch!(|s| pair.repeating(s)),
             ([_, 1], [_, 1]) => dispatch!(|s| pair.along_rows(s)),
-            ([_, 2], [_, 1]) => dispatch!(|s| pair.every_other(s)),
+            ([_, 2], [_, 1]) => dispatch!(|s| pair.deinterleaving::<_, 2>(s)),
+            // The weights and the windows of a convolution with four taps.
+            ([_, 4], [_, 1]) if const { size_of::<T>() == 4 && size_of::<U>() == 4 } => {
+                dispatch!(|s| pair.deinterleaving::<_, 4>(s))
+            }
             ([1, _], [_, 1]) if rows.min(columns) >= WORTH_TRANSPOSING => {
                 dispatch!(|s| pair.transposing(s))
             }
@@ -209,13 +213,13 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
         }
     }
 
-    /// With a constant stride, the compiler gathers a vector by two loads and a shuffle.
+    /// With a constant stride, the compiler gathers a vector by `STRIDE` loads and shuffles.
     ///
     /// # Safety
     ///
-    /// `from` has a stride of 2 along its rows, and `to` contiguous rows.
+    /// `from` has that stride along its rows, and `to` contiguous rows.
     #[inline(always)]
-    unsafe fn every_other<S: Simd>(&mut self, s: S) {
+    unsafe fn deinterleaving<S: Simd, const STRIDE: usize>(&mut self, s: S) {
         let Self { from, to, from_strides, to_strides, shape: [rows, columns], .. } = *self;
         let mut gathered = [T::ZERO; 16 * MAX_LANES];
         for row in 0..rows {
@@ -224,11 +228,11 @@ impl<'a, T: Lane, U: Lane> Pair<'a, T, U> {
                 // SAFETY: these elements lie in the shape that both matrices checked, and the
                 // strides are this function's safety condition.
                 let to = unsafe {
-                    let from = from.add(row * from_strides[0] + 2 * first);
+                    let from = from.add(row * from_strides[0] + STRIDE * first);
                     gathered
                         .iter_mut()
                         .enumerate()
-                        .for_each(|(index, out)| *out = from.add(2 * index).read());
+                        .for_each(|(index, out)| *out = from.add(STRIDE * index).read());
                     slice::from_raw_parts_mut(to.add(row * to_strides[0] + first), gathered.len())
                 };
                 convert(s, gathered, to);

@@ -196,3 +196,18 @@ fn short_rows_repeat_across_pieces_and_tasks() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn interleaved_rows_are_copied_without_reading_past_the_last() -> Result<()> {
+    for stride in 2..=5 {
+        for (rows, columns) in (1..=stride).flat_map(|rows| [1, 16, 257, 512].map(|n| (rows, n))) {
+            let x = Guarded::new(&random::<f32>(1, (columns - 1) * stride + rows));
+            let mut out = vec![f32::NAN; rows * columns];
+            let view = View::strided(&x, &[rows, columns], &[1, stride])?;
+            copy(view, ViewMut::new(&mut out, view.shape())?)?;
+            let want = (0..out.len()).map(|at| x[at / columns + at % columns * stride]);
+            assert_eq!(out, Vec::from_iter(want));
+        }
+    }
+    Ok(())
+}

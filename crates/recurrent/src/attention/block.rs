@@ -6,7 +6,7 @@ use tilewise_simd::{Simd, dispatch, each_vector, math};
 use tilewise_strided::{MatMut, MatRef, Scratch, copy};
 
 use super::LinearAttention;
-use super::strip::{self, MAX_STRIP, Update};
+use super::strip::{MAX_STRIP, Update};
 use crate::cache::Log;
 
 /// The tokens that a strip of the state takes while it stays in L1. At a key size of 128 their
@@ -57,7 +57,7 @@ impl Origin<'_> {
     }
 }
 
-pub(super) struct Block<'a> {
+pub(super) struct TokenBlock<'a> {
     pub(super) sizes: Sizes,
     pub(super) tokens: usize,
     /// Each as `[token][key_dim]`. The queries are scaled, and a single decay is repeated.
@@ -76,7 +76,7 @@ pub(super) struct Block<'a> {
     pub(super) strip: &'a mut [f32],
 }
 
-impl<'a> Block<'a> {
+impl<'a> TokenBlock<'a> {
     pub(super) fn bytes(sizes: Sizes) -> usize {
         let bytes = |rows: usize, len: usize| Scratch::bytes_for::<f32>(len.saturating_mul(rows));
         4 * bytes(BLOCK_TOKENS, sizes.key_dim)
@@ -154,17 +154,6 @@ impl<'a> Block<'a> {
             let stride = self.sizes.value_stride();
             self.values[token * stride..][value_dim..stride].fill(0.0);
         });
-    }
-
-    /// Takes `state` through the block. Meanwhile `prefetch_inputs` is called once with each index of a token.
-    pub(super) fn run(
-        &mut self,
-        update: Update,
-        origin: Origin<'_>,
-        state: MatMut<'_>,
-        prefetch_inputs: &dyn Fn(usize),
-    ) {
-        strip::run_all(self, update, origin, state, prefetch_inputs);
     }
 
     pub(super) fn store(&self, out: MatMut<'_>) {

@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use tilewise_dtypes::internal::Layout;
-use tilewise_simd::{LINE, prefetch_l2};
-use tilewise_strided::{MatMut, MatRef, Placement, Raw, RawMut};
+use tilewise_strided::{MatMut, Placement, Raw, RawMut};
 
-use super::block::{BLOCK_TOKENS, Block, Inputs, Origin};
-use super::strip::Update;
+use super::block::{BLOCK_TOKENS, Inputs, Origin, TokenBlock};
+use super::strip::{self, Update};
 use super::{LinearAttention, Tokens};
 use crate::cache::{CachedLayer, Log, Progress};
 use crate::state::{Sequence, Storage};
@@ -19,7 +18,7 @@ pub(super) struct HeadTask<'a> {
     pub(super) out: &'a RawMut<'a>,
     pub(super) head: usize,
     pub(super) columns: Range<usize>,
-    pub(super) block: Block<'a>,
+    pub(super) block: TokenBlock<'a>,
 }
 
 impl<'a> HeadTask<'a> {
@@ -110,19 +109,15 @@ impl<'a> HeadTask<'a> {
         for block in pieces(tokens.clone(), BLOCK_TOKENS) {
             let next = self.inputs_of(block.end..tokens.end.min(block.end + BLOCK_TOKENS));
             self.block.load(self.rule, &self.inputs_of(block.clone()), update);
-            let prefetch_inputs = &|token| {
-                [next.queries, next.keys, next.values]
-                    .iter()
-                    .for_each(|rows| prefetch_row(rows, token))
-            };
-            self.block.run(update, origin, state.reborrow(), prefetch_inputs);
-            origin = Origin::Same;
             let placement = rows_of(self.out.layout(), block.clone(), self.head);
             // SAFETY: the task has these elements to itself, by this method's safety condition, and
             // `ViewMut` checked that the output does not overlap itself.
-            self.block.store(unsafe {
-                self.out.matrix(placement.part(0..block.len(), self.columns.clone()))
-            });
+            let out =
+                unsafe { self.out.matrix(placement.part(0..block.len(), self.columns.clone())) };
+            let upcoming = [out.as_ref(), next.queries, next.values, next.keys];
+            strip::run_all(&mut self.block, update, origin, state.reborrow(), &upcoming);
+            origin = Origin::Same;
+            self.block.store(out);
             if let Some((log, position)) = &mut log {
                 self.block.write_log(log, *position + block.start - tokens.start);
             }
@@ -142,7 +137,7 @@ impl<'a> HeadTask<'a> {
         }
         for block in pieces(positions, BLOCK_TOKENS) {
             self.block.read_log(log, block);
-            self.block.run(Update::Replay, origin, state.reborrow(), &|_| ());
+            strip::run_all(&mut self.block, Update::Replay, origin, state.reborrow(), &[]);
             origin = Origin::Same;
         }
     }
@@ -180,15 +175,5 @@ fn rows_of(layout: &Layout, tokens: Range<usize>, head: usize) -> Placement {
         offset: tokens.start.wrapping_mul(strides[0]).wrapping_add(head.wrapping_mul(strides[1])),
         shape: [tokens.len(), dim],
         strides: [strides[0], stride],
-    }
-}
-
-/// A head's rows are too short and too far apart for the hardware prefetcher.
-#[inline]
-fn prefetch_row(rows: &MatRef<'_>, row: usize) {
-    let ([count, len], [stride, step], size) = (rows.shape(), rows.strides(), rows.format().size());
-    if row < count && step == 1 {
-        let start = rows.as_ptr().wrapping_add(row * stride * size);
-        (0..len * size).step_by(LINE).for_each(|offset| prefetch_l2(start.wrapping_add(offset)));
     }
 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod head;
+mod kernel;
 mod strip;
 
 use head::HeadTask;
@@ -9,7 +10,7 @@ use tilewise_dtypes::internal::same_shape;
 use tilewise_dtypes::{AnyFloat, Result, View, ViewMut, ensure};
 use tilewise_strided::{Raw, RawMut};
 
-use self::block::{Block, Sizes};
+use self::block::{Sizes, TokenBlock};
 use self::strip::MAX_STRIP;
 use crate::State;
 use crate::cache::Part;
@@ -164,7 +165,7 @@ impl LinearAttention {
         let sizes = if is_empty { Sizes::default() } else { Sizes { key_dim, value_dim } };
         let work = [tokens, heads, key_dim].into_iter().fold(value_dim, usize::saturating_mul);
         let part = Part::Attention { decays_by_channel: inputs.decays_by_channel() };
-        Workers::lend(work, Block::bytes(sizes), |mut workers| {
+        Workers::lend(work, TokenBlock::bytes(sizes), |mut workers| {
             state.with_sequences(
                 part,
                 &[heads, key_dim, value_dim],
@@ -189,7 +190,7 @@ impl LinearAttention {
                         let columns =
                             index % parts * width..value_dim.min((index % parts + 1) * width);
                         let block =
-                            Block::new(scratch, Sizes { key_dim, value_dim: columns.len() });
+                            TokenBlock::new(scratch, Sizes { key_dim, value_dim: columns.len() });
                         let mut task =
                             HeadTask { rule: self, inputs, out: &out, head, columns, block };
                         // SAFETY: this function owns the output and the states. Each index runs once,
