@@ -6,6 +6,7 @@ use tilewise_simd::Cpu;
 #[cfg(feature = "integers")]
 use crate::blocks::{CHUNK, DequantizedBlocks, GROUP, Int8Quads, IntegerBlocks};
 use crate::floats::Floats;
+#[cfg(feature = "attention")]
 use crate::nibbles::Nibbles;
 #[cfg(feature = "integers")]
 use crate::pairs::Int16Pairs;
@@ -48,6 +49,7 @@ pub enum Choice {
     Floats(Floats),
     Bf16Pairs(Bf16Pairs),
     Bf16Tiles(Bf16Tiles),
+    #[cfg(feature = "attention")]
     Nibbles(Nibbles),
     #[cfg(feature = "integers")]
     Int16Pairs(Int16Pairs),
@@ -74,6 +76,7 @@ pub fn choose(weights: WeightKind, activations: Activations, cpu: Cpu) -> Option
             }
         }
         (Elements(_), F32 | Bf16 | BothBf16, _) => Choice::Floats(floats),
+        #[cfg(feature = "attention")]
         (WeightKind::Nibbles, F32 | Bf16 | BothBf16, _) => Choice::Nibbles(Nibbles(floats)),
         #[cfg(feature = "integers")]
         (Elements(Format::I8 | Format::I16), Int16, _) => Choice::Int16Pairs(Int16Pairs(cpu.dots)),

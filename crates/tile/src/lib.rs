@@ -5,10 +5,12 @@ pub mod blocks;
 mod choice;
 pub mod floats;
 mod loops;
+#[cfg(feature = "attention")]
 pub mod nibbles;
 pub mod pairs;
 mod prefetch;
 mod product;
+#[cfg(feature = "attention")]
 pub mod rotation;
 mod shape;
 

@@ -18,7 +18,7 @@ const OLDEST_MCA: u32 = 17;
 
 pub(crate) fn run() -> Result<()> {
     let folder = target_dir().join("cross");
-    cargo("build --locked --release --package tilewise-tile --features integers --target")
+    cargo("build --locked --release --package tilewise-tile --all-features --target")
         .args([TARGET, "--target-dir"])
         .arg(&folder)
         .run()?;

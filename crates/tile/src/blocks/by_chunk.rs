@@ -12,7 +12,7 @@
 
 use std::hint::black_box;
 
-use tilewise_simd::{Dots, Ints, Lanewise, Simd};
+use tilewise_simd::{Dots, Ints, Lanewise, Simd, outline};
 
 use super::coding::{Coding, eight_times};
 use super::integers::Scaling;
@@ -44,26 +44,37 @@ impl Scaling for ByChunk {
         acc: &mut [PanelRow; ROWS],
         ahead: &mut Stream,
     ) {
-        let mut stream = *ahead;
-        for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
-            let mut totals = Totals::<D, ROWS, VECTORS>([[d.tier().splat_int(0); VECTORS]; ROWS]);
-            for group in 0..GROUPS {
-                let words = &b.codes[..GROUPS * C::CODES.bits][group * C::CODES.bits..];
-                let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
-                eight_times!(|QUAD| {
-                    pass.prefetch(&stream, QUAD);
-                    pass.add::<QUAD>(words);
-                    if const { Pass::<D, C, ROWS, VECTORS>::is_full_after(QUAD) } {
-                        totals.add(&pass, &b.scales.of_scales[pass.sub_block(QUAD)]);
-                        pass.start((QUAD + 1) % QUADS);
-                    }
-                });
-                stream.advance(Pass::<D, C, ROWS, VECTORS>::COUNT);
-            }
-            totals.finish(&Pass::<D, C, ROWS, VECTORS>::new(d, a, 0, index), b.scales, acc);
-        }
-        *ahead = stream;
+        outline!(d, add_products::<D, C, ROWS, VECTORS>(d, a, b, acc, ahead));
     }
+}
+
+#[inline(always)]
+fn add_products<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
+    d: D,
+    a: &[RoundedChunk; ROWS],
+    b: DecodedChunk<'_, Multipliers>,
+    acc: &mut [PanelRow; ROWS],
+    ahead: &mut Stream,
+) {
+    let mut stream = *ahead;
+    for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
+        let mut totals = Totals::<D, ROWS, VECTORS>([[d.tier().splat_int(0); VECTORS]; ROWS]);
+        for group in 0..GROUPS {
+            let words = &b.codes[..GROUPS * C::CODES.bits][group * C::CODES.bits..];
+            let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
+            eight_times!(|QUAD| {
+                pass.prefetch(&stream, QUAD);
+                pass.add(words, QUAD);
+                if const { Pass::<D, C, ROWS, VECTORS>::is_full_after(QUAD) } {
+                    totals.add(&pass, &b.scales.of_scales[pass.sub_block(QUAD)]);
+                    pass.start((QUAD + 1) % QUADS);
+                }
+            });
+            stream.advance(Pass::<D, C, ROWS, VECTORS>::COUNT);
+        }
+        totals.finish(&Pass::<D, C, ROWS, VECTORS>::new(d, a, 0, index), b.scales, acc);
+    }
+    *ahead = stream;
 }
 
 /// The integer sums of a pass's columns over a chunk.

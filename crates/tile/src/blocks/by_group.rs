@@ -5,7 +5,7 @@
 //!                       + the row's total * the column's minimum
 //! ```
 
-use tilewise_simd::{Dots, Ints, Lanewise, Simd};
+use tilewise_simd::{Dots, Ints, Lanewise, Simd, outline};
 
 use super::coding::{Codes, Coding, eight_times};
 use super::integers::Scaling;
@@ -35,37 +35,48 @@ impl Scaling for ByGroup {
         acc: &mut [PanelRow; ROWS],
         ahead: &mut Stream,
     ) {
-        let s = d.tier();
-        let mut stream = *ahead;
-        for (group, words) in b.codes.chunks_exact(C::CODES.bits).take(GROUPS).enumerate() {
-            for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
-                let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
-                let coefficients = &b.scales[pass.sub_block(0) * C::CODES.coefficient_count()..];
-                let mut sums = GroupSums::<D, ROWS, VECTORS> {
-                    dots: [[s.splat_int(0); VECTORS]; ROWS],
-                    first_half: [[s.splat(0.0); VECTORS]; ROWS],
-                };
-                if const { C::CODES.bits == 8 && !C::IS_STAGED } {
-                    pass.add_bytes(words, &stream);
-                    sums.take::<C, { QUADS - 1 }>(&mut pass);
-                } else {
-                    eight_times!(|QUAD| {
-                        pass.prefetch(&stream, QUAD);
-                        pass.add::<QUAD>(words);
-                        if const { Pass::<D, C, ROWS, VECTORS>::is_full_after(QUAD) } {
-                            sums.take::<C, QUAD>(&mut pass);
-                        }
-                        if const { has_halves(&C::CODES) && QUAD + 1 == QUADS / 2 } {
-                            sums.finish_first_half(&pass, &coefficients[0]);
-                        }
-                    });
-                }
-                sums.finish(&pass, coefficients, acc);
-                stream.advance(Pass::<D, C, ROWS, VECTORS>::COUNT);
-            }
-        }
-        *ahead = stream;
+        outline!(d, add_products::<D, C, ROWS, VECTORS>(d, a, b, acc, ahead));
     }
+}
+
+#[inline(always)]
+fn add_products<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
+    d: D,
+    a: &[RoundedChunk; ROWS],
+    b: DecodedChunk<'_>,
+    acc: &mut [PanelRow; ROWS],
+    ahead: &mut Stream,
+) {
+    let s = d.tier();
+    let mut stream = *ahead;
+    for (group, words) in b.codes.chunks_exact(C::CODES.bits).take(GROUPS).enumerate() {
+        for index in 0..Pass::<D, C, ROWS, VECTORS>::COUNT {
+            let mut pass = Pass::<D, C, ROWS, VECTORS>::new(d, a, group, index);
+            let coefficients = &b.scales[pass.sub_block(0) * C::CODES.coefficient_count()..];
+            let mut sums = GroupSums::<D, ROWS, VECTORS> {
+                dots: [[s.splat_int(0); VECTORS]; ROWS],
+                first_half: [[s.splat(0.0); VECTORS]; ROWS],
+            };
+            if const { C::CODES.bits == 8 && !C::IS_STAGED } {
+                pass.add_bytes(words, &stream);
+                sums.take::<C, { QUADS - 1 }>(&mut pass);
+            } else {
+                eight_times!(|QUAD| {
+                    pass.prefetch(&stream, QUAD);
+                    pass.add(words, QUAD);
+                    if const { Pass::<D, C, ROWS, VECTORS>::is_full_after(QUAD) } {
+                        sums.take::<C, QUAD>(&mut pass);
+                    }
+                    if const { has_halves(&C::CODES) && QUAD + 1 == QUADS / 2 } {
+                        sums.finish_first_half(&pass, &coefficients[0]);
+                    }
+                });
+            }
+            sums.finish(&pass, coefficients, acc);
+            stream.advance(Pass::<D, C, ROWS, VECTORS>::COUNT);
+        }
+    }
+    *ahead = stream;
 }
 
 const fn has_halves(codes: &Codes) -> bool {

@@ -17,7 +17,7 @@ use std::marker::PhantomData;
 
 use tilewise_simd::Simd;
 
-use super::WordRow;
+use super::{QUADS, WordRow};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Codes {
@@ -94,10 +94,24 @@ pub(super) struct BitField {
 impl BitField {
     /// The part's bits in four codes.
     #[inline(always)]
-    pub(super) const fn mask(self) -> u32 {
+    pub(super) const fn mask(&self) -> u32 {
         (((1 << self.width) - 1) << self.at) * 0x0101_0101
     }
 }
+
+/// Expands `body` for each index below eight. The compiler would leave this loop rolled.
+macro_rules! eight_times {
+    (|$index:ident| $body:block) => {
+        eight_times!([0, 1, 2, 3, 4, 5, 6, 7], |$index| $body)
+    };
+    ([$($value:literal),+], |$index:ident| $body:block) => {
+        $({
+            const $index: usize = $value;
+            $body
+        })+
+    };
+}
+pub(super) use eight_times;
 
 /// [`Codes`] as a type, so that a kernel is compiled for them.
 pub(super) trait Coding {
@@ -106,6 +120,12 @@ pub(super) trait Coding {
     /// share of the scales is about three more: 2 in Q4_0 and Q4_K, and 2.25 in Q6_K.
     const LINES_PER_GROUP: usize = 4 * Self::CODES.bits + 3;
     const IS_STAGED: bool = false;
+    /// The [parts](Codes::parts) of every quad.
+    const PARTS: [[BitField; 2]; QUADS] = {
+        let mut parts = [Self::CODES.parts(0); QUADS];
+        eight_times!(|QUAD| { parts[QUAD] = Self::CODES.parts(QUAD) });
+        parts
+    };
 }
 
 macro_rules! codings {
@@ -146,28 +166,15 @@ impl<C: Coding> Coding for Staged<C> {
     const IS_STAGED: bool = true;
 }
 
-/// Expands `body` for each index below eight. The compiler would leave this loop rolled.
-macro_rules! eight_times {
-    (|$index:ident| $body:block) => {
-        eight_times!([0, 1, 2, 3, 4, 5, 6, 7], |$index| $body)
-    };
-    ([$($value:literal),+], |$index:ident| $body:block) => {
-        $({
-            const $index: usize = $value;
-            $body
-        })+
-    };
-}
-pub(super) use eight_times;
-
 /// One quad of a `group`, as unsigned bytes, for a vector of columns.
 #[inline(always)]
 pub(super) fn quad<S: Simd, C: Coding>(
     s: S,
     group: &[WordRow],
-    [high, low]: [BitField; 2],
+    index: usize,
     column: usize,
 ) -> S::I32 {
+    let [high, low] = &(const { &C::PARTS })[index % QUADS];
     if const { C::CODES.bits == 8 } {
         return s.load_int_from(&group[low.word], column);
     }
@@ -183,7 +190,7 @@ pub(super) fn quad<S: Simd, C: Coding>(
 }
 
 #[inline(always)]
-fn bits<S: Simd>(s: S, group: &[WordRow], part: BitField, column: usize) -> S::I32 {
+fn bits<S: Simd>(s: S, group: &[WordRow], part: &BitField, column: usize) -> S::I32 {
     let word = s.load_int_from(&group[part.word], column);
     let down = part.stored_at as i32 - part.at as i32;
     let moved = if down >= 0 { s.shr(word, down) } else { s.shl(word, -down) };

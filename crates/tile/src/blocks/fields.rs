@@ -92,7 +92,7 @@ impl Fields {
             let mut words = [0; QUADS];
             eight_times!(|QUAD| {
                 let quad = u32::from_le_bytes(codes.as_chunks().0[QUAD]);
-                for part in const { C::CODES.parts(QUAD) } {
+                for part in C::PARTS[QUAD] {
                     words[part.word] |= (quad & part.mask()) >> part.at << part.stored_at;
                 }
             });

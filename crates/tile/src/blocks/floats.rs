@@ -105,13 +105,12 @@ fn for_each_weight<S: Simd, C: Coding>(
     let groups = b.codes[block * BLOCK_GROUPS * C::CODES.bits..].chunks_exact(C::CODES.bits);
     for (group, words) in groups.take(BLOCK_GROUPS).enumerate() {
         for index in 0..QUADS {
-            let parts = C::CODES.parts(index);
             let first_row = group * GROUP + 4 * index;
             let sub_block = (block * PANEL + first_row) / C::CODES.sub_block;
             let coefficients = &b.scales[sub_block * coefficient_count..][..coefficient_count];
             for vector in 0..VECTORS {
                 let column = column + vector * S::LANES;
-                let codes = quad::<S, C>(s, words, parts, column);
+                let codes = quad::<S, C>(s, words, index, column);
                 let scales = s.load_from(&coefficients[0], column);
                 let minima = s.load_from(&coefficients[coefficient_count - 1], column);
                 for byte in 0..4 {

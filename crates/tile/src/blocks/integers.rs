@@ -41,7 +41,8 @@ pub(super) trait Scaling {
         spare: &'a mut [PanelRow],
     ) -> DecodedChunk<'a, Self::Scales>;
 
-    /// Adds the products of one tile to `acc`, in passes of `VECTORS` vectors.
+    /// Adds the products of one tile to `acc`, in passes of `VECTORS` vectors. It enters the tier
+    /// itself, so that each implementation is a codegen unit of its own, and they compile in parallel.
     fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
         d: D,
         a: &[RoundedChunk; ROWS],
@@ -141,7 +142,7 @@ fn unpack<S: Simd, C: Coding>(s: S, codes: &[WordRow], bytes: &mut [WordRow]) {
         {
             for column in (0..PANEL).step_by(S::LANES) {
                 eight_times!(|QUAD| {
-                    let quad = quad::<S, C>(s, group, const { C::CODES.parts(QUAD) }, column);
+                    let quad = quad::<S, C>(s, group, QUAD, column);
                     s.store_int(&mut bytes[QUAD][column..], quad);
                 });
             }
@@ -161,15 +162,13 @@ fn multiply_tiles<D: Dots, C: Coding, Z: Scaling, const ROWS: usize>(
     let (a_tiles, a_left) = a.as_chunks::<ROWS>();
     let (acc_tiles, acc_left) = std::mem::take(acc).as_chunks_mut::<ROWS>();
     for (a, acc) in a_tiles.iter().zip(acc_tiles) {
-        outline!(d, {
-            if const { vectors::<D, Z>(ROWS, &C::CODES) == 8 } {
-                Z::tile::<D, C, ROWS, 8>(d, a, b, acc, ahead);
-            } else if const { vectors::<D, Z>(ROWS, &C::CODES) == 4 } {
-                Z::tile::<D, C, ROWS, 4>(d, a, b, acc, ahead);
-            } else {
-                Z::tile::<D, C, ROWS, 2>(d, a, b, acc, ahead);
-            }
-        });
+        if const { vectors::<D, Z>(ROWS, &C::CODES) == 8 } {
+            Z::tile::<D, C, ROWS, 8>(d, a, b, acc, ahead);
+        } else if const { vectors::<D, Z>(ROWS, &C::CODES) == 4 } {
+            Z::tile::<D, C, ROWS, 4>(d, a, b, acc, ahead);
+        } else {
+            Z::tile::<D, C, ROWS, 2>(d, a, b, acc, ahead);
+        }
     }
     *a = a_left;
     *acc = acc_left;

@@ -117,29 +117,28 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
             self.first_quad = half % 2 * (QUADS / 2);
             eight_times!([0, 1, 2, 3], |QUAD| {
                 self.prefetch(stream, QUAD);
-                self.add::<QUAD>(&words[self.first_quad..]);
+                self.add(&words[self.first_quad..], QUAD);
             });
         }
         self.first_quad = 0;
     }
 
-    /// Adds the products of one quad of the group whose codes are `words`.
+    /// Adds the products of one quad of the group whose codes are `words`. `index` is a constant.
     #[inline(always)]
-    pub(super) fn add<const QUAD: usize>(&mut self, words: &[WordRow]) {
+    pub(super) fn add(&mut self, words: &[WordRow], index: usize) {
         if const { Self::USES_OCTETS } {
-            return if const { QUAD % 2 == 1 } {
-                self.add_octet::<QUAD>(words)
+            return if index % 2 == 1 {
+                self.add_octet(words, index)
             };
         }
         let d = self.d;
         let s = d.tier();
         let mut codes = [s.splat_int(0); VECTORS];
         for vector in 0..VECTORS {
-            codes[vector] =
-                quad::<_, C>(s, words, const { C::CODES.parts(QUAD) }, self.column_of(vector));
+            codes[vector] = quad::<_, C>(s, words, index, self.column_of(vector));
         }
         for row in 0..ROWS {
-            let values = s.splat_int(self.a[row].quads[self.group][self.first_quad + QUAD]);
+            let values = s.splat_int(self.a[row].quads[self.group][self.first_quad + index]);
             for vector in 0..VECTORS {
                 let sum = &mut self.sums[row][vector];
                 *sum = s.barrier_int(match const { C::CODES.is_wide() } {
@@ -150,22 +149,22 @@ impl<'a, D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>
         }
     }
 
-    /// Adds the products of the quads `LAST - 1` and `LAST`, two rows at a time.
+    /// Adds the products of the quads `last - 1` and `last`, two rows at a time.
     #[inline(always)]
-    fn add_octet<const LAST: usize>(&mut self, words: &[WordRow]) {
+    fn add_octet(&mut self, words: &[WordRow], last: usize) {
         let d = self.d;
         let s = d.tier();
         let octet =
-            |row: usize| self.a[row].quads[self.group].as_chunks().0[(self.first_quad + LAST) / 2];
+            |row: usize| self.a[row].quads[self.group].as_chunks().0[(self.first_quad + last) / 2];
         let mut values = [s.splat_int(0); ROWS];
         for row in (0..ROWS).step_by(2) {
             values[row] = d.splat_octets([octet(row), octet(row + 1)]);
         }
         for vector in 0..VECTORS {
             let column = self.column_of(vector);
-            let first = quad::<_, C>(s, words, const { C::CODES.parts(LAST & !1) }, column);
-            let last = quad::<_, C>(s, words, const { C::CODES.parts(LAST) }, column);
-            let codes = if const { C::IS_STAGED } { [first, last] } else { d.zip([first, last]) };
+            let quads =
+                [quad::<_, C>(s, words, last - 1, column), quad::<_, C>(s, words, last, column)];
+            let codes = if const { C::IS_STAGED } { quads } else { d.zip(quads) };
             for row in 0..ROWS {
                 let sum = &mut self.sums[row][vector];
                 *sum = s.barrier_int(d.add_octets(*sum, codes[row % 2], values[row & !1]));

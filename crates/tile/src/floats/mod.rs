@@ -2,11 +2,14 @@
 
 mod block;
 mod kernels;
+#[cfg(feature = "attention")]
 mod paged;
+#[cfg(feature = "attention")]
 pub mod plain_rows;
 
 pub(crate) use block::FloatBlock;
 use kernels::{Staged, WidenAndStage, Widening};
+#[cfg(feature = "attention")]
 pub use paged::{Along, PagedB};
 use tilewise_dtypes::internal::Format;
 use tilewise_simd::math::round_to_bf16;

@@ -50,6 +50,7 @@ impl Prefetch {
 
     /// The next `bytes` of a region without gaps, for a loop that prefetches as fast as it reads.
     #[inline(always)]
+    #[cfg(feature = "attention")]
     pub(crate) fn take(&mut self, bytes: usize) -> *const u8 {
         let region = &mut self.regions[0];
         region.take_bytes(bytes.min(region.bytes()), 1, 1, false).start
