@@ -103,7 +103,10 @@ fn run<T: Copy + Send + Sync>(
         "a mean, argmin or argmax cannot accumulate"
     );
     let (data, layout) = (x.bytes, &x.layout);
-    let plan = LoopPlan::new(how.axes, layout, outputs, operation.is_indexed, size_of::<T>())?;
+    let mut plan = LoopPlan::new(how.axes, layout, outputs, operation.is_indexed, size_of::<T>())?;
+    if operation.is_exact {
+        plan.lengthen_chunks();
+    }
     let count = plan.reduced.count();
     let accumulate = how.accumulate;
     let across = plan.kept.inner().strides;

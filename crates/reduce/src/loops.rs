@@ -46,7 +46,7 @@ pub(crate) fn tile_totals<T: Copy>(
         chunks,
         emit,
     };
-    match (plan.streaming, if plan.streaming { across == 1 } else { along == 1 }) {
+    match (plan.streaming, plan.is_in_place()) {
         (false, true) if tile.suits_interleaving() => tile.along_rows_interleaved(),
         (false, true) => tile.along_rows(None),
         (false, false) => with_buffer(&|buffer| tile.along_rows(Some(buffer))),

@@ -12,6 +12,8 @@ pub(crate) const ROW_CHUNK: usize = 4096;
 /// The rows, and the most columns, that the streaming loop takes at once.
 pub(crate) const STREAM_ROWS: usize = 16;
 const STREAM_COLUMNS: usize = 8192;
+/// A task has at least this many chunks of those sizes.
+const MIN_CHUNKS: usize = 16;
 /// An input below `LARGE_INPUT` elements is cut into tiles of this many columns, so that there are
 /// enough tasks.
 const FEW_COLUMNS: usize = 2048;
@@ -81,6 +83,8 @@ pub(crate) struct LoopPlan {
     /// The outputs in a tile, and the number of tiles.
     pub(crate) width: usize,
     pub(crate) tiles: usize,
+    /// The most elements of one output's reduction that a kernel takes at once.
+    chunk_len: usize,
     /// The number of chunks in one output's reduction, and of tasks that share them.
     chunks: usize,
     pub(crate) parts: usize,
@@ -131,10 +135,26 @@ impl LoopPlan {
             || (across.extent >= 4 && (1..along.strides[0]).contains(&across.strides[0]));
         let width = if streaming { columns } else { (GRAIN / reduced.count().max(1)).max(1) };
         let tiles = kept.pieces(width);
-        let chunks = reduced.pieces(if streaming { STREAM_ROWS } else { ROW_CHUNK });
+        let chunk_len = if streaming { STREAM_ROWS } else { ROW_CHUNK };
+        let chunks = reduced.pieces(chunk_len);
         let worth = width.min(across.extent) * reduced.count() / GRAIN;
-        let parts = (MIN_TASKS / tiles.max(1)).min(worth).min(chunks / 16).max(1);
-        Self { kept, reduced, streaming, width, tiles, chunks, parts }
+        let parts = (MIN_TASKS / tiles.max(1)).min(worth).min(chunks / MIN_CHUNKS).max(1);
+        Self { kept, reduced, streaming, width, tiles, chunk_len, chunks, parts }
+    }
+
+    /// Whether the kernels can read the input where it lies. If not, each chunk is gathered first.
+    #[inline]
+    pub(crate) fn is_in_place(&self) -> bool {
+        if self.streaming { &self.kept } else { &self.reduced }.inner().strides[0] == 1
+    }
+
+    /// Joins chunks that need no gathering, which leaves at least one for each task. A chunk of bytes is
+    /// otherwise so short that the calls take a tenth of the time.
+    pub(crate) fn lengthen_chunks(&mut self) {
+        if self.is_in_place() {
+            self.chunk_len *= MIN_CHUNKS;
+            self.chunks = self.reduced.pieces(self.chunk_len);
+        }
     }
 
     /// The offsets of a tile's first output, and how many outputs it has.
@@ -154,8 +174,7 @@ impl LoopPlan {
     /// A chunk's offset in the input, its first row-major index, and its length.
     #[inline]
     pub(crate) fn chunk(&self, chunk: usize) -> (usize, usize, usize) {
-        let ([offset, index, _], len) =
-            self.reduced.piece(if self.streaming { STREAM_ROWS } else { ROW_CHUNK }, chunk);
+        let ([offset, index, _], len) = self.reduced.piece(self.chunk_len, chunk);
         (offset, index, len)
     }
 }

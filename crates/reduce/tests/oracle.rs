@@ -164,7 +164,8 @@ proptest! {
 
 #[test]
 fn reductions_that_are_cut_into_parts() -> Result<()> {
-    for (seed, shape) in [[70_000, 5], [2, 140_000], [130, 2100], [70_000, 5]].iter().enumerate() {
+    let shapes = [[70_000, 5], [2, 140_000], [130, 2100], [70_000, 5], [1, 400_000]];
+    for (seed, shape) in shapes.iter().enumerate() {
         check_type([0, 3][seed % 2], shape, seed as u64)?;
     }
     Ok(())

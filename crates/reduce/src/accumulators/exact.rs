@@ -46,6 +46,7 @@ impl<M: Monoid> Accumulator for Exact<M> {
     type Output = M::Output;
     const IDENTITY: M::Total = M::IDENTITY;
     const RESUME: Resume<M::Output, M::Total> = M::RESUME;
+    const EXACT: bool = true;
 
     fn merge(a: M::Total, b: M::Total) -> M::Total {
         M::merge(a, b)

@@ -30,6 +30,8 @@ pub(crate) trait Accumulator {
     const RESUME: Resume<Self::Output, Self::Total>;
     /// Whether results depend on where elements are, so that [`Indices`] must be right.
     const INDEXED: bool = false;
+    /// Whether the kernels take chunks of any size, and no result depends on where they are cut.
+    const EXACT: bool = false;
 
     fn merge(a: Self::Total, b: Self::Total) -> Self::Total;
     /// The tiled loop: lanes hold parts of one output. Each of `totals` takes a row of `len`.
@@ -45,6 +47,7 @@ pub(crate) struct Operation<T> {
     pub(crate) format: Format,
     pub(crate) identity: T,
     pub(crate) is_indexed: bool,
+    pub(crate) is_exact: bool,
     pub(crate) can_resume: bool,
     /// Merges each of the later totals into the earlier.
     pub(crate) merge: fn(&mut [T], &[T]),
@@ -59,6 +62,7 @@ impl<T: Copy> Operation<T> {
             format: format_of::<A::Input>(),
             identity: A::IDENTITY,
             is_indexed: A::INDEXED,
+            is_exact: A::EXACT,
             can_resume: A::RESUME.is_some(),
             merge: |earlier, later| {
                 earlier.iter_mut().zip(later).for_each(|(a, &b)| *a = A::merge(*a, b))
