@@ -20,9 +20,11 @@ pub(crate) const MAX_SHARED_ROWS: usize = 11 * BLOCKING.tile_rows;
 const LEAST_SHARE: usize = 3;
 
 /// A sequence that could share a strip.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Member {
     pub(crate) segment: usize,
+    /// The identity of its first page, which tells most sequences apart without another lookup.
+    pub(crate) first_page: usize,
     /// The key blocks that it shares with the member before it.
     pub(crate) shared_blocks: usize,
 }
@@ -70,8 +72,12 @@ impl<'a> PageIds<'a> {
     }
 }
 
-/// The whole key blocks that two segments share, and their order by pages.
-fn compare(context: &Origin<'_>, segments: &[SegmentPlan], pair: [usize; 2]) -> (usize, Ordering) {
+/// The whole key blocks that two members share, and their order by pages.
+fn compare(context: &Origin<'_>, segments: &[SegmentPlan], pair: [Member; 2]) -> (usize, Ordering) {
+    if pair[0].first_page != pair[1].first_page {
+        return (0, pair[0].first_page.cmp(&pair[1].first_page));
+    }
+    let pair = pair.map(|member| member.segment);
     let [Some(a), Some(b)] = pair.map(|segment| PageIds::of(context, segment)) else {
         return (0, Ordering::Equal);
     };
@@ -89,12 +95,15 @@ pub(crate) fn find(context: &Origin<'_>, segments: &[SegmentPlan], members: &mut
     if members.len() < 2 || matches!(context, Origin::Tensors(_)) {
         return false;
     }
-    members.sort_unstable_by(|a, b| compare(context, segments, [a.segment, b.segment]).1);
+    for member in &mut *members {
+        member.first_page = PageIds::of(context, member.segment).map_or(0, |pages| pages.id(0));
+    }
+    members.sort_unstable_by(|&a, &b| compare(context, segments, [a, b]).1);
     let mut saved_keys = 0;
     for index in 0..members.len() {
-        let pair = [index.saturating_sub(1), index].map(|index| members[index].segment);
+        let pair = [index.saturating_sub(1), index].map(|index| members[index]);
         let blocks = if index == 0 { 0 } else { compare(context, segments, pair).0 };
-        let is_enough = blocks * KEY_BLOCK >= segments[pair[1]].seen.end / LEAST_SHARE;
+        let is_enough = blocks * KEY_BLOCK >= segments[pair[1].segment].seen.end / LEAST_SHARE;
         members[index].shared_blocks = if is_enough { blocks } else { 0 };
         saved_keys += members[index].shared_blocks * KEY_BLOCK;
     }

@@ -173,7 +173,7 @@ impl Schedule {
         reserve(&mut self.members, self.segments.len())?;
         let segments = self.segments.iter().enumerate();
         let able = segments.filter(|(_, plan)| plan.can_share(self.heads.group()));
-        self.members.extend(able.map(|(segment, _)| Member { segment, shared_blocks: 0 }));
+        self.members.extend(able.map(|(segment, _)| Member { segment, ..Member::default() }));
         Ok(())
     }
 
