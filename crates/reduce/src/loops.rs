@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use tilewise_dtypes::internal::bytes_mut;
-use tilewise_simd::Cpu;
+use tilewise_simd::{Cpu, LINE};
 use tilewise_strided::{MatMut, MatRef, Placement, copy};
 
 use crate::accumulators::{Access, INTERLEAVED_ROWS, Indices, Operation, Rows};
@@ -19,6 +19,9 @@ const CACHED_BYTES: usize = 2 << 20;
 const WORTH_PREFETCHING: usize = 1024;
 /// An input of this size is assumed to come from memory, where reading several rows at once pays.
 const UNCACHED_BYTES: usize = 16 << 20;
+
+/// From this many rows, aligned loads save more than the two extra calls cost.
+const WORTH_ALIGNING: usize = 128;
 
 /// Takes the position of some outputs within their tile, and their totals.
 pub(crate) type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
@@ -94,10 +97,30 @@ impl<T: Copy> OutputTile<'_, T> {
             for (offset, first, count) in self.chunks.clone().map(|chunk| plan.chunk(chunk)) {
                 let from = self.bytes_from(start + first_output * across + offset);
                 let rows = self.gathered(from, [count, totals.len()], [along, across], &mut buffer);
-                (self.operation.columns)(rows, Indices { first, index_stride }, totals);
+                self.add_columns(rows, Indices { first, index_stride }, totals);
             }
             (self.emit)(first_output, totals);
         }
+    }
+
+    /// Rows without gaps can be cut anew at any column, which only rotates the columns. An exact
+    /// reduction cuts them at a cache line, so that no load straddles two.
+    #[inline]
+    fn add_columns(&self, rows: Rows<'_, u8>, indices: Indices, totals: &mut [T]) {
+        let Operation { format, is_exact, columns, .. } = *self.operation;
+        let (row_bytes, head_bytes) =
+            (totals.len() * format.size(), rows.data.as_ptr().addr().wrapping_neg() % LINE);
+        let can_align = is_exact && rows.stride == totals.len() && row_bytes.is_multiple_of(LINE);
+        if !can_align || head_bytes == 0 || rows.count < WORTH_ALIGNING {
+            return columns(rows, indices, totals);
+        }
+        let (data, count, head) =
+            (&rows.data[head_bytes..], rows.count - 1, head_bytes / format.size());
+        columns(Rows::one(rows.data), indices, &mut totals[..head]);
+        columns(Rows::one(&data[count * row_bytes..]), indices, &mut totals[head..]);
+        totals.rotate_left(head);
+        columns(Rows { data, count, ..rows }, indices, totals);
+        totals.rotate_right(head);
     }
 
     /// Rows that are one chunk each go to the kernel together. Longer ones are read one at a time,

@@ -192,6 +192,20 @@ fn long_sums_are_accurate_along_either_axis() -> Result<()> {
 }
 
 #[test]
+fn columns_do_not_depend_on_where_a_matrix_starts() -> Result<()> {
+    let (rows, columns) = (400, 96);
+    let data = random::<i16>(1, rows * columns + 32);
+    for start in 0..32 {
+        let x = &data[start..][..rows * columns];
+        let mut sums = vec![0; columns];
+        Reduction::over(&[0]).sum(View::new(x, &[rows, columns])?, (&mut sums[..]).into())?;
+        let sum = |column: usize| x[column..].iter().step_by(columns).map(|&x| i32::from(x)).sum();
+        assert_eq!(sums, Vec::<i32>::from_iter((0..columns).map(sum)), "from {start}");
+    }
+    Ok(())
+}
+
+#[test]
 fn extreme_bytes_add_up_exactly() -> Result<()> {
     let len = 10_007;
     let mut sums = [0, 0];
