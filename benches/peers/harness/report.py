@@ -20,7 +20,8 @@ def duration(seconds: float) -> str:
 def cells(result: Result) -> list[str]:
     peer = min(result.peers_s, key=lambda name: result.peers_s[name])
     variant = "" if result.variants[peer] == "default" else f", {result.variants[peer]}"
-    ours = duration(result.ours_s) + " in bf16" * (result.variants["ours"] == "bf16")
+    rounding = result.variants["ours"]
+    ours = duration(result.ours_s) + f" in {rounding}" * (rounding in ("bf16", "i8"))
     asides = [f"int8: {duration(result.ours_int8_s)}"] if result.ours_int8_s else []
     asides += [f"own pages: {result.paged_ratio:.2f}x"] if result.paged_ratio else []
     return [

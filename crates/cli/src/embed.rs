@@ -12,6 +12,7 @@ use tilewise_primitives::{View, simd_tier};
 
 use crate::bert::Pipeline;
 use crate::files::ModelFiles;
+use crate::loader::Quantization;
 use crate::{note, text};
 
 /// Enough tokens to keep the products busy, and few enough that activations stay in cache.
@@ -28,6 +29,8 @@ pub(crate) struct Options {
     /// A branch, tag or commit of a model on the Hub [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
+    #[command(flatten)]
+    quantization: Quantization,
     /// Embed each line of the files, and print the embeddings as they come
     #[arg(long)]
     lines: bool,
@@ -51,7 +54,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             .with_context(|| format!("--lines takes files, and cannot read {file:?}"))?;
     }
     let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
-    let pipeline = Pipeline::load(&files)?;
+    let pipeline = Pipeline::load(&files, options.quantization)?;
     drop(files);
     let mut embedder = Embedder::new(&pipeline);
     if options.lines {

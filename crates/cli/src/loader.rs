@@ -3,23 +3,39 @@
 use std::cell::Cell;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
+use bytemuck::{Pod, cast_slice};
+use clap::{Args, ValueEnum};
+use tilewise_flash_core::Scoring;
 use tilewise_primitives::{
-    BlockFormat, Linear, PackedMatrix, Rounding, WeightType, Weights, dequantize, quantize_blocks,
+    BlockFormat, DynView, FloatType, Linear, PackedMatrix, Rounding, WeightType, Weights, bf16,
+    dequantize, quantize_blocks,
 };
 
 use crate::files::{Tensors, zeroed};
+
+/// The flags that trade accuracy for speed in linear layers.
+#[derive(Args, Clone, Copy)]
+pub(crate) struct Quantization {
+    /// Quantise float weights to this type as they load
+    #[arg(long, default_value = "stored", ignore_case = true)]
+    pub(crate) weights: Precision,
+    /// How activations are rounded before they are multiplied by weights
+    #[arg(long, default_value = "auto")]
+    pub(crate) activations: Activations,
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Precision {
     /// As the model stores them
     Stored,
+    /// 16-bit floats, to go with --activations bf16
+    Bf16,
     /// 8-bit integers with a scale for each output
     Int8,
     /// 8-bit blocks
     #[value(name = "q8_0")]
     Q8,
-    /// 4-bit blocks, with the embedding and the output layer in q8_0
+    /// 4-bit blocks, with a decoder's embedding and output layer in q8_0
     #[value(name = "q4_0")]
     Q4,
     /// Finer 4-bit blocks where rows are a multiple of 256; otherwise as q4_0
@@ -35,7 +51,7 @@ impl Precision {
 
     pub(crate) fn block_format(self, inputs: usize) -> Option<BlockFormat> {
         match self {
-            Self::Stored | Self::Int8 => None,
+            Self::Stored | Self::Bf16 | Self::Int8 => None,
             Self::Q8 => Some(BlockFormat::Q8_0),
             Self::Q4K if inputs.is_multiple_of(256) => Some(BlockFormat::Q4_K),
             Self::Q4 | Self::Q4K => Some(BlockFormat::Q4_0),
@@ -51,6 +67,15 @@ pub(crate) enum Activations {
     F32,
     /// Rounded to bf16, in attention too. It is faster on bf16 weights with AVX-512 BF16
     Bf16,
+    /// Rounded to 8 bits for int8 weights too, which speeds up prompts. Float weights are refused
+    Int8,
+}
+
+impl Activations {
+    /// Attention's default scoring, with this rounding.
+    pub(crate) fn scoring(self) -> Scoring<'static> {
+        if self == Self::Bf16 { Scoring::new().round_to_bf16() } else { Scoring::new() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,9 +106,13 @@ impl<'a> Loader<'a> {
         Self { weights, precision, activations, spare: Cell::default() }
     }
 
-    /// A loader that does not quantise.
+    /// A loader that does not quantise, and so leaves floats that take no 8-bit activations.
     pub(crate) fn as_stored(&self) -> Self {
-        Self::new(self.weights, Precision::Stored, self.activations)
+        let activations = match self.activations {
+            Activations::Int8 => Activations::Auto,
+            other => other,
+        };
+        Self::new(self.weights, Precision::Stored, activations)
     }
 
     /// One layer made of the named `layers`, each with its number of outputs, side by side.
@@ -149,9 +178,8 @@ impl<'a> Loader<'a> {
     }
 
     fn layer_of(&self, name: &str, weights: Weights<'_>) -> Result<Linear> {
-        let is_stored = self.precision == Precision::Stored;
         let layer = match weights.weight_type() {
-            _ if is_stored => Linear::new(weights)?,
+            _ if self.precision == Precision::Stored => Linear::new(weights)?,
             WeightType::Blocks(format) => {
                 bail!("{name}.weight is already {format}, so --weights can only be stored")
             }
@@ -159,29 +187,53 @@ impl<'a> Loader<'a> {
                 .quantized(weights)
                 .with_context(|| format!("cannot load {name}.weight as --weights says"))?,
         };
+        let has_integers = weights.blocks().is_some()
+            || !matches!(self.precision, Precision::Stored | Precision::Bf16);
         Ok(match self.activations {
             Activations::Bf16 => layer.with_rounding(Rounding::Bf16)?,
-            Activations::Auto if !is_stored || weights.blocks().is_some() => layer,
-            _ => layer.with_f32_activations(),
+            Activations::Int8 if self.precision == Precision::Int8 => {
+                layer.with_rounding(Rounding::I8)?
+            }
+            Activations::Auto | Activations::Int8 if has_integers => layer,
+            Activations::Int8 => {
+                bail!("{name}.weight is floats, but --activations int8 needs quantised --weights")
+            }
+            Activations::Auto | Activations::F32 => layer.with_f32_activations(),
         })
     }
 
     fn quantized(&self, weights: Weights<'_>) -> Result<Linear> {
-        /// The rows that are widened at a time.
-        const ROWS: usize = 256;
         let view = weights.floats().context("it is not floats")?;
-        let (outputs, inputs) = (view.shape()[0], view.shape()[1]);
-        let Some(format) = self.precision.block_format(inputs) else {
-            return Ok(Linear::from_packed(PackedMatrix::quantized(view.transposed())?)?);
-        };
-        let row_bytes = format.size_bytes(inputs)?;
-        let (mut blocks, mut wide) =
-            (zeroed(outputs * row_bytes)?, zeroed::<f32>(ROWS.min(outputs) * inputs)?);
-        for (first, blocks) in (0..).step_by(ROWS).zip(blocks.chunks_mut(ROWS * row_bytes)) {
-            let rows = blocks.len() / row_bytes;
-            dequantize(view.narrowed(0, first..first + rows)?, &mut wide[..rows * inputs])?;
-            quantize_blocks(format, &wide[..rows * inputs], blocks)?;
+        let inputs = view.shape()[1];
+        if let Some(format) = self.precision.block_format(inputs) {
+            let row_bytes = format.size_bytes(inputs)?;
+            let blocks = convert_rows(view, row_bytes, |x, out| quantize_blocks(format, x, out))?;
+            Ok(Linear::new(Weights::new(format, &blocks, view.shape())?)?)
+        } else if self.precision == Precision::Bf16 {
+            let bits = convert_rows(view, inputs, |x, out: &mut [u16]| {
+                out.iter_mut().zip(x).for_each(|(out, &x)| *out = bf16::from_f32(x).to_bits());
+                Ok(())
+            })?;
+            Ok(Linear::new(Weights::new(FloatType::Bf16, cast_slice(&bits), view.shape())?)?)
+        } else {
+            Ok(Linear::from_packed(PackedMatrix::quantized(view.transposed())?)?)
         }
-        Ok(Linear::new(Weights::new(format, &blocks, view.shape())?)?)
     }
+}
+
+/// Widens a few rows of a matrix at a time, and has `narrow` turn each into `row_len` items.
+fn convert_rows<T: Pod>(
+    matrix: DynView<'_>,
+    row_len: usize,
+    narrow: impl Fn(&[f32], &mut [T]) -> tilewise_primitives::Result<()>,
+) -> Result<Vec<T>> {
+    const ROWS: usize = 256;
+    let (outputs, inputs) = (matrix.shape()[0], matrix.shape()[1]);
+    let (mut all, mut wide) = (zeroed(outputs * row_len)?, zeroed(ROWS.min(outputs) * inputs)?);
+    for (first, out) in (0..).step_by(ROWS).zip(all.chunks_mut(ROWS * row_len)) {
+        let rows = out.len() / row_len;
+        dequantize(matrix.narrowed(0, first..first + rows)?, &mut wide[..rows * inputs])?;
+        narrow(&wide[..rows * inputs], out)?;
+    }
+    Ok(all)
 }

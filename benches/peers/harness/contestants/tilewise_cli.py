@@ -16,10 +16,20 @@ from ..workloads import Workload
 
 
 def prepare(workload: Workload) -> Variants:
+    """We round as far as a peer may. Each variant is a value for --weights and one for --activations."""
     if workload.op == "embed":
-        return {"default": partial(self_timed, partial(embed, workload))}
-    kinds = {"f32": "auto", "bf16": "bf16"} if workload.dtype == "bf16" else {"default": "auto"}
-    return {name: partial(self_timed, partial(generate, workload, flag)) for name, flag in kinds.items()}
+        kinds = {"f32": ("stored", "auto"), "bf16": ("bf16", "bf16")}
+    elif workload.dtype == "bf16":
+        kinds = {"f32": ("stored", "auto"), "bf16": ("stored", "bf16")}
+    elif workload.dtype == "i8":
+        kinds = {"i16": ("int8", "auto"), "i8": ("int8", "int8")}
+    else:
+        kinds = {"default": ("stored", "auto")}
+    call = embed if workload.op == "embed" else generate
+    return {
+        name: partial(self_timed, partial(call, workload, ["--weights", weights, "--activations", rounding]))
+        for name, (weights, rounding) in kinds.items()
+    }
 
 
 def self_timed(call: Callable[[int], tuple[Any, float]]) -> Variant:
@@ -33,11 +43,9 @@ def tilewise(workload: Workload, *arguments: str) -> subprocess.CompletedProcess
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
 
 
-def generate(workload: Workload, activations: str, _: int) -> tuple[Any, float]:
+def generate(workload: Workload, flags: list[str], _: int) -> tuple[Any, float]:
     (texts, ids), new = models.inputs(workload), workload.shape[1]
-    weights = "int8" if workload.dtype == "i8" else "stored"
-    flags = ["--max-tokens", str(new + 1), "--weights", weights, "--activations", activations]
-    report = json.loads(tilewise(workload, "generate", texts[0], *flags).stdout)
+    report = json.loads(tilewise(workload, "generate", texts[0], "--max-tokens", str(new + 1), *flags).stdout)
     if report["prompt_ids"] != ids[0] or len(report["ids"]) <= new // 2:
         raise RuntimeError("the prompt was tokenised differently, or the text ended too early to time")
     return report["ids"], new / report["decode_tokens_per_s"] if new else len(ids[0]) / report[
@@ -45,7 +53,7 @@ def generate(workload: Workload, activations: str, _: int) -> tuple[Any, float]:
     ]
 
 
-def embed(workload: Workload, _: int) -> tuple[Any, float]:
-    done = tilewise(workload, "embed", *models.inputs(workload)[0])
+def embed(workload: Workload, flags: list[str], _: int) -> tuple[Any, float]:
+    done = tilewise(workload, "embed", *models.inputs(workload)[0], *flags)
     tokens, rate = re.findall(r"(\d+) tokens at (\d+)/s", done.stderr)[0]
     return [json.loads(line)["embedding"] for line in done.stdout.splitlines()], int(tokens) / int(rate)

@@ -13,7 +13,7 @@ use tilewise_primitives::{
 };
 
 use crate::files::{ModelFiles, Tensor};
-use crate::loader::{Activations, Biases, Loader, Precision};
+use crate::loader::{Biases, Loader, Quantization};
 use crate::rows::{add_projection, project};
 
 pub(crate) struct Bert {
@@ -26,6 +26,7 @@ pub(crate) struct Bert {
     positions: Vec<f32>,
     embedding_norm: LayerNorm,
     layers: Vec<Layer>,
+    scoring: Scoring<'static>,
 }
 
 struct Layer {
@@ -54,7 +55,7 @@ impl LayerNorm {
 
 impl Bert {
     /// Defaults are those of transformers' `BertConfig`.
-    fn load(files: &ModelFiles) -> Result<Self> {
+    fn load(files: &ModelFiles, quantization: Quantization) -> Result<Self> {
         let config = files.config("config.json")?;
         config.only("model_type", &[json!("bert")])?;
         config.only("position_embedding_type", &[json!("absolute")])?;
@@ -97,7 +98,7 @@ impl Bert {
                 names.map(|name| weights.vector(&format!("{prefix}LayerNorm.{name}"), hidden));
             Ok(LayerNorm { weight: weight?, bias: bias?, epsilon })
         };
-        let loader = Loader::new(weights, Precision::Stored, Activations::F32);
+        let loader = Loader::new(weights, quantization.weights, quantization.activations);
         let linear =
             |prefix: &str, layers: &[_], inputs| loader.load(prefix, layers, inputs, Biases::All);
         let load_layer = |layer| {
@@ -130,6 +131,7 @@ impl Bert {
             heads,
             activation,
             positions,
+            scoring: quantization.activations.scoring(),
         })
     }
 
@@ -171,7 +173,7 @@ impl Bert {
                 qkv.selected(1, 0)?,
                 context,
                 ViewMut::new(mixed, &[tokens, heads, head_dim])?,
-                &Scoring::new(),
+                &self.scoring,
             )?;
             add_projection(&layer.attention_out, mixed, &mut stream)?;
             layer.attention_norm.apply(&mut stream)?;

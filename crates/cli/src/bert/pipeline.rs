@@ -12,6 +12,7 @@ use super::Bert;
 use super::pooling::Pooling;
 use super::reader::Reader;
 use crate::files::{Config, ModelFiles};
+use crate::loader::Quantization;
 
 pub(crate) struct Pipeline {
     pub(crate) encoder: Bert,
@@ -33,7 +34,7 @@ struct Module {
 
 impl Pipeline {
     /// A plain BERT, with no `modules.json`, is pooled by its mean and not normalised.
-    pub(crate) fn load(files: &ModelFiles) -> Result<Self> {
+    pub(crate) fn load(files: &ModelFiles, quantization: Quantization) -> Result<Self> {
         ensure!(
             files.gguf_metadata().is_none(),
             "only generate, chat and tokenize read GGUF files"
@@ -74,7 +75,7 @@ impl Pipeline {
             }
         }
 
-        let encoder = Bert::load(&encoder_files)?;
+        let encoder = Bert::load(&encoder_files, quantization)?;
         let reader = Reader::load(&encoder_files, encoder.max_positions, !modules.is_empty())?;
         files.check_unmodified()?;
         let is_all_pooled = pooling.includes_prompt || prompt.is_empty();

@@ -9,15 +9,15 @@ use tilewise_primitives::{Softmax, ViewMut};
 use super::{Decoder, Session, Settings};
 use crate::files::ModelFiles;
 use crate::generate::DEFAULT_MODEL;
-use crate::loader::{Activations, Precision};
+use crate::loader::{Activations, Precision, Quantization};
 use crate::vocabulary::Vocabulary;
 
 const TOKENS: usize = 512;
 /// The factor by which a figure may differ from the documented one, as the tiers round differently.
 const SLACK: f64 = 1.25;
 
-fn load(files: &ModelFiles, precision: Precision, activations: Activations) -> Result<Decoder> {
-    Decoder::load(Settings::read(files)?, files.weights()?, precision, activations)
+fn load(files: &ModelFiles, weights: Precision, activations: Activations) -> Result<Decoder> {
+    Decoder::load(Settings::read(files)?, files.weights()?, Quantization { weights, activations })
 }
 
 fn log_probabilities(model: &Decoder, storage: Storage, ids: &[u32]) -> Result<Vec<f32>> {
@@ -75,6 +75,7 @@ fn from_an_f32_cache_and_the_stored_weights() -> Result<()> {
         ("int4 cache", Storage::Int4, Precision::Stored, Activations::Auto, 5.3e-2),
         ("bf16 activations", Storage::Bf16, Precision::Stored, Activations::Bf16, 1.9e-4),
         ("int8 weights", Storage::F32, Precision::Int8, Activations::Auto, 4.7e-3),
+        ("int8 activations", Storage::F32, Precision::Int8, Activations::Int8, 7.8e-3),
         ("q8_0 weights", Storage::F32, Precision::Q8, Activations::Auto, 4.5e-3),
         ("q4_0 weights", Storage::F32, Precision::Q4, Activations::Auto, 2.6e-1),
     ] {

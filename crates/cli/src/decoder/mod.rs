@@ -23,7 +23,7 @@ use tilewise_flash_core::Scoring;
 use tilewise_primitives::Linear;
 
 use crate::files::Tensors;
-use crate::loader::{Activations, Biases, Loader, Precision};
+use crate::loader::{Biases, Loader, Quantization};
 
 pub(crate) struct Decoder {
     pub(crate) settings: Settings,
@@ -66,8 +66,7 @@ impl Decoder {
     pub(crate) fn load(
         settings: Settings,
         weights: &Tensors,
-        precision: Precision,
-        activations: Activations,
+        Quantization { weights: precision, activations }: Quantization,
     ) -> Result<Self> {
         let Settings { names, hidden, .. } = settings;
         let weights = &other_layouts::in_usual_layout(weights, &settings)?;
@@ -86,15 +85,12 @@ impl Decoder {
         let final_norm = weights.vector(&format!("{}.weight", names.final_norm), hidden)?;
         weights.check_all_read()?;
 
-        let mut scoring = Scoring::new();
+        let mut scoring = activations.scoring();
         if let Some(scale) = settings.score_scale {
             scoring = scoring.scale(scale);
         }
         if let Some(cap) = settings.score_cap {
             scoring = scoring.soft_cap(cap);
-        }
-        if activations == Activations::Bf16 {
-            scoring = scoring.round_to_bf16();
         }
         Ok(Self { settings, embedding, layers, final_norm, head, scoring })
     }

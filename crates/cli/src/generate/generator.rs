@@ -56,11 +56,10 @@ impl<'a> Generator<'a> {
     }
 
     pub(crate) fn load(&mut self, files: ModelFiles, settings: Settings) -> Result<Decoder> {
-        let Options { weights, activations, .. } = *self.options;
         if let Some(path) = &self.options.prompt_cache {
             self.prompt_cache = Some(PromptCache::open(path, self.options, &files)?);
         }
-        let model = Decoder::load(settings, files.weights()?, weights, activations)?;
+        let model = Decoder::load(settings, files.weights()?, self.options.quantization)?;
         files.check_unmodified()?;
         if !self.rules.not_applied.is_empty() {
             let settings = self.rules.not_applied.join(", ");

@@ -11,7 +11,7 @@ use tilewise_primitives::{Sampler, bias_logits, penalize_counts, penalize_repeat
 use super::DEFAULT_MODEL;
 use crate::decoder::ROLLBACK_TOKENS;
 use crate::files::ModelFiles;
-use crate::loader::{Activations, Precision};
+use crate::loader::{Activations, Quantization};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -39,12 +39,8 @@ pub(crate) struct Options {
     /// is faster
     #[arg(long, value_name = "FILE")]
     pub(super) prompt_cache: Option<PathBuf>,
-    /// Quantise float weights to this type as they load
-    #[arg(long, default_value = "stored", ignore_case = true)]
-    pub(super) weights: Precision,
-    /// How activations are rounded before they are multiplied by weights
-    #[arg(long, default_value = "auto")]
-    pub(super) activations: Activations,
+    #[command(flatten)]
+    pub(super) quantization: Quantization,
     /// How many prompt tokens are processed at once. It changes speed and memory, but not the
     /// result
     #[arg(long, value_name = "N", default_value = "512")]
@@ -106,15 +102,16 @@ impl Options {
     }
 
     fn kv(&self) -> Kv {
-        self.kv.unwrap_or(if self.activations == Activations::Bf16 { Kv::Bf16 } else { Kv::F16 })
+        let is_bf16 = self.quantization.activations == Activations::Bf16;
+        self.kv.unwrap_or(if is_bf16 { Kv::Bf16 } else { Kv::F16 })
     }
 
     /// The flags that change keys and values, as they would be typed.
     pub(super) fn arithmetic(&self) -> [(&'static str, String); 3] {
         [
             ("--kv", self.kv().to_possible_value()),
-            ("--weights", self.weights.to_possible_value()),
-            ("--activations", self.activations.to_possible_value()),
+            ("--weights", self.quantization.weights.to_possible_value()),
+            ("--activations", self.quantization.activations.to_possible_value()),
         ]
         .map(|(flag, value)| (flag, value.expect("none is hidden").get_name().into()))
     }

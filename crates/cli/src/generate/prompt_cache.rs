@@ -50,7 +50,7 @@ impl PromptCache {
         let settings = options.arithmetic().into_iter().chain([("tier", simd_tier().into())]);
         // The integer extensions change no result.
         let extension = bf16_instructions().unwrap_or("none");
-        let is_bf16 = options.activations == Activations::Bf16;
+        let is_bf16 = options.quantization.activations == Activations::Bf16;
         let settings = settings.chain(is_bf16.then(|| (EXTENSION, extension.into())));
         let origin = digests.into_iter().chain(settings).map(|(name, value)| (name.into(), value));
         let header = Header { origin: origin.collect(), ids: Vec::new() };

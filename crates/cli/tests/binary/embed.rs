@@ -1,13 +1,12 @@
+use safetensors::Dtype;
 use serde_json::{Value, json};
 use tilewise_testkit::assert_close;
 
-use crate::folder::{Folder, Shapes, VOCABULARY};
+use crate::folder::{Folder, Shapes, VOCABULARY, values};
 use crate::input::piped;
 use crate::{assert_refused, json_lines};
 
-pub(crate) fn folder() -> Folder {
-    let config = json!({"model_type": "bert", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2,
-        "num_hidden_layers": 1, "vocab_size": VOCABULARY, "max_position_embeddings": 8});
+fn shapes() -> Shapes {
     let tables = [("word", VOCABULARY), ("position", 8), ("token_type", 2)];
     let mut shapes: Shapes = tables
         .map(|(name, rows)| (format!("embeddings.{name}_embeddings.weight"), vec![rows, 16]))
@@ -29,7 +28,13 @@ pub(crate) fn folder() -> Folder {
     {
         shapes.extend([(format!("{name}.weight"), shape), (format!("{name}.bias"), vec![16])]);
     }
-    let folder = Folder::new(&config, &shapes);
+    shapes
+}
+
+pub(crate) fn folder() -> Folder {
+    let config = json!({"model_type": "bert", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2,
+        "num_hidden_layers": 1, "vocab_size": VOCABULARY, "max_position_embeddings": 8});
+    let folder = Folder::new(&config, &shapes());
     folder.write("sentence_bert_config.json", json!({"max_seq_length": 5}).to_string());
     write_modules(&folder, &[("2_Normalize", "Normalize")]);
     folder
@@ -43,6 +48,39 @@ fn embedding(folder: &Folder, text: &str) -> Vec<f32> {
 fn write_modules(folder: &Folder, modules: &[(&str, &str)]) {
     let module = |(path, class): &(&str, &str)| json!({"path": path, "type": format!("sentence_transformers.models.{class}")});
     folder.write("modules.json", Value::from_iter(modules.iter().map(module)).to_string());
+}
+
+#[test]
+fn weights_and_activations_are_rounded_as_asked() {
+    let folder = folder();
+    let rounded = |weights: &str, activations: &str| -> Vec<f32> {
+        let flags = ["--weights", weights, "--activations", activations];
+        let line = &mut json_lines(piped(&folder, "embed", "a b").args(flags))[0];
+        serde_json::from_value(line["embedding"].take()).unwrap()
+    };
+    let from_bf16 = embedding(&folder, "a b");
+    // Rounding to bf16 undoes so small a change.
+    folder.write_values("model.safetensors", &shapes(), Dtype::F32, |name, len| {
+        let factor = if name.ends_with("dense.weight") { 1.001 } else { 1.0 };
+        Vec::from_iter(values(name, len).iter().map(|x| x * factor))
+    });
+    assert_eq!(rounded("bf16", "auto"), from_bf16);
+
+    let exact = Vec::from_iter(from_bf16.iter().copied().map(f64::from));
+    let mut seen = vec![from_bf16];
+    for [weights, activations] in
+        [["stored", "auto"], ["bf16", "bf16"], ["int8", "f32"], ["int8", "auto"], ["int8", "int8"]]
+    {
+        let got = rounded(weights, activations);
+        assert_close(&got, &exact, 0.02);
+        assert!(!seen.contains(&got), "{weights} with {activations} changes nothing");
+        seen.push(got);
+    }
+    for weights in ["stored", "bf16"] {
+        let flags = ["--weights", weights, "--activations", "int8"];
+        assert_refused(piped(&folder, "embed", "a").args(flags), "needs quantised --weights");
+    }
+    assert_refused(piped(&folder, "embed", "a").args(["--weights", "q8_0"]), "blocks of 32");
 }
 
 #[test]

@@ -99,6 +99,12 @@ fn flags_do_what_they_say() {
             result(&folder, &flags)[2][0].as_f64().unwrap() - greedy[2][0].as_f64().unwrap();
         assert!(difference != 0.0 && difference.abs() < 0.02, "{difference}");
     }
+    let [wide, narrow] = ["auto", "int8"].map(|activations| {
+        result(&folder, &["--weights", "int8", "--activations", activations])[2][0]
+            .as_f64()
+            .unwrap()
+    });
+    assert!(wide != narrow && (wide - narrow).abs() < 0.02, "{wide} {narrow}");
     let sampled =
         ["1", "1", "2"].map(|seed| result(&folder, &["--temperature", "2", "--seed", seed]));
     assert!(sampled[0] == sampled[1] && sampled[0] != sampled[2]);
