@@ -106,7 +106,7 @@ impl<'a> Loader<'a> {
         Self { weights, precision, activations, spare: Cell::default() }
     }
 
-    /// A loader that does not quantise, and so leaves floats that take no 8-bit activations.
+    /// A loader that does not quantise. Its float layers are exempt from `--activations int8`.
     pub(crate) fn as_stored(&self) -> Self {
         let activations = match self.activations {
             Activations::Int8 => Activations::Auto,
