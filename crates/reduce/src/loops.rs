@@ -21,7 +21,7 @@ const WORTH_PREFETCHING: usize = 1024;
 const UNCACHED_BYTES: usize = 16 << 20;
 
 /// From this many rows, aligned loads save more than the two extra calls cost.
-const WORTH_ALIGNING: usize = 128;
+const ALIGN_FROM_ROWS: usize = 128;
 
 /// Takes the position of some outputs within their tile, and their totals.
 pub(crate) type Emit<'a, T> = &'a dyn Fn(usize, &[T]);
@@ -111,7 +111,7 @@ impl<T: Copy> OutputTile<'_, T> {
         let (row_bytes, head_bytes) =
             (totals.len() * format.size(), rows.data.as_ptr().addr().wrapping_neg() % LINE);
         let can_align = is_exact && rows.stride == totals.len() && row_bytes.is_multiple_of(LINE);
-        if !can_align || head_bytes == 0 || rows.count < WORTH_ALIGNING {
+        if !can_align || head_bytes == 0 || rows.count < ALIGN_FROM_ROWS {
             return columns(rows, indices, totals);
         }
         let (data, count, head) =

@@ -7,7 +7,7 @@ use tilewise_simd::{Cpu, LINE, Simd, dispatch, outline, prefetch_ahead, with_tie
 use super::{Access, Accumulator, INTERLEAVED_ROWS, Indices, Resume, Rows};
 
 /// From this many bytes in a row, it pays to start with a scalar loop up to a cache-line boundary.
-const WORTH_ALIGNING: usize = 16 << 10;
+const ALIGN_FROM_BYTES: usize = 16 << 10;
 
 /// The prefetching loop keeps 64 totals, and merges four elements into each before it stores them.
 const PREFETCHING_LANES: usize = LINE;
@@ -82,7 +82,7 @@ fn along<S: Simd, M: Monoid>(_: S, rows: Rows<'_, M::Input>, len: usize, totals:
         while !rest.is_empty() {
             // A long row is cut at its first cache line, so that no load straddles two.
             let head = rest.as_ptr().align_offset(LINE);
-            let whole = head == 0 || size_of_val(rest) < WORTH_ALIGNING;
+            let whole = head == 0 || size_of_val(rest) < ALIGN_FROM_BYTES;
             let run;
             (run, rest) = rest.split_at(if whole { rest.len() } else { head.min(rest.len()) });
             total = M::fold::<S>(total, run);
