@@ -3,15 +3,11 @@
 
 use rayon::prelude::*;
 use tilewise_flash_core::{Context, Scoring, Visibility, attention};
-use tilewise_primitives::{Gemm, View, ViewMut};
-use tilewise_testkit::{CountingAllocator, on_threads};
+use tilewise_primitives::{Gemm, ViewMut};
+use tilewise_testkit::{CountingAllocator, on_threads, ones};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
-
-fn ones(shape: &[usize]) -> View<'static, f32> {
-    View::new(&[1.0], &[]).unwrap().broadcast(shape).unwrap()
-}
 
 #[test]
 fn calls_inside_tasks_do_not_keep_scratch_for_the_square_of_the_threads() {

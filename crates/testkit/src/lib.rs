@@ -25,6 +25,7 @@ pub use tally::{assert_successes, tally};
 pub use tensor::{Number, Tensor, indices, random};
 #[cfg(unix)]
 pub use terminal::Terminal;
+use tilewise_dtypes::View;
 pub use wild::{WildLayout, wild_layout, wild_size};
 
 /// A seeded property test of `cases` cases. `PROPTEST_RNG_SEED` tries other inputs, and
@@ -52,11 +53,43 @@ pub fn edge_len() -> impl Strategy<Value = usize> {
 
 /// Runs `job` inside a new pool of `threads` threads.
 pub fn on_threads<R: Send>(threads: usize, job: impl FnOnce() -> R + Send) -> R {
-    rayon::ThreadPoolBuilder::new()
+    // This is the standard library's default for a new thread.
+    on_threads_with_stack(threads, 2 << 20, job)
+}
+
+/// Like [`on_threads`], with stacks of `stack_bytes`.
+///
+/// A thread allocates as it starts and frees its scratch as it ends, and a test may be counting both.
+/// So every thread has started before `job` does, and has ended when this returns.
+pub fn on_threads_with_stack<R: Send>(
+    threads: usize,
+    stack_bytes: usize,
+    job: impl FnOnce() -> R + Send,
+) -> R {
+    let mut handles = Vec::new();
+    let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
+        .spawn_handler(|worker| {
+            handles
+                .push(std::thread::Builder::new().stack_size(stack_bytes).spawn(|| worker.run())?);
+            Ok(())
+        })
         .build()
-        .expect("a thread pool")
-        .install(job)
+        .expect("a thread pool");
+    pool.broadcast(|_| ());
+    let result = pool.install(job);
+    // Dropping a pool only tells its threads to end. Joining waits until they have, and until their
+    // thread-local values are dropped.
+    drop(pool);
+    for handle in handles {
+        handle.join().expect("a thread of the pool");
+    }
+    result
+}
+
+/// A view of any `shape` that is filled with ones, and takes no memory.
+pub fn ones(shape: &[usize]) -> View<'static, f32> {
+    View::new(&[1.0], &[]).and_then(|one| one.broadcast(shape)).expect("a shape that fits")
 }
 
 /// Asserts that `job` gives the same bits on 1, 2, 7 and 40 threads, and returns its result.

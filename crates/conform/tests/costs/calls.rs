@@ -6,9 +6,9 @@ use tilewise_flash_core::{
 use tilewise_primitives::*;
 use tilewise_recurrent::{LinearAttention, State, StateCache, StateConfig, Tokens};
 use tilewise_reduce::Reduction;
-use tilewise_testkit::{CountingAllocator, on_threads};
+use tilewise_testkit::{CountingAllocator, on_threads, on_threads_with_stack, ones};
 
-use crate::{alone, ones};
+use crate::alone;
 
 const SIDE: usize = 256;
 
@@ -220,9 +220,8 @@ fn recurrence(Buffers { input, out, .. }: &mut Buffers) -> Result<()> {
 fn every_call_fits_a_stack_of_64_kib() {
     let _alone = alone();
     for threads in [1, 2] {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(64 << 10);
         let run = || ALL.iter().try_for_each(|calls| calls(&mut Buffers::new()));
-        pool.build().unwrap().install(run).unwrap();
+        on_threads_with_stack(threads, 64 << 10, run).unwrap();
     }
 }
 

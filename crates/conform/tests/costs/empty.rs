@@ -5,8 +5,9 @@ use tilewise_flash_core::{
 };
 use tilewise_primitives::*;
 use tilewise_reduce::Reduction;
+use tilewise_testkit::ones;
 
-use crate::{alone, ones};
+use crate::alone;
 
 const VAST: usize = 1 << 40;
 

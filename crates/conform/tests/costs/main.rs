@@ -8,7 +8,6 @@ mod scratch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tilewise_primitives::View;
 use tilewise_testkit::CountingAllocator;
 
 #[global_allocator]
@@ -18,8 +17,4 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 fn alone() -> MutexGuard<'static, ()> {
     static LOCK: Mutex<()> = Mutex::new(());
     LOCK.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn ones(shape: &[usize]) -> View<'static, f32> {
-    View::new(&[1.0], &[]).unwrap().broadcast(shape).unwrap()
 }

@@ -5,9 +5,9 @@ use tilewise_primitives::{
     BlockFormat, Gemm, PackedMatrix, Result, Rounding, Routing, Team, View, ViewMut,
     quantize_blocks, with_executor,
 };
-use tilewise_testkit::{CountingAllocator, assert_close, on_threads};
+use tilewise_testkit::{CountingAllocator, assert_close, on_threads, ones};
 
-use crate::{alone, ones};
+use crate::alone;
 
 #[test]
 fn a_decoding_plan_never_regrows() {

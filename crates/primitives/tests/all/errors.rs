@@ -1,8 +1,5 @@
 use tilewise_primitives::*;
-
-fn ones(shape: &[usize]) -> View<'static, f32> {
-    View::new(&[1.0_f32], &[]).unwrap().broadcast(shape).unwrap()
-}
+use tilewise_testkit::ones;
 
 #[test]
 fn errors_name_their_cause_and_write_nothing() {
