@@ -56,8 +56,13 @@ proptest! {
 
     fn on_a_cache(
         segments in vec((wild_size(), wild_size(), 0..6_usize), 0..3), heads in wild_size(), layer in wild_size(),
-        ranges in vec((wild_size(), wild_size()), 0..3), left in option::of(wild_size()), layouts in [wild_layout(3..4), wild_layout(3..4)],
+        ranges in vec((wild_size(), wild_size()), 0..3), left in option::of(wild_size()), layouts in [wild_layout(3..4), wild_layout(3..4)], fit: bool,
     ) {
+        let (mut segments, mut layer) = (segments, layer);
+        if fit {
+            layer %= 2;
+            segments.iter_mut().for_each(|(queries, keys, _)| (*queries, *keys) = (*queries % 5, *keys % 67));
+        }
         let ones = WildLayout::memory(1.0_f32);
         let config = CacheConfig::new(2, 1, 2);
         let mut cache = KvCache::new(config)?;

@@ -75,8 +75,11 @@ proptest! {
         }
     }
 
-    fn wild_case(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()]) {
-        let [rows, dim, height, end, offset, first] = sizes;
+    fn wild_case(sizes in [wild_size(), wild_size(), wild_size(), wild_size(), wild_size(), wild_size()], fit: bool) {
+        let [rows, dim, mut height, mut end, offset, mut first] = sizes;
+        if fit {
+            (height, end, first) = (4, end % 3, first % 2);
+        }
         for layout in layouts([rows, dim], [16, 16]).into_iter().flatten() {
             let mut block = [7_u8; 256];
             let shard = Shard::new(&[1_u8; 64], height).rows(0..end).column_offset(offset);

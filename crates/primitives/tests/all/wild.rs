@@ -36,6 +36,11 @@ fn ids(list: &[usize]) -> Vec<u32> {
     list.iter().map(|&id| id as u32).collect()
 }
 
+/// One for each index of an axis if they should `fit` it, and otherwise `len` of them.
+fn ones_that_fit(fit: bool, extent: Option<&usize>, len: usize) -> Vec<f32> {
+    vec![1.0; extent.filter(|&&extent| fit && extent < 100).map_or(len, |&extent| extent)]
+}
+
 fn wild_float() -> impl Strategy<Value = f32> {
     prop_oneof![3 => 0.0..1.0_f32, 1 => prop::num::f32::ANY]
 }
@@ -44,9 +49,9 @@ proptest! {
     #![proptest_config(config(2000))]
 
     fn views(x in wild_layout(0..4), other in wild_layout(0..4), out in wild_layout(0..4), same: bool, list in vec(wild_size(), 0..3), len in 0..5_usize) {
-        let out = if same { out.reshaped(&x.shape) } else { out };
+        let (other, out) = if same { (other.reshaped(&x.shape), out.reshaped(&x.shape)) } else { (other, out) };
         let ones = WildLayout::memory(1.0_f32);
-        let weights = vec![1.0_f32; len];
+        let [weights, bias] = [len, list.len()].map(|len| ones_that_fit(same, x.shape.last(), len));
         let one = |y| y == 1.0;
         let (Ok(x), Ok(other)) = (x.view(&ones), other.view(&ones)) else { return Ok(()) };
         check(&out, one, |out| copy(x, out));
@@ -56,7 +61,7 @@ proptest! {
         check::<f16>(&per_item(x.shape().get(1..).unwrap_or(&[])), one, |out| gather_rows(x, &ids(&list), out));
         check::<f32>(&out, one, |out| gated(Function::Relu, x, other, out));
         check::<bf16>(&out, one, |out| Norm::rms(&weights, 0.0).run(x, out));
-        check::<f32>(&out, one, |out| Norm::layer(&weights, 1.0).bias(&vec![1.0_f32; list.len()]).run_in_place(out));
+        check::<f32>(&out, one, |out| Norm::layer(&weights, 1.0).bias(&bias).run_in_place(out));
         check::<f32>(&out, |y| (0.0..=1.0).contains(&y), |out| Softmax::new().lengths(&list).run(x, out));
         check::<f16>(&out, |y| y <= 0.0, |out| Softmax::new().log().run_in_place(out));
         check::<f32>(&per_item(&[2, 2 * len + 1]), |y| y.abs() < 1.5 * UNTOUCHED, |out| Rotary::new(2 * len, 1e4)?.run_in_place(out, &list));
@@ -76,10 +81,11 @@ proptest! {
         if k > 100 || w.shape().iter().any(|&extent| extent > 100) {
             return Ok(());
         }
-        let ones = vec![1.0_f32; list.len()];
+        let [bias, scales] = [&n, &a.shape[0]].map(|extent| ones_that_fit(fit, Some(extent), list.len()));
+        let residual = if fit { c.view(&floats).unwrap_or(w) } else { w };
         check::<f32>(&c, |y| y == sum, |c| Gemm::new().run(x, w, c));
-        check::<f16>(&c, |y| y == sum + 2.0, |c| Gemm::new().bias(&ones).residual(w).run(x, &PackedMatrix::new(w)?, c));
-        check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().run_quantized(x8, &ones, &PackedMatrix::quantized(w)?, c));
+        check::<f16>(&c, |y| y == sum + 2.0, |c| Gemm::new().bias(&bias).residual(residual).run(x, &PackedMatrix::new(w)?, c));
+        check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().run_quantized(x8, &scales, &PackedMatrix::quantized(w)?, c));
         check::<f32>(&c, |y| (y - sum).abs() < 1e-4, |c| Gemm::new().rounding(Rounding::I16).run(x, &PackedMatrix::quantized(w)?, c));
         check(&c, |y| y == sum, |c| IntegerGemm::new().compensation(&vec![0; list.len()]).run(x8, w8, c));
         check(&c, |y| y == sum + UNTOUCHED, |c| IntegerGemm::new().beta(1.0).run(x8, &PackedMatrix::new(w8)?, c));
