@@ -94,6 +94,14 @@ impl Decoder {
         }
         Ok(Self { settings, embedding, layers, final_norm, head, scoring })
     }
+
+    /// How many prompt tokens to process at once.
+    ///
+    /// A product reads its weights again for about every 256 rows, so more would only take memory and
+    /// push the activations out of L3. An expert gets few of the rows, and so gains from more.
+    pub(crate) fn default_chunk(&self) -> usize {
+        if self.settings.experts.iter().any(Option::is_some) { 512 } else { 256 }
+    }
 }
 
 impl Layer {

@@ -92,8 +92,9 @@ impl Completion<'_> {
             tier: simd_tier(),
         };
 
+        let chunk_len = self.options.chunk.map_or(session.model.default_chunk(), usize::from);
         let started = Instant::now();
-        for chunk in unfed.chunks(self.options.chunk.get()) {
+        for chunk in unfed.chunks(chunk_len) {
             if interrupt::is_pending() {
                 return Ok(report);
             }

@@ -42,9 +42,9 @@ pub(crate) struct Options {
     #[command(flatten)]
     pub(super) quantization: Quantization,
     /// How many prompt tokens are processed at once. It changes speed and memory, but not the
-    /// result
-    #[arg(long, value_name = "N", default_value = "512")]
-    pub(super) chunk: NonZeroUsize,
+    /// result [default: 256, or 512 for a mixture of experts]
+    #[arg(long, value_name = "N")]
+    pub(super) chunk: Option<NonZeroUsize>,
     /// Guess up to N tokens at a time from the text so far, and check them in one pass. It speeds up
     /// text that repeats the prompt or itself, and does not change the result
     #[arg(long, value_name = "N", default_value = "0")]
