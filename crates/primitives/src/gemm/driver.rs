@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use tilewise_dtypes::Result;
+use tilewise_simd::prefetch_bytes;
 use tilewise_strided::{Placement, Scratch};
 use tilewise_tile::{Extent, Operands, PANEL, Panel, Prefetch, Product, Staging};
 
@@ -145,6 +146,10 @@ impl<'a, P: Product<B<'a>: PanelOfB<'a>>> TaskRunner<'_, 'a, P> {
         // SAFETY: this lies in the task's part of C, and `ViewMut` checked that C does not overlap itself.
         let c = unsafe { self.problem.c.matrix(placement) };
         self.epilogue.prefetch(of_b.start);
+        if rows.len() == 1 {
+            // Drawing the next task is an atomic operation, which waits for the stores to C.
+            prefetch_bytes(c.as_ref().as_ptr(), size_of_val(acc) + 1);
+        }
         if slab.is_empty() {
             acc.fill([Default::default(); PANEL]);
         }

@@ -31,11 +31,11 @@ impl Scaling for ByGroup {
     fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
         d: D,
         a: &[RoundedChunk; ROWS],
-        b: DecodedChunk<'_>,
+        b: &DecodedChunk<'_>,
         acc: &mut [PanelRow; ROWS],
         ahead: &mut Stream,
     ) {
-        outline!(d, add_products::<D, C, ROWS, VECTORS>(d, a, b, acc, ahead));
+        outline!(d, add_products::<D, C, ROWS, VECTORS>(d, a, *b, acc, ahead));
     }
 }
 

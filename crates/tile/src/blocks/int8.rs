@@ -47,7 +47,7 @@ impl Product for Int8Quads {
             let stream = &mut Stream::beyond(bytes, advances(a.len()));
             let b = DecodedChunk { codes, scales };
             with_dots!(self.0, |d| multiply_decoded::<_, Eight, ByGroup>(
-                d, a, b, c, staging, stream
+                d, a, &b, c, staging, stream
             ));
         }
     }

@@ -43,10 +43,13 @@ pub(super) trait Scaling {
 
     /// Adds the products of one tile to `acc`, in passes of `VECTORS` vectors. It enters the tier
     /// itself, so that each implementation is a codegen unit of its own, and they compile in parallel.
+    ///
+    /// `b` is a reference because a copy would load two fields at once just after they were stored,
+    /// which defeats store forwarding. The stall would be 2% of the time for one row.
     fn tile<D: Dots, C: Coding, const ROWS: usize, const VECTORS: usize>(
         d: D,
         a: &[RoundedChunk; ROWS],
-        b: DecodedChunk<'_, Self::Scales>,
+        b: &DecodedChunk<'_, Self::Scales>,
         acc: &mut [PanelRow; ROWS],
         ahead: &mut Stream,
     );
@@ -77,7 +80,7 @@ fn multiply_on<D: Dots, C: Coding, Z: Scaling>(
 ) {
     let (staging, spare) = staging.split();
     let stream = &mut b.stream(advances(a.len()));
-    let b = Z::decode(b, const { has_partials::<D>(&C::CODES) }, spare);
+    let b = &Z::decode(b, const { has_partials::<D>(&C::CODES) }, spare);
     multiply_decoded::<D, C, Z>(d, a, b, c, staging, stream);
 }
 
@@ -91,13 +94,13 @@ pub(super) fn advances(rows: usize) -> usize {
 pub(super) fn multiply_decoded<D: Dots, C: Coding, Z: Scaling>(
     d: D,
     mut a: &[RoundedChunk],
-    b: DecodedChunk<'_, Z::Scales>,
+    b: &DecodedChunk<'_, Z::Scales>,
     mut acc: &mut [PanelRow],
     staging: &mut [WordRow],
     ahead: &mut Stream,
 ) {
     if const { !<D::Tier>::IS_MINIMAL } && a.len() >= WORTH_STAGING {
-        let staged = DecodedChunk { codes: stage::<D, C>(d, b.codes, staging), ..b };
+        let staged = &DecodedChunk { codes: stage::<D, C>(d, b.codes, staging), ..*b };
         multiply_tiles::<D, Staged<C>, Z, STAGED_ROWS>(d, &mut a, staged, &mut acc, ahead);
     }
     multiply_tiles::<D, C, Z, UNPACKING_ROWS>(d, &mut a, b, &mut acc, ahead);
@@ -155,7 +158,7 @@ fn unpack<S: Simd, C: Coding>(s: S, codes: &[WordRow], bytes: &mut [WordRow]) {
 fn multiply_tiles<D: Dots, C: Coding, Z: Scaling, const ROWS: usize>(
     d: D,
     a: &mut &[RoundedChunk],
-    b: DecodedChunk<'_, Z::Scales>,
+    b: &DecodedChunk<'_, Z::Scales>,
     acc: &mut &mut [PanelRow],
     ahead: &mut Stream,
 ) {
@@ -216,7 +219,7 @@ mod tests {
             a.round(&std::array::from_fn(|index| noise(row * CHUNK + index) as f32), CHUNK);
         }
         let words = Vec::from_iter((0..GROUPS * C::CODES.bits * PANEL).map(noise));
-        let b = DecodedChunk { codes: cast_slice(&words), scales };
+        let b = &DecodedChunk { codes: cast_slice(&words), scales };
         let ahead = &mut Stream::beyond(cast_slice(&words), 1);
         let [mut vnni, mut sdot, mut i8mm] = [[[0.0; PANEL]; ROWS]; 3];
         multiply_decoded::<_, C, Z>(Emulation::<_, 0>(s), &a, b, &mut vnni, &mut [], ahead);
