@@ -6,7 +6,7 @@
 //! | Few, on a plain B | The next block | |
 //! | More | The next block | A few [rows](RowPrefetcher) of the next slab of A, or else of C |
 //!
-//! A single row that [takes a whole panel](Product::multiply_row) does its own prefetching, and
+//! A single row that [takes a whole panel](Product::multiply_row) does its own prefetching of B, and
 //! so do the kernels on rounded bytes.
 
 use std::ops::Range;
